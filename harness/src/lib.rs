@@ -1,12 +1,14 @@
 //! Proves beamsight's stacks against ground truth.
 //!
-//! [`checks`] score one VM against oracles that share no code with the walk. [`matrix`] runs them
-//! on the host and in guests, with the runtimes and kernels that [`supply`] downloads and builds.
+//! [`beam`] and [`ruby`] each supply a runtime, and score it against oracles that share no code with
+//! the walk. [`matrix`] runs those [`checks`] on the host and in guests.
 
+pub mod beam;
 pub mod checks;
+pub mod driven;
 pub mod folded;
 pub mod matrix;
-pub mod node;
+pub mod ruby;
 pub mod supply;
 
 use std::path::Path;

@@ -2,7 +2,7 @@
 
 mod support;
 
-use beamsight_harness::node::{Erlang, Node};
+use beamsight_harness::beam::node::{Erlang, Node};
 use beamsight_harness::supply::{conda, scratch};
 use beamsight_offsets::{Field, Table};
 use std::fs;

@@ -2,7 +2,7 @@
 
 mod support;
 
-use beamsight_harness::node::Node;
+use beamsight_harness::beam::node::Node;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use support::*;
@@ -26,7 +26,7 @@ fn a_process_that_never_rests_has_its_stack_whether_or_not_the_vm_is_stopped() {
 
 #[test]
 fn the_text_shows_where_a_process_is_stuck_in_a_nif() {
-    let nif = beamsight_harness::supply::workloads::nif(beamsight_offsets::Arch::HOST, true).unwrap();
+    let nif = beamsight_harness::beam::workloads::nif(beamsight_offsets::Arch::HOST, true).unwrap();
     let mut node = node("stripped-29", &format!("natives load {}", nif.display()));
     node.run("blocking").unwrap();
     let (text, _) = succeeds(&mut beamsight(&format!("dump --pid {}", node.pid())));

@@ -150,7 +150,7 @@ fn a_full_disk_ends_the_recording_and_loses_nothing() {
 
 #[test]
 fn a_cut_capture_has_the_blocks_that_never_ended() {
-    let nif = beamsight_harness::supply::workloads::nif(Arch::HOST, true).unwrap();
+    let nif = beamsight_harness::beam::workloads::nif(Arch::HOST, true).unwrap();
     let (mut node, folder) =
         (node("debian-25", &format!("natives load {}", nif.display())), tempfile::tempdir().unwrap());
     let path = folder.path().join("cut.beamsight");

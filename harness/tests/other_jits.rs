@@ -2,7 +2,7 @@
 
 mod support;
 
-use beamsight_harness::node::Node;
+use beamsight_harness::beam::node::Node;
 use beamsight_harness::supply::conda;
 use support::*;
 use xshell::{Shell, cmd};

@@ -3,7 +3,7 @@
 mod support;
 
 use beamsight_harness::folded::Folded;
-use beamsight_harness::node::Node;
+use beamsight_harness::beam::node::Node;
 use support::*;
 
 fn by_process(runtime: &str, flags: &[&str], workload: &str) -> (Folded, String) {

@@ -5,7 +5,7 @@
 mod support;
 
 use beamsight::proof::Snapshot;
-use beamsight_harness::checks::WIDE;
+use beamsight_harness::beam::checks::WIDE;
 use beamsight_harness::repository;
 
 /// Enough to build and leave a wide frame.
@@ -16,7 +16,7 @@ fn replay(runtime: &str) -> String {
     #[cfg(target_arch = "x86_64")]
     if std::env::var_os("CAPTURE").is_some() {
         let snapshot =
-            beamsight_harness::checks::stepping::snapshot(support::node(runtime, "wide").pid(), INSTRUCTIONS);
+            beamsight_harness::beam::checks::stepping::snapshot(support::node(runtime, "wide").pid(), INSTRUCTIONS);
         std::fs::write(&path, serde_json::to_string(&snapshot.unwrap()).unwrap()).unwrap();
     }
     let snapshot: Snapshot = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();

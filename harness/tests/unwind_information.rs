@@ -93,7 +93,7 @@ fn a_debug_file_found_by_build_id_under_the_targets_root() {
     let mut erl = runtime.on_host().unwrap().command().unwrap();
     erl.arg("-pa").arg(runtime.workloads().unwrap()).args(["-s", "driver", "main"]);
     let mount = "mount -t overlay overlay -o lowerdir=\"$0/upper:/usr/lib\" /usr/lib && exec \"$@\"";
-    let mut node = beamsight_harness::node::Node::spawn(wrapped(
+    let mut node = beamsight_harness::beam::node::Node::spawn(wrapped(
         &["unshare", "--mount", "sh", "-c", mount, folder.path().to_str().unwrap()],
         &erl,
     ))

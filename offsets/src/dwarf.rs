@@ -1,14 +1,11 @@
-//! Makes a table from the debug information of a VM, or of [`PROBE`] compiled in its source tree.
+//! Reads offsets, sizes and constants from debug information.
 
-use crate::field::FORMS;
-use crate::{Arch, Banner, Field, Method, Offsets, Origin, Table};
 use gimli::{AttributeValue, EndianSlice, LittleEndian, UnitOffset, UnitRef, constants as dw};
 use object::{Architecture, Object, ObjectSection};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 
-/// A C file that declares every structure of the table.
-pub const PROBE: &str = include_str!("probe.c");
+pub use crate::beam::generate::{PROBE, table};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -18,12 +15,12 @@ pub enum Error {
     Dwarf(#[from] gimli::Error),
     #[error("it is for {0:?}, and the JIT is only for x86_64 and aarch64")]
     Architecture(Architecture),
-    #[error("it is not an Erlang VM with the JIT")]
+    #[error("it is neither an Erlang VM with the JIT nor a Ruby")]
     NotJit,
     #[error("it has no debug information: build it with -g, and do not strip it")]
     NoDwarf,
     #[error("its debug information does not have {0}")]
-    Missing(Field),
+    Missing(&'static str),
 }
 
 #[derive(Debug, Default)]
@@ -43,62 +40,36 @@ impl gimli::Relocate for &Relocations {
 type Reader<'a> = gimli::RelocateReader<EndianSlice<'a, LittleEndian>, &'a Relocations>;
 type Unit<'a> = UnitRef<'a, Reader<'a>>;
 
-/// `source` is recorded in the table.
-pub fn table(elf: &[u8], source: &str) -> Result<Table, Error> {
-    let file = object::File::parse(elf)?;
-    let arch = match file.architecture() {
-        Architecture::X86_64 => Arch::X86_64,
-        Architecture::Aarch64 => Arch::Aarch64,
-        other => return Err(Error::Architecture(other)),
-    };
-    let starts = (0..elf.len()).filter(|&at| elf[at..].starts_with(Banner::PREFIX.as_bytes()));
-    let banner = starts.filter_map(|at| Banner::parse(&elf[at..])).find(|banner| banner.jit).ok_or(Error::NotJit)?;
+/// The value of each of `terms` that the file has, from the first unit that defines it.
+/// `Type.member.member` is an offset, `Type` is a size, and an enumerator is its value.
+pub(crate) fn measure(file: &object::File, terms: &[&'static str]) -> Result<HashMap<&'static str, u64>, Error> {
     file.section_by_name(".debug_info").ok_or(Error::NoDwarf)?;
-
     let sections = gimli::DwarfSections::load(|id| match file.section_by_name(id.name()) {
         Some(section) => Ok((section.uncompressed_data()?, Relocations(section.relocation_map().unwrap_or_default()))),
         None => Ok::<_, Error>((Cow::default(), Relocations::default())),
     })?;
     let dwarf = sections.borrow(|(data, relocations)| Reader::new(EndianSlice::new(data, LittleEndian), relocations));
-    let offsets = select(&measure(&dwarf)?)?;
-    Ok(Table::new(
-        banner.release,
-        arch,
-        Origin { method: Method::Dwarf, source: source.into(), erts: banner.erts },
-        offsets,
-    ))
-}
 
-fn terms(field: Field) -> impl Iterator<Item = &'static str> {
-    field.name().split(" - ")
-}
-
-fn type_name(term: &str) -> &str {
-    term.split('.').next().unwrap_or(term)
-}
-
-/// The value of each term of each field's name, from the first unit that defines its type.
-fn measure(dwarf: &gimli::Dwarf<Reader>) -> gimli::Result<HashMap<&'static str, u64>> {
-    let all_terms = || Field::ALL.iter().flat_map(|&field| terms(field));
-    let mut wanted: BTreeSet<&str> = all_terms().map(type_name).collect();
+    let mut wanted: BTreeSet<&str> = terms.iter().map(|term| type_name(term)).collect();
     let mut values = HashMap::new();
     let mut headers = dwarf.units();
     while let Some(header) = headers.next()?.filter(|_| !wanted.is_empty()) {
         let unit = dwarf.unit(header)?;
-        let unit = unit.unit_ref(dwarf);
-        let mut tree = unit.entries_tree(None)?;
-        let mut children = tree.root()?.children();
-        while let Some(child) = children.next()? {
-            let entry = child.entry();
-            if ![dw::DW_TAG_typedef, dw::DW_TAG_structure_type].contains(&entry.tag()) {
+        let unit = unit.unit_ref(&dwarf);
+        let mut entries = unit.entries();
+        while let Some(entry) = entries.next_dfs()? {
+            if ![dw::DW_TAG_typedef, dw::DW_TAG_structure_type, dw::DW_TAG_enumerator].contains(&entry.tag()) {
                 continue;
             }
             let Some(name) = name(unit, entry)?.and_then(|name| wanted.get(name.as_str()).copied()) else {
                 continue;
             };
-            let Some((definition, size)) = definition(unit, entry.offset())? else { continue };
+            let constant = entry.attr_value(dw::DW_AT_const_value).and_then(|value| value.udata_value());
+            let Some((definition, size)) = constant.map(|value| (entry.offset(), value)).or(definition(unit, entry.offset())?) else {
+                continue;
+            };
             wanted.remove(name);
-            for term in all_terms().filter(|term| type_name(term) == name) {
+            for &term in terms.iter().filter(|term| type_name(term) == name) {
                 let value = if term == name { Some(size) } else { offset(unit, definition, term)? };
                 values.extend(value.map(|value| (term, value)));
             }
@@ -107,14 +78,8 @@ fn measure(dwarf: &gimli::Dwarf<Reader>) -> gimli::Result<HashMap<&'static str, 
     Ok(values)
 }
 
-fn select(values: &HashMap<&str, u64>) -> Result<Offsets, Error> {
-    let value = |field| {
-        let terms: Vec<u64> = terms(field).map(|term| values.get(term).copied()).collect::<Option<_>>()?;
-        u32::try_from(terms[0].checked_sub(*terms.get(1).unwrap_or(&0))?).ok()
-    };
-    let forms = FORMS.map(|[first, second]| if value(first[0]).is_some() { first } else { second }).concat();
-    let fields = Field::ALL.iter().filter(|field| !field.depends_on_release() || forms.contains(field));
-    fields.map(|&field| Ok((field, value(field).ok_or(Error::Missing(field))?))).collect()
+fn type_name(term: &str) -> &str {
+    term.split('.').next().unwrap_or(term)
 }
 
 fn name<'a>(unit: Unit<'a>, entry: &gimli::DebuggingInformationEntry<Reader<'a>>) -> gimli::Result<Option<String>> {
@@ -122,7 +87,8 @@ fn name<'a>(unit: Unit<'a>, entry: &gimli::DebuggingInformationEntry<Reader<'a>>
     Ok(Some(gimli::Reader::to_string_lossy(&unit.attr_string(value)?)?.into_owned()))
 }
 
-/// Follows typedefs and qualifiers to a type with a size. A mere declaration has none.
+/// Follows typedefs and qualifiers to a type with a size. A mere declaration has none, and the
+/// units of a JIT in Rust give the structures of the VM a size of 0.
 fn definition(unit: Unit, mut at: UnitOffset) -> gimli::Result<Option<(UnitOffset, u64)>> {
     for _ in 0..16 {
         let entry = unit.entry(at)?;
@@ -150,7 +116,9 @@ fn member(unit: Unit, owner: UnitOffset, wanted: &str) -> gimli::Result<Option<(
     let mut children = tree.root()?.children();
     while let Some(child) = children.next()? {
         let entry = child.entry();
-        if entry.tag() == dw::DW_TAG_member && name(unit, entry)?.as_deref() == Some(wanted) {
+        // Rust bindings add an underscore to a name that is a keyword.
+        let is_it = |name: String| name.strip_suffix('_').unwrap_or(&name) == wanted;
+        if entry.tag() == dw::DW_TAG_member && name(unit, entry)?.is_some_and(is_it) {
             // A union's members have no location.
             let location =
                 entry.attr_value(dw::DW_AT_data_member_location).map_or(Some(0), |value| value.udata_value());

@@ -1,13 +1,19 @@
-//! Where the fields of the Erlang VM's structures are: one generated table per release and layout.
+//! Where the fields of a VM's structures are: generated tables, their format, and their generators.
+//!
+//! The types at the root are the Erlang VM's, and [`ruby`] has their counterparts.
 
 #![forbid(unsafe_code)]
 
+#[macro_use]
+mod fields;
+
+mod arch;
+mod beam;
+mod document;
 #[cfg(feature = "generate")]
 pub mod dwarf;
-mod field;
-mod identity;
-mod table;
+pub mod ruby;
 
-pub use field::Field;
-pub use identity::{Arch, Banner};
-pub use table::{MAX_TABLE_BYTES, Method, Offsets, Origin, Table, TableError};
+pub use arch::Arch;
+pub use beam::{Banner, Field, Method, Offsets, Origin, Table};
+pub use document::{AnyTable, MAX_TABLE_BYTES, TableError};

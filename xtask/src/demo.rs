@@ -1,9 +1,10 @@
 //! `cargo xtask demo`
 
 use anyhow::{Context, Result};
-use beamsight_harness::node::{Erlang, Node};
+use beamsight_harness::beam::node::{Erlang, Node};
 use beamsight_harness::supply::host::{self, quietly};
-use beamsight_harness::supply::{cached, workloads};
+use beamsight_harness::beam::workloads;
+use beamsight_harness::supply::{cached};
 use xshell::{Shell, cmd};
 
 pub fn run() -> Result<()> {

@@ -1,6 +1,7 @@
 //! Runs the checks of one cell and prints the outcome. In a guest it is also PID 1.
 
 use anyhow::{Context, Result};
+use beamsight_harness::beam::checks::container;
 use beamsight_harness::checks;
 use beamsight_harness::matrix::{GUEST_JOB, OUTCOME_MARK, STARTED_MARK};
 use rustix::mount::{MountFlags, mount};
@@ -8,9 +9,9 @@ use rustix::system::{RebootCommand, reboot};
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    if let Some((checks::container::HELPER, rest)) = arguments.split_first().map(|(first, rest)| (first.as_str(), rest))
+    if let Some((container::HELPER, rest)) = arguments.split_first().map(|(first, rest)| (first.as_str(), rest))
     {
-        return checks::container::helper(rest);
+        return container::helper(rest);
     }
     if std::process::id() != 1 {
         return run(arguments.first().context("usage: beamsight-cell JOB.json")?);

@@ -1,25 +1,11 @@
 //! The checks of one cell: one VM, a series of workloads, and an oracle for each.
 
-mod call_trees;
-pub mod container;
-mod dump;
-mod hot_loading;
-mod in_c;
-mod names;
-mod off_cpu;
-mod peer;
-mod processes;
-mod score;
-mod session;
-pub mod stepping;
-mod whole_stacks;
+pub(crate) mod recording;
+pub(crate) mod score;
 
-pub use call_trees::WIDE;
 pub use score::{Check, Verdict};
-pub use session::Session;
 
-use crate::node::Erlang;
-use anyhow::Result;
+use crate::{beam, ruby};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -29,9 +15,9 @@ use std::path::PathBuf;
 pub enum Fault {
     /// Offsets are changed after the check at attach, so that only the oracles can notice.
     WrongOffset,
-    /// Stale pointers in the top frame are kept.
+    /// Stale pointers in the top Erlang frame are kept. Ruby's blocks get the method of their own frame.
     BrokenWalk,
-    /// A module is named by its address alone.
+    /// Code is named by its address alone.
     StaleNames,
 }
 
@@ -48,14 +34,18 @@ impl std::str::FromStr for Fault {
     }
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Vm {
+    Beam(beam::checks::Vm),
+    Ruby(ruby::Ruby),
+}
+
 /// All that a cell needs, with paths as it sees them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Job {
-    pub erlang: Erlang,
+pub struct Job<V> {
+    pub vm: V,
     pub flags: Vec<String>,
     pub workloads: PathBuf,
-    /// Without its `.so`.
-    pub nif: PathBuf,
     pub beamsight: PathBuf,
     /// Emulated cells take fewer samples, and leave out single-stepping and perf.
     pub emulated: bool,
@@ -66,10 +56,18 @@ pub struct Job {
     pub fault: Option<Fault>,
 }
 
+impl Job<Vm> {
+    fn with<V>(&self, vm: V) -> Job<V> {
+        let Job { flags, workloads, beamsight, emulated, peer, thorough, fault, .. } = self.clone();
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, fault }
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     /// As `uname -r` gives it.
     pub kernel: String,
+    /// The version of erts, or of Ruby.
     pub erts: String,
     pub stack: String,
     /// The table that fitted, or `inferred`.
@@ -90,48 +88,14 @@ impl Outcome {
     }
 }
 
-pub fn run(job: &Job) -> Outcome {
+pub fn run(job: &Job<Vm>) -> Outcome {
     let mut outcome =
         Outcome { kernel: rustix::system::uname().release().to_string_lossy().into(), ..Outcome::default() };
-    outcome.error = run_all(job, &mut outcome).err().map(|error| format!("{error:#}"));
+    let result = match &job.vm {
+        Vm::Beam(vm) => beam::checks::run(&job.with(vm.clone()), &mut outcome),
+        Vm::Ruby(ruby) => ruby::checks::run(&job.with(ruby.clone()), &mut outcome),
+    };
+    outcome.error = result.err().map(|error| format!("{error:#}"));
     outcome
 }
 
-fn run_all(job: &Job, outcome: &mut Outcome) -> Result<()> {
-    let mut session = Session::start(job)?;
-    outcome.checks.push(call_trees::through_command_line(&mut session)?);
-    session.attach()?;
-    (outcome.erts, outcome.stack, outcome.offsets) = session.identity()?;
-    let groups = [
-        call_trees::check,
-        whole_stacks::check,
-        in_c::check,
-        hot_loading::check,
-        names::odd,
-        processes::check,
-        // Last, since the single-step oracle takes over its workload.
-        whole_stacks::compiler,
-    ];
-    for group in groups {
-        outcome.checks.extend(group(&mut session)?);
-    }
-    let recorder;
-    (recorder, outcome.samples, outcome.stop_reasons) = session.detach()?;
-    // A guest keeps it for a last check, and the other checks there do not mind it.
-    let recorder = job.emulated.then_some(recorder);
-    outcome.checks.push(stepping::check(&mut session)?);
-    outcome.checks.push(dump::check(&mut session)?);
-    if job.thorough {
-        outcome.checks.extend(off_cpu::check(&mut session)?);
-    }
-    outcome.checks.push(processes::reused_pid(session.node, recorder)?);
-    if job.thorough {
-        outcome.checks.extend(container::check(job)?);
-    }
-
-    outcome.checks.push(names::against_perf_map(job)?);
-    if job.peer {
-        outcome.perf = peer::perf(job)?;
-    }
-    Ok(())
-}

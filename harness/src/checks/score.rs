@@ -44,13 +44,13 @@ pub struct Check {
 
 impl Check {
     /// Passes if `good` is at least `bar` of `total`.
-    pub(super) fn ratio(name: &str, good: u64, total: u64, bar: f64, notes: Vec<String>) -> Self {
+    pub(crate) fn ratio(name: &str, good: u64, total: u64, bar: f64, notes: Vec<String>) -> Self {
         let mut check = Self::of(name, total >= FEWEST_SAMPLES && good as f64 >= bar * total as f64, notes);
         (check.good, check.total) = (good, total);
         check
     }
 
-    pub(super) fn share(name: &str, samples: &Folded, bar: f64, is_good: impl Fn(&Stack) -> bool) -> Self {
+    pub(crate) fn share(name: &str, samples: &Folded, bar: f64, is_good: impl Fn(&Stack) -> bool) -> Self {
         Self::ratio(
             name,
             samples.count(&is_good),
@@ -61,12 +61,12 @@ impl Check {
     }
 
     /// `notes` are kept only if it failed.
-    pub(super) fn of(name: &str, passed: bool, notes: Vec<String>) -> Self {
+    pub(crate) fn of(name: &str, passed: bool, notes: Vec<String>) -> Self {
         let (verdict, notes) = if passed { (Verdict::Passed, Vec::new()) } else { (Verdict::Failed, notes) };
         Self { name: name.into(), verdict, good: passed.into(), total: 1, notes }
     }
 
-    pub(super) fn not_run(name: &str, why: &str) -> Self {
+    pub(crate) fn not_run(name: &str, why: &str) -> Self {
         Self { name: name.into(), verdict: Verdict::NotRun, good: 0, total: 0, notes: vec![why.into()] }
     }
 }
@@ -74,7 +74,7 @@ impl Check {
 /// Whether `count` of `total` samples is within sampling error of `expected`.
 ///
 /// At 4.5 standard deviations, chance alone fails one test in 150,000.
-pub(super) fn is_within_sampling_error(count: u64, total: u64, expected: f64) -> bool {
+pub(crate) fn is_within_sampling_error(count: u64, total: u64, expected: f64) -> bool {
     let total = total as f64;
     total >= FEWEST_SAMPLES as f64
         && (count as f64 - expected * total).abs() <= 4.5 * (total * expected * (1.0 - expected)).sqrt()

@@ -1,6 +1,6 @@
 //! Reads `vm-images/`. A mistake is reported with its file and line.
 
-use crate::supply::Runtime;
+use crate::{beam, ruby};
 use anyhow::{Context, Result, anyhow};
 use beamsight_offsets::Arch;
 use serde::Deserialize;
@@ -32,6 +32,50 @@ pub enum Kernel {
     Debian(DebianKernel),
     /// Given with `--kernel`.
     Image(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub enum Runtime {
+    Beam(beam::Runtime),
+    Ruby(ruby::Runtime),
+}
+
+impl Runtime {
+    /// Its name, and the version that has a table of its own.
+    pub fn version(&self) -> String {
+        match self {
+            Self::Beam(runtime) => format!("OTP {}", runtime.release),
+            Self::Ruby(runtime) => format!("Ruby {}", runtime.version),
+        }
+    }
+
+    pub fn libc(&self) -> &'static str {
+        match self {
+            Self::Beam(runtime) => runtime.libc(),
+            Self::Ruby(runtime) => runtime.libc(),
+        }
+    }
+
+    pub fn is_optional(&self) -> bool {
+        match self {
+            Self::Beam(runtime) => runtime.optional,
+            Self::Ruby(runtime) => matches!(runtime.from, ruby::Origin::Nowhere),
+        }
+    }
+
+    fn archs(&self) -> Vec<Arch> {
+        match self {
+            Self::Beam(runtime) => runtime.archs(),
+            Self::Ruby(runtime) => runtime.archs(),
+        }
+    }
+
+    fn root(&self) -> Option<&Spanned<String>> {
+        match self {
+            Self::Beam(runtime) => runtime.root.as_ref(),
+            Self::Ruby(runtime) => runtime.root.as_ref(),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +117,13 @@ struct DeclaredCell {
     peer: bool,
     #[serde(default)]
     thorough: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DeclaredRuntimes {
+    erlang: BTreeMap<String, beam::Runtime>,
+    ruby: BTreeMap<String, ruby::Runtime>,
 }
 
 #[derive(Deserialize)]
@@ -124,7 +175,9 @@ impl Declarations {
     pub fn read(folder: &Path) -> Result<Self> {
         let (_, debian): (_, BTreeMap<String, DebianKernel>) = Document::read(folder, "kernels.toml")?;
         let (_, roots): (_, BTreeMap<String, Root>) = Document::read(folder, "roots.toml")?;
-        let (runtimes_file, runtimes): (_, BTreeMap<String, Runtime>) = Document::read(folder, "runtimes.toml")?;
+        let (runtimes_file, DeclaredRuntimes { erlang, ruby }) = Document::read(folder, "runtimes.toml")?;
+        let erlang = erlang.into_iter().map(|(name, runtime)| (name, Runtime::Beam(runtime)));
+        let runtimes: BTreeMap<_, _> = erlang.chain(ruby.into_iter().map(|(name, it)| (name, Runtime::Ruby(it)))).collect();
         let (file, declared): (_, DeclaredCells) = Document::read(folder, "cells.toml")?;
         let kernels: BTreeMap<_, _> = debian
             .into_iter()
@@ -133,7 +186,7 @@ impl Declarations {
             .collect();
         let plain = |arch, kernel_name: &str, runtime_name: &str| {
             let runtime = runtimes[runtime_name].clone();
-            let root = runtime.root.as_ref().map(|root| runtimes_file.look_up("root", root, &roots)).transpose()?;
+            let root = runtime.root().map(|root| runtimes_file.look_up("root", root, &roots)).transpose()?;
             let (kernel, kernel_name, runtime_name) =
                 (kernels[kernel_name].clone(), kernel_name.into(), runtime_name.into());
             anyhow::Ok(Cell {
@@ -185,7 +238,7 @@ impl Declarations {
             cells.push(cell);
         }
 
-        for (runtime_name, runtime) in runtimes.iter().filter(|(_, runtime)| runtime.root.is_some()) {
+        for (runtime_name, runtime) in runtimes.iter().filter(|(_, runtime)| runtime.root().is_some()) {
             for (arch, kernel_name) in runtime
                 .archs()
                 .into_iter()
@@ -253,7 +306,10 @@ mod tests {
     fn the_default_set_has_every_release_both_archs_both_libcs_and_an_offline_cpu() {
         let mut cells = Declarations::of_repository().unwrap().cells;
         cells.retain(|cell| cell.default);
-        assert!((24..=29).all(|release| cells.iter().any(|cell| cell.runtime.release == release)));
+        let rubies = ["2.6", "2.7", "3.0", "3.1", "3.2", "3.3", "3.4", "4.0"].map(|version| format!("Ruby {version}"));
+        for version in (24..=29).map(|release| format!("OTP {release}")).chain(rubies) {
+            assert!(cells.iter().any(|cell| cell.runtime.version() == version), "{version}");
+        }
         for start in ["aarch64-5.10-", "x86_64-6.12-"] {
             assert!(cells.iter().any(|cell| cell.name().starts_with(start)), "{start}");
         }

@@ -1,12 +1,11 @@
 //! A guest's disk, and the QEMU command that boots it. Neither needs root, and a guest has no network.
 
-use super::GUEST_JOB;
+use super::{GUEST_JOB, Place};
 use super::declarations::{Cell, Root};
-use crate::checks::Job;
-use crate::node::Erlang;
-use crate::supply::debian::Suite;
+use crate::checks::{Job, Vm};
+use crate::supply::debian::{self, Suite};
 use crate::supply::host::{self, quietly};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use beamsight_offsets::Arch;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,8 +14,8 @@ use xshell::{Shell, cmd};
 /// The suite whose QEMU is unpacked where the host has none.
 const QEMU_SUITE: &str = "bookworm";
 
-/// Makes a disk in `work` for `job`, whose paths are the host's. `runtime` is the prefix of its Erlang.
-pub(super) fn disk(work: &Path, cell: &Cell, root: &Root, runtime: &Path, init: &Path, job: &Job) -> Result<PathBuf> {
+/// Makes a disk in `work`. `job` puts on it what it needs.
+pub(super) fn disk(work: &Path, cell: &Cell, root: &Root, init: &Path, job: impl Fn(Place) -> Result<Job<Vm>>) -> Result<PathBuf> {
     let shell = Shell::new()?;
     let (tree, image) = (work.join("root"), work.join("root.img"));
     let base = Suite::open(&root.suite, cell.arch)?.unpack(&root.packages, true)?;
@@ -29,13 +28,7 @@ pub(super) fn disk(work: &Path, cell: &Cell, root: &Root, runtime: &Path, init: 
         quietly(cmd!(shell, "cp --archive --link {from} {tree}/cell/{name}"))?;
         anyhow::Ok(Path::new("/cell").join(name))
     };
-    let inside = Job {
-        erlang: Erlang(place(runtime, "runtime")?.join("lib/erlang")),
-        workloads: place(&job.workloads, "workloads")?,
-        nif: place(&job.nif.with_extension("so"), "nif.so")?.with_extension(""),
-        beamsight: place(&job.beamsight, "beamsight")?,
-        ..job.clone()
-    };
+    let inside = job(&place)?;
     place(init, "init")?;
     shell.write_file(tree.join(GUEST_JOB.trim_start_matches('/')), serde_json::to_string(&inside)?)?;
     let mke2fs = host::require("mke2fs", "e2fsprogs")?;
@@ -51,17 +44,10 @@ fn program(arch: Arch) -> Result<Command> {
     }
     let root =
         Suite::open(QEMU_SUITE, Arch::HOST)?.unpack(&["qemu-system-x86".into(), "qemu-system-arm".into()], true)?;
-    let libraries = root.join(format!("usr/lib/{}-linux-gnu", Arch::HOST));
-    let is_loader =
-        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("ld-linux"));
-    let mut command = Command::new(
-        Shell::new()?.read_dir(&libraries)?.into_iter().find(is_loader).context("QEMU came with no loader")?,
-    );
-    command
-        .arg("--library-path")
-        .arg(&libraries)
-        .arg(root.join("usr/bin").join(name))
-        .env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    let [loader, option, libraries] = debian::loader(&root)?;
+    let mut command = Command::new(loader);
+    command.arg(option).arg(&libraries).arg(root.join("usr/bin").join(name));
+    command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
     command.arg("-L").arg(root.join("usr/share/qemu")).arg("-L").arg(root.join("usr/share/seabios"));
     Ok(command)
 }

@@ -5,7 +5,7 @@ mod guest;
 pub mod report;
 mod run;
 
-pub use declarations::{Cell, Declarations, Kernel};
+pub use declarations::{Cell, Declarations, Kernel, Runtime};
 
 use crate::checks::{Fault, Outcome, Verdict};
 use crate::supply::programs::{self, Programs};
@@ -23,6 +23,9 @@ use std::time::Duration;
 pub const STARTED_MARK: &str = "beamsight-cell: started";
 pub const OUTCOME_MARK: &str = "beamsight-cell: outcome ";
 pub const GUEST_JOB: &str = "/cell/job.json";
+
+/// Makes a file or folder of the host's available to a cell under a name, and returns its path there.
+pub type Place<'a> = &'a dyn Fn(&Path, &str) -> Result<PathBuf>;
 
 /// The kernel name of cells that boot an image given by hand.
 const GIVEN: &str = "given";

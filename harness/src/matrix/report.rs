@@ -17,7 +17,10 @@ pub struct CellReport {
     pub arch: Arch,
     pub libc: String,
     pub runtime: String,
+    /// Of OTP, or the first number of Ruby's version.
     pub release: u32,
+    /// Such as `OTP 27` or `Ruby 3.4`.
+    pub version: String,
     pub verdict: Verdict,
     pub on_host: bool,
     /// Its kernel was given with `--kernel`, so no declared run repeats it.
@@ -35,22 +38,23 @@ pub struct Report {
 
 impl CellReport {
     pub(super) fn new(cell: &Cell, verdict: Verdict, details: Outcome, took: Duration) -> Self {
-        let version = details
+        let kernel = details
             .kernel
             .split(|c: char| !c.is_ascii_digit() && c != '.')
             .next()
             .filter(|version| !version.is_empty());
         Self {
             name: cell.name(),
-            kernel: version.unwrap_or(&cell.kernel_name).into(),
+            kernel: kernel.unwrap_or(&cell.kernel_name).into(),
             arch: cell.arch,
             libc: cell.runtime.libc().into(),
             runtime: cell.runtime_name.clone(),
-            release: cell.runtime.release,
+            release: version(cell.runtime.version().rsplit(' ').next().unwrap_or_default())[0],
+            version: cell.runtime.version(),
             verdict,
             on_host: matches!(cell.kernel, Kernel::Host),
             run_by_hand: matches!(cell.kernel, Kernel::Image(_)),
-            optional: cell.runtime.optional || matches!(&cell.kernel, Kernel::Debian(kernel) if kernel.optional),
+            optional: cell.runtime.is_optional() || matches!(&cell.kernel, Kernel::Debian(kernel) if kernel.optional),
             seconds: took.as_secs(),
             details,
         }
@@ -96,13 +100,26 @@ fn share<'a>(checks: impl Iterator<Item = &'a Check>) -> String {
     }
 }
 
-const COLUMNS: [(&str, &str); 6] = [
+/// Titles, each with the start of the names of its checks.
+type Columns = [(&'static str, &'static str); 6];
+
+const COLUMNS: [(&str, Columns); 2] = [
+    ("OTP", [
     ("Names", "names against"),
     ("Legal stacks", "legal stacks"),
     ("Root reached", "root reached"),
     ("Single-step", "single-step"),
     ("C under caller", "under its caller"),
     ("Named when swapped", "hot loading: named"),
+    ]),
+    ("Ruby", [
+    ("Own backtrace", "own backtrace"),
+    ("Legal stacks", "legal stacks"),
+    ("Lines", "lines"),
+    ("Deep stacks", "deep"),
+    ("Not misnamed in churn", "churn: none misnamed"),
+    ("Named in churn", "churn: named"),
+    ]),
 ];
 
 impl Report {
@@ -116,7 +133,7 @@ impl Report {
         });
         self.cells.extend(cells);
         self.cells
-            .sort_by_key(|cell| (cell.arch, !cell.on_host, version(&cell.kernel), cell.release, cell.name.clone()));
+            .sort_by_key(|cell| (cell.arch, !cell.on_host, version(&cell.kernel), cell.version.clone(), cell.name.clone()));
     }
 
     pub fn markdown(&self) -> String {
@@ -126,14 +143,13 @@ impl Report {
         let count = |verdict| self.cells.iter().filter(|cell| cell.verdict == verdict).count();
         let counts = [Verdict::Passed, Verdict::Failed, Verdict::BootFailed, Verdict::NotRun]
             .map(|verdict| format!("{} {verdict}", count(verdict)));
-        let _ = writeln!(
-            text,
-            "{} cells: {}.\n\n## All cells together\n\n| Check | Right |\n|---|---|",
-            self.cells.len(),
-            counts.join(", ")
-        );
-        for (title, prefix) in COLUMNS {
-            let _ = writeln!(text, "| {title} | {} |", share(self.cells.iter().flat_map(|cell| cell.checks(prefix))));
+        let _ = writeln!(text, "{} cells: {}.\n\n## All cells together\n", self.cells.len(), counts.join(", "));
+        text += "| Runtime | Check | Right |\n|---|---|---|\n";
+        for (language, columns) in COLUMNS {
+            for (title, prefix) in columns {
+                let share = share(self.of(language).flat_map(|cell| cell.checks(prefix)));
+                let _ = writeln!(text, "| {language} | {title} | {share} |");
+            }
         }
 
         text += "\n## Beside perf\n\nLegal stacks. perf runs on a VM restarted with `+JPperf true`, and beamsight on one with no flags.\n\n";
@@ -151,15 +167,22 @@ impl Report {
             }
         }
 
-        let titles = COLUMNS.map(|(title, _)| title).join(" | ");
-        let _ = writeln!(
-            text,
-            "\n## Each cell\n\n| Cell | Linux | erts | Verdict | {titles} | Cut short |\n|{}",
-            "---|".repeat(COLUMNS.len() + 5)
-        );
-        for cell in &self.cells {
+        for (language, columns) in COLUMNS {
+            self.write_cells(&mut text, language, columns);
+        }
+        text
+    }
+
+    fn of(&self, language: &str) -> impl Iterator<Item = &CellReport> {
+        self.cells.iter().filter(move |cell| cell.version.starts_with(language))
+    }
+
+    fn write_cells(&self, text: &mut String, language: &str, columns: Columns) {
+        let (titles, rule) = (columns.map(|(title, _)| title).join(" | "), "---|".repeat(columns.len() + 5));
+        let _ = writeln!(text, "\n## Each {language} cell\n\n| Cell | Linux | Version | Verdict | {titles} | Cut short |\n|{rule}");
+        for cell in self.of(language) {
             let by_hand = if cell.run_by_hand { ", run by hand" } else { "" };
-            let shares = COLUMNS.map(|(_, prefix)| share(cell.checks(prefix))).join(" | ");
+            let shares = columns.map(|(_, prefix)| share(cell.checks(prefix))).join(" | ");
             let reasons: Vec<_> =
                 cell.details.stop_reasons.iter().map(|(reason, count)| format!("{count}: {reason}")).collect();
             let error = cell.details.error.as_deref().and_then(|error| error.lines().next()).map(String::from);
@@ -170,27 +193,27 @@ impl Report {
                 cell.name, cell.kernel, cell.details.erts, cell.verdict
             );
         }
-        text
     }
 
     /// For the README: on which kernels each release passed, by architecture and libc.
     pub fn support_table(&self) -> String {
-        let mut rows = BTreeMap::<_, BTreeMap<u32, BTreeMap<Vec<u32>, bool>>>::new();
+        let mut rows = BTreeMap::<_, BTreeMap<&str, BTreeMap<Vec<u32>, bool>>>::new();
         for cell in self.cells.iter().filter(|cell| cell.verdict != Verdict::NotRun) {
             let kernel = version(&cell.kernel).into_iter().take(2).collect();
+            let (language, release) = cell.version.split_once(' ').unwrap_or_default();
             let passed = rows
-                .entry((cell.arch, &cell.libc))
+                .entry((language, cell.arch, &cell.libc))
                 .or_default()
-                .entry(cell.release)
+                .entry(release)
                 .or_default()
                 .entry(kernel)
                 .or_insert(true);
             *passed &= cell.verdict == Verdict::Passed;
         }
-        let mut text = String::from("| Arch | libc | OTP | Passed on Linux | Failed on |\n|---|---|---|---|---|\n");
-        for ((arch, libc), releases) in rows {
+        let mut text = String::from("| Arch | libc | Runtime | Passed on Linux | Failed on |\n|---|---|---|---|---|\n");
+        for ((language, arch, libc), releases) in rows {
             // Releases with the same results share a row.
-            let mut alike = BTreeMap::<_, BTreeSet<u32>>::new();
+            let mut alike = BTreeMap::<_, BTreeSet<&str>>::new();
             for (release, kernels) in releases {
                 alike.entry(kernels).or_default().insert(release);
             }
@@ -205,12 +228,17 @@ impl Report {
                 };
                 let _ = writeln!(
                     text,
-                    "| {arch} | {libc} | {} | {} | {} |",
+                    "| {arch} | {libc} | {language} {} | {} | {} |",
                     join(&releases, ", "),
                     list(true),
                     list(false)
                 );
             }
+        }
+        let ran = |version: &&String| self.cells.iter().any(|cell| cell.version == **version && cell.verdict != Verdict::NotRun);
+        let untested: BTreeSet<_> = self.cells.iter().map(|cell| &cell.version).filter(|version| !ran(version)).collect();
+        if !untested.is_empty() {
+            let _ = writeln!(text, "\nUntested, since no build is to be had: {}.", join(untested, ", "));
         }
         text
     }

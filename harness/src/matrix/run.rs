@@ -1,13 +1,13 @@
 //! Runs one cell, on the host or in a guest, and reads its verdict from its console.
 
-use super::declarations::{Cell, Kernel};
+use super::declarations::{Cell, Kernel, Runtime};
 use super::report::CellReport;
-use super::{OUTCOME_MARK, Options, STARTED_MARK, guest};
-use crate::checks::{Job, Outcome, Verdict};
-use crate::node::Erlang;
+use super::{OUTCOME_MARK, Options, Place, STARTED_MARK, guest};
+use crate::checks::{Job, Outcome, Verdict, Vm};
+use crate::ruby;
 use crate::supply::debian::Suite;
 use crate::supply::programs::Programs;
-use crate::supply::{host, scratch, workloads};
+use crate::supply::{host, scratch};
 use anyhow::{Context, Result};
 use beamsight_offsets::Arch;
 use std::fs::{self, File};
@@ -24,22 +24,20 @@ pub(super) struct Prepared {
 
 pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Result<Prepared> {
     let work = scratch()?;
-    let runtime = cell.runtime.prefix(cell.arch)?;
-    let job = Job {
-        erlang: Erlang(runtime.join("lib/erlang")),
-        flags: cell.flags.clone(),
-        workloads: cell.runtime.workloads()?,
-        nif: workloads::nif(cell.arch, true)?,
-        beamsight: programs.beamsight.clone(),
-        emulated: !matches!(cell.kernel, Kernel::Host),
-        peer: cell.peer,
-        thorough: cell.thorough,
-        fault: options.fault,
+    let emulated = !matches!(cell.kernel, Kernel::Host);
+    let job = |place: Place| {
+        let (vm, workloads) = match &cell.runtime {
+            Runtime::Beam(runtime) => (Vm::Beam(runtime.install(cell.arch, place)?), runtime.workloads()?),
+            Runtime::Ruby(runtime) => (Vm::Ruby(runtime.install(cell.arch, emulated.then_some(place))?), ruby::workloads()?),
+        };
+        let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
+        let Cell { flags, peer, thorough, .. } = cell.clone();
+        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, fault: options.fault })
     };
     let kernel = match &cell.kernel {
         Kernel::Host => {
             let path = work.path().join("job.json");
-            fs::write(&path, serde_json::to_string(&job)?)?;
+            fs::write(&path, serde_json::to_string(&job(&|path, _| Ok(path.into()))?)?)?;
             let mut command = Command::new(host::sudo());
             command.arg(&programs.cell).arg(path);
             return Ok(Prepared { command, _work: work });
@@ -47,14 +45,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
         Kernel::Debian(kernel) => Suite::open(&kernel.suite, cell.arch)?.kernel()?,
         Kernel::Image(image) => image.clone(),
     };
-    let disk = guest::disk(
-        work.path(),
-        cell,
-        cell.root.as_ref().context("the runtime has no root")?,
-        &runtime,
-        &programs.cell,
-        &job,
-    )?;
+    let disk = guest::disk(work.path(), cell, cell.root.as_ref().context("the runtime has no root")?, &programs.cell, job)?;
     Ok(Prepared { command: guest::qemu(cell, &kernel, &disk, options.kvm && cell.arch == Arch::HOST)?, _work: work })
 }
 

@@ -162,8 +162,9 @@ pub fn extract_kernel(archive: &Path, image: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Debian's source of Erlang/OTP.
+/// A source package.
 pub struct Source {
+    package: String,
     pub version: String,
     suite: Suite,
     /// Of the upstream tarball.
@@ -171,10 +172,10 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn find(suite: &str) -> Result<Self> {
+    pub fn find(suite: &str, package: &str) -> Result<Self> {
         let suite = Suite::with_index(suite, Arch::HOST, "deb-src")?;
         let options = &suite.options;
-        let listing = quietly(cmd!(suite.shell, "apt-get {options...} -qq --print-uris source erlang"))?;
+        let listing = quietly(cmd!(suite.shell, "apt-get {options...} -qq --print-uris source {package}"))?;
         let file = |suffix: &str| {
             listing
                 .lines()
@@ -183,18 +184,18 @@ impl Source {
                 .find(|file| file.contains(suffix))
         };
         let (description, tarball) =
-            file(".dsc ").zip(file(".orig.tar.")).context("the suite has no source of erlang")?;
+            file(".dsc ").zip(file(".orig.tar.")).with_context(|| format!("the suite has no source of {package}"))?;
         let version =
-            description.trim_start_matches("erlang_").split(".dsc").next().unwrap_or_default().replace("%2b", "+");
-        Ok(Self { version, digest: digest([tarball]), suite })
+            description.trim_start_matches(&format!("{package}_")).split(".dsc").next().unwrap_or_default().replace("%2b", "+");
+        Ok(Self { package: package.into(), version, digest: digest([tarball]), suite })
     }
 
     /// Unpacks it, with Debian's patches, as the new folder `tree`.
     pub fn unpack(&self, tree: &Path) -> Result<()> {
-        let (shell, options) = (&self.suite.shell, &self.suite.options);
-        let downloads = cached(&format!("sources/erlang-{}", self.version), |folder| {
+        let (shell, options, package) = (&self.suite.shell, &self.suite.options, &self.package);
+        let downloads = cached(&format!("sources/{package}-{}", self.version), |folder| {
             let _inside = shell.push_dir(folder);
-            quietly(cmd!(shell, "apt-get {options...} source --download-only erlang")).map(drop)
+            quietly(cmd!(shell, "apt-get {options...} source --download-only {package}")).map(drop)
         })?;
         let description = shell
             .read_dir(downloads)?
@@ -204,4 +205,13 @@ impl Source {
             (description.context("no .dsc file came")?, host::require("dpkg-source", "dpkg-dev")?);
         quietly(cmd!(shell, "{dpkg_source} --no-check --no-copy --extract {description} {tree}")).map(drop)
     }
+}
+
+/// What runs a program of the unpacked `root` with that root's own libraries, once the program's path is appended.
+pub fn loader(root: &Path) -> Result<[PathBuf; 3]> {
+    let libraries = root.join(format!("usr/lib/{}-linux-gnu", Arch::HOST));
+    let is_loader =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("ld-linux"));
+    let loader = Shell::new()?.read_dir(&libraries)?.into_iter().find(is_loader).context("the root has no loader")?;
+    Ok([loader, "--library-path".into(), libraries])
 }

@@ -3,12 +3,23 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use beamsight_harness::folded::Folded;
-use beamsight_harness::matrix::Declarations;
-use beamsight_harness::node::Node;
-use beamsight_harness::supply::Runtime;
+use beamsight_harness::matrix::{self, Declarations};
+use beamsight_harness::ruby::Ruby;
+use beamsight_harness::beam::node::Node;
+use beamsight_harness::beam::Runtime;
 use std::process::{Command, Output};
 
 pub fn runtime(name: &str) -> Runtime {
+    let matrix::Runtime::Beam(runtime) = declared(name) else { panic!("{name} is no Erlang") };
+    runtime
+}
+
+pub fn ruby(name: &str) -> Ruby {
+    let matrix::Runtime::Ruby(runtime) = declared(name) else { panic!("{name} is no Ruby") };
+    runtime.on_host().unwrap()
+}
+
+fn declared(name: &str) -> matrix::Runtime {
     Declarations::of_repository().unwrap().runtimes.remove(name).unwrap()
 }
 

@@ -6,7 +6,7 @@ use crate::error::{Cause, Result};
 use crate::target::{Image, Source};
 use beamsight_offsets::Field;
 
-// offsets/src/probe.c asserts all of these.
+// offsets/src/beam/probe.c asserts all of these.
 /// In the order in which `process_info` tests them.
 const STATES: [(u64, &str); 5] = [
     (1 << 10 | 1 << 11, "exiting"),

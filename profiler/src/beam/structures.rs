@@ -4,7 +4,7 @@ use crate::target::Source;
 use beamsight_offsets::{Field, Offsets};
 use std::ops::Range;
 
-// offsets/src/probe.c asserts each of these against every source tree that a table is made from.
+// offsets/src/beam/probe.c asserts each of these against every source tree that a table is made from.
 /// `ERTS_PSFLG_GC`
 pub(super) const COLLECTING_BIT: u64 = 1 << 17;
 pub(super) const CODE_INDICES: u64 = 3;

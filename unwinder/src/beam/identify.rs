@@ -5,7 +5,7 @@ use crate::memory::{WORD, read_prefix};
 use crate::record::{LABEL_WORDS, flag};
 use crate::{Fault, Memory, Step, Walk};
 
-// offsets/src/probe.c asserts these.
+// offsets/src/beam/probe.c asserts these.
 /// `ProcDict.data`. The first word is `sizeMask` and `usedSlots`.
 pub const DICTIONARY_SLOTS: u64 = 24;
 const HEADER: u64 = 0;

@@ -2,8 +2,8 @@
 
 use super::Job;
 use super::call_trees::{CALLS, WIDE};
-use super::session::FREQUENCY;
-use crate::node::Node;
+use crate::checks::recording::FREQUENCY;
+use crate::beam::node::Node;
 use anyhow::Result;
 use std::collections::BTreeMap;
 use xshell::{Shell, cmd};
@@ -13,7 +13,7 @@ pub(super) fn perf(job: &Job) -> Result<BTreeMap<String, f64>> {
     let shell = Shell::new()?;
     let folder = shell.create_temp_dir()?;
     let data = folder.path().join("perf.data");
-    let mut node = Node::start(&job.erlang, &job.workloads, &["+JPperf".into(), "true".into()])?;
+    let mut node = Node::start(&job.vm.erlang, &job.workloads, &["+JPperf".into(), "true".into()])?;
     let (pid, frequency) = (node.pid().to_string(), FREQUENCY.to_string());
     let mut shares = BTreeMap::new();
     for tree in [CALLS, WIDE] {

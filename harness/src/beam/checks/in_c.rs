@@ -8,7 +8,7 @@ const BAR: f64 = 0.99;
 const GC: &str = "[gc]";
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
-    session.run(&format!("natives load {}", session.job.nif.display()))?;
+    session.run(&format!("natives load {}", session.job.vm.nif.display()))?;
     let samples = session.wanted() / 4;
     let mut checks = Vec::new();
     let kinds = [

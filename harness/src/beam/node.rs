@@ -1,10 +1,11 @@
 //! An Erlang VM that the harness started, running `driver.erl`.
 
-use anyhow::{Context, Result, bail};
+pub use crate::driven::Node;
+
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 
 /// An installed Erlang/OTP: the folder that has `lib`, `releases` and `erts-*`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,61 +46,11 @@ impl Erlang {
     }
 }
 
-pub struct Node {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
-
 impl Node {
     /// `workloads` holds their `.beam` files, and `flags` are for the emulator.
     pub fn start(erlang: &Erlang, workloads: &Path, flags: &[String]) -> Result<Self> {
         let mut command = erlang.command()?;
         command.args(flags).arg("-pa").arg(workloads).args(["-s", "driver", "main"]);
         Self::spawn(command)
-    }
-
-    /// `command` must become the VM by `exec`, and run the driver.
-    pub fn spawn(mut command: Command) -> Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot start the VM")?;
-        let answers = BufReader::new(child.stdout.take().context("the VM has no output")?);
-        let mut node = Self { child, answers };
-        node.answer()?;
-        Ok(node)
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.child.id()
-    }
-
-    /// Ends the running workload and starts another. Returns what that printed.
-    pub fn run(&mut self, workload: &str) -> Result<Vec<String>> {
-        writeln!(self.child.stdin.as_ref().context("the VM has no input")?, "{workload}")?;
-        self.answer().with_context(|| format!("the workload `{workload}` did not start"))
-    }
-
-    fn answer(&mut self) -> Result<Vec<String>> {
-        let mut lines = Vec::new();
-        for line in self.answers.by_ref().lines() {
-            match line? {
-                line if line == "ready" => return Ok(lines),
-                line => lines.push(line),
-            }
-        }
-        bail!("the VM exited, saying: {}", lines.join(" "))
-    }
-
-    /// Where it writes its perf map, if it was told to.
-    pub fn perf_map(&self) -> PathBuf {
-        format!("/tmp/perf-{}.map", self.pid()).into()
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        for path in [self.perf_map(), format!("/tmp/jit-{}.dump", self.pid()).into()] {
-            let _ = std::fs::remove_file(path);
-        }
     }
 }

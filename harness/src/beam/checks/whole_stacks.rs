@@ -1,6 +1,6 @@
 //! Stacks that must be whole: deep ones, a parked process's own backtrace, and the compiler's.
 
-use super::session::fold;
+use crate::checks::recording::fold;
 use super::{Check, Session};
 use crate::folded::{Folded, Stack};
 use anyhow::Result;

@@ -1,28 +1,7 @@
 //! The one list of the fields that the profiler reads.
-
-use serde::{Deserialize, Serialize};
-use std::fmt;
-
-macro_rules! fields {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// A field's name is also the recipe for reading it from DWARF: `Type.member.member` is an
-        /// offset, `Type` is a size, and `A - B` is the distance between two offsets.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        pub enum Field {
-            $($(#[$doc])* #[serde(rename = $name)] $variant,)*
-        }
-
-        impl Field {
-            pub const ALL: &[Field] = &[$(Field::$variant,)*];
-
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Field::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
+//!
+//! A field's name is also the recipe for reading it from DWARF: `Type.member.member` is an offset,
+//! `Type` is a size, and `A - B` is the distance between two offsets.
 
 fields! {
     /// beam_ranges.c
@@ -114,11 +93,5 @@ impl Field {
     /// Whether only some releases have the field.
     pub fn depends_on_release(self) -> bool {
         FORMS.as_flattened().iter().any(|form| form.contains(&self))
-    }
-}
-
-impl fmt::Display for Field {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.name())
     }
 }

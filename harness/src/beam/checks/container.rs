@@ -1,9 +1,9 @@
 //! A VM as a container has it: PID 1 of its own namespace, on a read-only root that the host does not see.
 
-use super::session::{output_of, progress};
+use crate::checks::recording::{output_of, progress};
 use super::{Check, Job};
 use crate::folded::Folded;
-use crate::node::{Erlang, Node};
+use crate::beam::node::{Erlang, Node};
 use anyhow::{Context, Result, bail};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
@@ -26,7 +26,7 @@ pub(super) fn check(job: &Job) -> Result<Vec<Check>> {
     let (programs, emulator) = (work.path().join("bin"), work.path().join("bin/beam.smp"));
     fs::create_dir(&programs)?;
     for name in ["erlexec", "beam.smp", "erl_child_setup"] {
-        fs::copy(job.erlang.programs()?.join(name), programs.join(name))?;
+        fs::copy(job.vm.erlang.programs()?.join(name), programs.join(name))?;
     }
     let mut contain = helper_command("contain")?;
     contain.arg(work.path()).arg(serde_json::to_string(job)?);
@@ -107,15 +107,15 @@ fn contain(work: &Path, job: &Job) -> Result<()> {
         if from.is_dir() { fs::create_dir_all(&to) } else { fs::write(&to, "") }?;
         mount::mount_bind_recursive(from, &to).with_context(|| format!("cannot mount {}", from.display()))
     };
-    let prefix = job.erlang.0.ancestors().nth(2).context("the runtime has no prefix")?;
+    let prefix = job.vm.erlang.0.ancestors().nth(2).context("the runtime has no prefix")?;
     for folder in ["usr", "lib", "lib64", "dev", "sys"].map(Path::new) {
         let own = Path::new("/").join(folder);
         own.exists().then(|| bind(&own, folder)).transpose()?;
     }
     bind(prefix, Path::new("app"))?;
-    bind(&work.join("bin"), &Path::new("app").join(job.erlang.programs()?.strip_prefix(prefix)?))?;
+    bind(&work.join("bin"), &Path::new("app").join(job.vm.erlang.programs()?.strip_prefix(prefix)?))?;
     bind(&job.workloads, Path::new("workloads"))?;
-    bind(&job.nif.with_extension("so"), Path::new("nif.so"))?;
+    bind(&job.vm.nif.with_extension("so"), Path::new("nif.so"))?;
     bind(&job.beamsight, Path::new("beamsight"))?;
     fs::create_dir(root.join("proc"))?;
     mount::mount("proc", root.join("proc"), "proc", MountFlags::empty(), None)?;

@@ -1,9 +1,9 @@
 //! Compiles the workloads and their NIF library.
 
-use super::host::{self, quietly};
-use super::programs::Toolchain;
-use super::{cached, digest};
-use crate::node::Erlang;
+use crate::supply::host::{self, quietly};
+use crate::supply::programs::Toolchain;
+use crate::supply::{cached, digest};
+use crate::beam::node::Erlang;
 use crate::repository;
 use anyhow::{Result, ensure};
 use beamsight_offsets::Arch;
@@ -12,7 +12,7 @@ use xshell::{Shell, cmd};
 
 /// The Erlang modules and headers.
 pub fn sources() -> Result<Vec<PathBuf>> {
-    Ok(Shell::new()?.read_dir(repository().join("harness/workloads"))?)
+    Ok(Shell::new()?.read_dir(repository().join("harness/workloads/beam"))?)
 }
 
 /// A folder of `.beam` files. Any warning is an error, and so is a function without a spec.

@@ -1,17 +1,12 @@
-//! The table format, and the tables that are built in.
+//! The table of one release and architecture.
 
-use crate::{Arch, Field};
+use super::Field;
+use crate::Arch;
+use crate::document::{self, FORMAT, TableError};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-const FORMAT: u32 = 1;
-const RUNTIME: &str = "erlang";
-
-/// A real table is about 2 KiB.
-pub const MAX_TABLE_BYTES: u64 = 1 << 20;
-
-/// No structure that we read is nearly this large.
-const MAX_OFFSET: u32 = 1 << 20;
+pub(crate) const RUNTIME: &str = "erlang";
 
 /// Offsets and sizes, in bytes.
 pub type Offsets = BTreeMap<Field, u32>;
@@ -44,46 +39,18 @@ pub struct Table {
     pub offsets: Offsets,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum TableError {
-    #[error("{0}")]
-    Json(#[from] serde_json::Error),
-    #[error("it has format {0}, and this beamsight reads format {FORMAT}: upgrade beamsight")]
-    Format(u32),
-    #[error("it is for the runtime {0:?}, not {RUNTIME:?}")]
-    Runtime(String),
-    #[error("{0} is {1}, past the limit of {MAX_OFFSET}")]
-    Offset(Field, u32),
-}
-
 impl Table {
     pub fn new(release: u32, arch: Arch, origin: Origin, offsets: Offsets) -> Self {
         Self { format: FORMAT, runtime: RUNTIME.into(), release, arch, origin, offsets }
     }
 
     pub fn parse(text: &str) -> Result<Self, TableError> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        // Some editors start a file with a byte order mark.
-        let text = text.trim_start_matches('\u{feff}');
-        let Versioned { format } = serde_json::from_str(text)?;
-        if format != FORMAT {
-            return Err(TableError::Format(format));
-        }
-        let table: Table = serde_json::from_str(text)?;
-        if table.runtime != RUNTIME {
-            return Err(TableError::Runtime(table.runtime));
-        }
-        match table.offsets.iter().find(|(_, offset)| **offset > MAX_OFFSET) {
-            Some((&field, &offset)) => Err(TableError::Offset(field, offset)),
-            None => Ok(table),
-        }
+        let table: Table = document::parse(text, RUNTIME)?;
+        document::check_offsets(&table.offsets).map(|()| table)
     }
 
     pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("a table has only strings as keys") + "\n"
+        document::to_json(self)
     }
 
     /// Such as `otp-27-x86_64`, which is also its file's stem.
@@ -93,19 +60,12 @@ impl Table {
 
     /// The tables in `tables/`.
     pub fn built_in() -> Vec<Table> {
-        let texts: &[&str] = include!(concat!(env!("OUT_DIR"), "/tables.rs"));
-        texts.iter().map(|text| Table::parse(text).expect("a test parses every built-in table")).collect()
+        document::built_in(RUNTIME)
     }
 
     /// A line for each field on which two tables disagree.
     pub fn differences(&self, other: &Table) -> Vec<String> {
-        let show = |offset: Option<&u32>| offset.map_or("none".into(), u32::to_string);
-        Field::ALL
-            .iter()
-            .map(|field| (field, self.offsets.get(field), other.offsets.get(field)))
-            .filter(|(_, ours, theirs)| ours != theirs)
-            .map(|(field, ours, theirs)| format!("{field}: {} against {}", show(ours), show(theirs)))
-            .collect()
+        document::differences(&self.offsets, &other.offsets)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Configuring and making parts of an OTP source tree. Only `erts` is ever built.
 
-use super::host::{self, quietly};
+use crate::supply::host::{self, quietly};
 use anyhow::{Result, ensure};
 use beamsight_offsets::Arch;
 use std::path::{Path, PathBuf};

@@ -1,10 +1,10 @@
 //! Builds the emulator against musl, as on Alpine. Debian has no C++ library for musl, and zig does.
 
-use super::debian::Source;
-use super::host::{self, quietly};
+use crate::supply::debian::Source;
+use crate::supply::host::{self, quietly};
 use super::otp_source::Tree;
-use super::{cached, scratch};
-use crate::node::Erlang;
+use crate::supply::{cached, scratch};
+use crate::beam::node::Erlang;
 use anyhow::Result;
 use beamsight_offsets::Arch;
 use std::fs;
@@ -31,7 +31,7 @@ fn zig() -> Result<PathBuf> {
 ///
 /// The build runs a code generator that it cannot make for this machine: `same_release` lends its own.
 pub(super) fn emulator(suite: &str, arch: Arch, same_release: &Erlang) -> Result<PathBuf> {
-    let source = Source::find(suite)?;
+    let source = Source::find(suite, "erlang")?;
     let folder = cached(&format!("musl/erlang-{}-{arch}", source.version), |folder| {
         let (shell, work, zig) = (Shell::new()?, scratch()?, zig()?);
         let work = work.path();

@@ -1,6 +1,6 @@
 //! Code that is replaced while it is recorded. See `swaps.erl` for how a wrong name shows.
 
-use super::session::{FREQUENCY, fold};
+use crate::checks::recording::{FREQUENCY, fold};
 use super::{Check, Session};
 use crate::folded::Stack;
 use anyhow::Result;

@@ -1,0 +1,70 @@
+//! The checks of a cell with an Erlang VM.
+
+mod call_trees;
+pub mod container;
+mod dump;
+mod hot_loading;
+mod in_c;
+mod names;
+mod off_cpu;
+mod peer;
+mod processes;
+mod session;
+pub mod stepping;
+mod whole_stacks;
+
+pub use call_trees::WIDE;
+
+use super::node::Erlang;
+use crate::checks::{Check, Fault, Outcome};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use session::Session;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vm {
+    pub erlang: Erlang,
+    /// Without its `.so`.
+    pub nif: PathBuf,
+}
+
+type Job = crate::checks::Job<Vm>;
+
+pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
+    let mut session = Session::start(job)?;
+    outcome.checks.push(call_trees::through_command_line(&mut session)?);
+    session.attach()?;
+    (outcome.erts, outcome.stack, outcome.offsets) = session.recorder()?.identity();
+    let groups = [
+        call_trees::check,
+        whole_stacks::check,
+        in_c::check,
+        hot_loading::check,
+        names::odd,
+        processes::check,
+        // Last, since the single-step oracle takes over its workload.
+        whole_stacks::compiler,
+    ];
+    for group in groups {
+        outcome.checks.extend(group(&mut session)?);
+    }
+    let recorder = session.detach()?.finish(outcome);
+    // A guest keeps it for a last check, and the other checks there do not mind it.
+    let recorder = job.emulated.then_some(recorder);
+    outcome.checks.push(stepping::check(&mut session)?);
+    outcome.checks.push(dump::check(&mut session)?);
+    if job.thorough {
+        outcome.checks.extend(off_cpu::check(&mut session)?);
+    }
+    outcome.checks.push(processes::reused_pid(session.node, recorder)?);
+    if job.thorough {
+        outcome.checks.extend(container::check(job)?);
+    }
+
+    outcome.checks.push(names::against_perf_map(job)?);
+    if job.peer {
+        outcome.perf = peer::perf(job)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! One Erlang VM under one recording.
+
+use super::{Fault, Job};
+use crate::beam::node::Node;
+use crate::checks::recording::{Recording, fold, output_of, progress, wanted};
+use crate::folded::Folded;
+use anyhow::{Context, Result};
+use beamsight::{Profile, Recorder, View};
+use beamsight_offsets::Field;
+use std::process::Command;
+
+pub(super) struct Session<'a> {
+    pub job: &'a Job,
+    pub node: Node,
+    recording: Option<Recording>,
+}
+
+impl<'a> Session<'a> {
+    pub fn start(job: &'a Job) -> Result<Self> {
+        progress("starting the VM");
+        Ok(Self { job, node: Node::start(&job.vm.erlang, &job.workloads, &job.flags)?, recording: None })
+    }
+
+    pub fn wanted(&self) -> u64 {
+        wanted(self.job.emulated)
+    }
+
+    pub fn attach(&mut self) -> Result<()> {
+        let recorder = &mut self.recording.insert(Recording::attach(self.node.pid())?).recorder;
+        match self.job.fault {
+            Some(Fault::WrongOffset) => recorder.shift_offset(Field::ProcessHend, 8)?,
+            Some(Fault::BrokenWalk) => recorder.ignore_frame_sizes(),
+            Some(Fault::StaleNames) => recorder.ignore_fingerprints(),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn detach(&mut self) -> Result<Recording> {
+        self.recording.take().context("the session is not attached")
+    }
+
+    fn recording(&mut self) -> Result<&mut Recording> {
+        self.recording.as_mut().context("the session is not attached")
+    }
+
+    pub fn recorder(&mut self) -> Result<&mut Recorder> {
+        Ok(&mut self.recording()?.recorder)
+    }
+
+    /// Runs the `beamsight` binary on the VM, and returns its standard output.
+    pub fn beamsight(&self, arguments: &[&str]) -> Result<String> {
+        Ok(output_of(Command::new(&self.job.beamsight).args(arguments).arg(format!("--pid={}", self.node.pid())))?.0)
+    }
+
+    /// Starts a workload, and throws away what was recorded up to then. Returns what it printed.
+    pub fn run(&mut self, workload: &str) -> Result<Vec<String>> {
+        progress(workload);
+        let printed = self.node.run(workload)?;
+        self.recording()?.settle().map(|()| printed)
+    }
+
+    /// Records until there are `samples`.
+    pub fn profile(&mut self, samples: u64) -> Result<Profile> {
+        self.recording()?.profile(samples)
+    }
+
+    pub fn measure(&mut self, workload: &str, samples: u64) -> Result<Folded> {
+        self.run(workload)?;
+        fold(&self.profile(samples)?, View::default())
+    }
+}

@@ -1,0 +1,1 @@
+pub(crate) fn run(_: &crate::checks::Job<super::Ruby>, _: &mut crate::checks::Outcome) -> anyhow::Result<()> { anyhow::bail!("") }

@@ -1,0 +1,12 @@
+//! The Erlang VM: one table for each release and architecture.
+
+mod banner;
+mod field;
+#[cfg(feature = "generate")]
+pub(crate) mod generate;
+mod table;
+
+pub use banner::Banner;
+pub use field::Field;
+pub(crate) use table::RUNTIME;
+pub use table::{Method, Offsets, Origin, Table};

@@ -1,0 +1,123 @@
+//! What the tables of all runtimes have in common: the file format, and being built in.
+
+use crate::{beam, ruby};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+
+pub(crate) const FORMAT: u32 = 1;
+
+/// A real table is about 2 KiB.
+pub const MAX_TABLE_BYTES: u64 = 1 << 20;
+
+/// No structure that we read is nearly this large.
+const MAX_OFFSET: u32 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum TableError {
+    #[error("{0}")]
+    Json(#[from] serde_json::Error),
+    #[error("it has format {0}, and this beamsight reads format {FORMAT}: upgrade beamsight")]
+    Format(u32),
+    #[error("it is for the runtime {0:?}, not {1:?}")]
+    Runtime(String, &'static str),
+    #[error("{0} is {1}, past the limit of {MAX_OFFSET}")]
+    Offset(String, u32),
+    #[error("it lacks {0}")]
+    Missing(&'static str),
+}
+
+/// A table of either runtime.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AnyTable {
+    Beam(beam::Table),
+    Ruby(ruby::Table),
+}
+
+impl AnyTable {
+    pub fn parse(text: &str) -> Result<Self, TableError> {
+        match runtime(text)?.as_str() {
+            ruby::RUNTIME => ruby::Table::parse(text).map(Self::Ruby),
+            _ => beam::Table::parse(text).map(Self::Beam),
+        }
+    }
+
+    /// The tables in `tables/`.
+    pub fn built_in() -> Vec<Self> {
+        let beam = built_in(beam::RUNTIME).into_iter().map(Self::Beam);
+        beam.chain(built_in(ruby::RUNTIME).into_iter().map(Self::Ruby)).collect()
+    }
+
+    /// The stem of its file.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Beam(table) => table.name(),
+            Self::Ruby(table) => table.name(),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        match self {
+            Self::Beam(table) => to_json(table),
+            Self::Ruby(table) => to_json(table),
+        }
+    }
+
+    /// A line for each field on which two tables disagree.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        match (self, other) {
+            (Self::Beam(ours), Self::Beam(theirs)) => differences(&ours.offsets, &theirs.offsets),
+            (Self::Ruby(ours), Self::Ruby(theirs)) => differences(&ours.offsets, &theirs.offsets),
+            _ => vec!["they are of different runtimes".into()],
+        }
+    }
+}
+
+fn read<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    // Some editors start a file with a byte order mark.
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+}
+
+fn runtime(text: &str) -> Result<String, TableError> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    #[derive(Deserialize)]
+    struct Named {
+        runtime: String,
+    }
+    match read::<Versioned>(text)?.format {
+        FORMAT => Ok(read::<Named>(text)?.runtime),
+        other => Err(TableError::Format(other)),
+    }
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(text: &str, wanted: &'static str) -> Result<T, TableError> {
+    match runtime(text)? {
+        own if own == wanted => Ok(read(text)?),
+        other => Err(TableError::Runtime(other, wanted)),
+    }
+}
+
+pub(crate) fn check_offsets(offsets: &BTreeMap<impl Display, u32>) -> Result<(), TableError> {
+    let large = offsets.iter().find(|(_, offset)| **offset > MAX_OFFSET);
+    large.map_or(Ok(()), |(field, &offset)| Err(TableError::Offset(field.to_string(), offset)))
+}
+
+pub(crate) fn to_json(table: &impl Serialize) -> String {
+    serde_json::to_string_pretty(table).expect("a table has only strings as keys") + "\n"
+}
+
+pub(crate) fn built_in<T: DeserializeOwned>(runtime: &'static str) -> Vec<T> {
+    let texts: &[&str] = include!(concat!(env!("OUT_DIR"), "/tables.rs"));
+    let own = texts.iter().map(|text| parse(text, runtime)).filter(|table| !matches!(table, Err(TableError::Runtime(..))));
+    own.map(|table| table.expect("a test parses every built-in table")).collect()
+}
+
+pub(crate) fn differences<F: Ord + Display>(ours: &BTreeMap<F, u32>, theirs: &BTreeMap<F, u32>) -> Vec<String> {
+    let show = |offset: Option<&u32>| offset.map_or("none".into(), u32::to_string);
+    let fields: BTreeSet<_> = ours.keys().chain(theirs.keys()).filter(|field| ours.get(field) != theirs.get(field)).collect();
+    fields.into_iter().map(|field| format!("{field}: {} against {}", show(ours.get(field)), show(theirs.get(field)))).collect()
+}

@@ -1,0 +1,112 @@
+//! The one list of the fields that the profiler reads.
+//!
+//! A field's name is also the recipe for reading it from DWARF: `Type.member.member` is an offset,
+//! `Type` is a size, and an enumerator is its value.
+
+fields! {
+    /// vm_core.h
+    ContextStack = "rb_execution_context_struct.vm_stack",
+    ContextStackSize = "rb_execution_context_struct.vm_stack_size",
+    ContextFrame = "rb_execution_context_struct.cfp",
+    ContextThread = "rb_execution_context_struct.thread_ptr",
+    ContextMachineStack = "rb_execution_context_struct.machine.stack_start",
+    FrameSize = "rb_control_frame_struct",
+    FramePc = "rb_control_frame_struct.pc",
+    FrameIseq = "rb_control_frame_struct.iseq",
+    FrameEnvironment = "rb_control_frame_struct.ep",
+
+    ThreadObject = "rb_thread_struct.self",
+    ThreadVm = "rb_thread_struct.vm",
+    ThreadContext = "rb_thread_struct.ec",
+    /// The status is a bit field, in the byte before.
+    ThreadPriority = "rb_thread_struct.priority",
+    ThreadInterrupts = "rb_thread_struct.pending_interrupt_queue",
+    /// Up to 3.1 a thread has its `pthread_t`. From 3.2 it points to a native thread, which has that.
+    ThreadId = "rb_thread_struct.thread_id",
+    ThreadNative = "rb_thread_struct.nt",
+    NativeThreadId = "rb_native_thread.thread_id",
+    /// From 3.0.
+    ThreadRactor = "rb_thread_struct.ractor",
+    VmRactors = "rb_vm_struct.ractor.set",
+    VmMainThread = "rb_vm_struct.ractor.main_thread",
+
+    IseqBody = "rb_iseq_struct.body",
+    BodyType = "rb_iseq_constant_body.type",
+    BodyLength = "rb_iseq_constant_body.iseq_size",
+    BodyCode = "rb_iseq_constant_body.iseq_encoded",
+    BodyPath = "rb_iseq_constant_body.location.pathobj",
+    BodyLabel = "rb_iseq_constant_body.location.label",
+    BodyLines = "rb_iseq_constant_body.insns_info.body",
+    BodyLineCount = "rb_iseq_constant_body.insns_info.size",
+    BodyLineIndex = "rb_iseq_constant_body.insns_info.succ_index_table",
+    BodyParent = "rb_iseq_constant_body.parent_iseq",
+    BodyLocal = "rb_iseq_constant_body.local_iseq",
+    /// From 3.3.
+    BodyAttributes = "rb_iseq_constant_body.builtin_attrs",
+
+    /// iseq.h
+    LineEntrySize = "iseq_insn_info_entry",
+
+    /// method.h
+    EntryDefinition = "rb_method_entry_struct.def",
+    EntryOwner = "rb_method_entry_struct.owner",
+    DefinitionFunction = "rb_method_definition_struct.body.cfunc.func",
+    DefinitionName = "rb_method_definition_struct.original_id",
+    /// From 2.7. Before, only a class has a serial number.
+    DefinitionSerial = "rb_method_definition_struct.method_serial",
+
+    /// internal/class.h. Up to 3.1 a class points to its extension, and from 3.2 that follows it.
+    ClassSize = "RClass",
+    ClassExtension = "RClass.ptr",
+    ClassSerial = "rb_classext_struct.class_serial",
+    /// Its name is a hidden instance variable: in a table up to 3.1, and in 3.2 placed by a shape.
+    ClassVariableTable = "rb_classext_struct.iv_tbl",
+    TableEntries = "st_table.entries",
+    TableBound = "st_table.entries_bound",
+    ClassVariables = "rb_classext_struct.iv_ptr",
+    VmShapes = "rb_vm_struct.shape_list",
+    ShapeSize = "rb_shape",
+    ShapeName = "rb_shape.edge_name",
+    ShapeCount = "rb_shape.next_iv_index",
+    ShapeParent = "rb_shape.parent_id",
+    /// From 3.3 it is a field.
+    ClassPath = "rb_classext_struct.classpath",
+    ClassAttached = "rb_classext_struct.as.singleton_class.attached_object",
+    SingletonFlag = "RUBY_FL_SINGLETON",
+
+    /// rstring.h. Where the bytes start at the length's offset, an embedded string has its length in its flags.
+    StringLength = "RString.len" | "RString.as.heap.len",
+    StringPointer = "RString.as.heap.ptr",
+    StringEmbedded = "RString.as.embed.ary" | "RString.as.ary",
+
+    /// rarray.h
+    ArrayLength = "RArray.as.heap.len",
+    ArrayPointer = "RArray.as.heap.ptr",
+    ArrayEmbedded = "RArray.as.ary",
+
+    /// id.h
+    LastOperator = "tLAST_OP_ID",
+}
+
+/// What versions have in one of several forms. A table has the fields of the first that its version has.
+pub(super) const FORMS: [&[&[Field]]; 5] = {
+    use Field::*;
+    [
+        &[&[ThreadNative, NativeThreadId], &[ThreadId]],
+        &[&[ThreadRactor, VmRactors, VmMainThread], &[]],
+        &[&[BodyAttributes], &[]],
+        &[&[DefinitionSerial], &[ClassSerial, ClassExtension]],
+        &[
+            &[ClassSize, ClassPath, ClassAttached],
+            &[ClassSize, ClassVariables, VmShapes, ShapeSize, ShapeName, ShapeCount, ShapeParent],
+            &[ClassExtension, ClassVariableTable, TableEntries, TableBound],
+        ],
+    ]
+};
+
+impl Field {
+    /// Whether only some versions have the field.
+    pub fn depends_on_version(self) -> bool {
+        FORMS.iter().copied().flatten().any(|form| form.contains(&self))
+    }
+}
