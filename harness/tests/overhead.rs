@@ -2,8 +2,8 @@
 
 mod support;
 
-use beamsight_harness::folded::Folded;
 use beamsight_harness::beam::node::Node;
+use beamsight_harness::folded::Folded;
 use support::*;
 
 fn by_process(runtime: &str, flags: &[&str], workload: &str) -> (Folded, String) {

@@ -2,8 +2,8 @@
 
 mod support;
 
-use beamsight_harness::folded::Folded;
 use beamsight_harness::beam::node::Node;
+use beamsight_harness::folded::Folded;
 use beamsight_harness::supply::debian::Suite;
 use beamsight_offsets::Arch;
 use rustix::process::{Pid, Signal, kill_process};

@@ -2,8 +2,8 @@
 
 mod support;
 
-use beamsight_harness::folded::Folded;
 use beamsight_harness::beam::node::Node;
+use beamsight_harness::folded::Folded;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;

@@ -112,12 +112,17 @@ pub(crate) fn to_json(table: &impl Serialize) -> String {
 
 pub(crate) fn built_in<T: DeserializeOwned>(runtime: &'static str) -> Vec<T> {
     let texts: &[&str] = include!(concat!(env!("OUT_DIR"), "/tables.rs"));
-    let own = texts.iter().map(|text| parse(text, runtime)).filter(|table| !matches!(table, Err(TableError::Runtime(..))));
+    let own =
+        texts.iter().map(|text| parse(text, runtime)).filter(|table| !matches!(table, Err(TableError::Runtime(..))));
     own.map(|table| table.expect("a test parses every built-in table")).collect()
 }
 
 pub(crate) fn differences<F: Ord + Display>(ours: &BTreeMap<F, u32>, theirs: &BTreeMap<F, u32>) -> Vec<String> {
     let show = |offset: Option<&u32>| offset.map_or("none".into(), u32::to_string);
-    let fields: BTreeSet<_> = ours.keys().chain(theirs.keys()).filter(|field| ours.get(field) != theirs.get(field)).collect();
-    fields.into_iter().map(|field| format!("{field}: {} against {}", show(ours.get(field)), show(theirs.get(field)))).collect()
+    let fields: BTreeSet<_> =
+        ours.keys().chain(theirs.keys()).filter(|field| ours.get(field) != theirs.get(field)).collect();
+    fields
+        .into_iter()
+        .map(|field| format!("{field}: {} against {}", show(ours.get(field)), show(theirs.get(field))))
+        .collect()
 }

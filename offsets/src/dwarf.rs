@@ -65,7 +65,9 @@ pub(crate) fn measure(file: &object::File, terms: &[&'static str]) -> Result<Has
                 continue;
             };
             let constant = entry.attr_value(dw::DW_AT_const_value).and_then(|value| value.udata_value());
-            let Some((definition, size)) = constant.map(|value| (entry.offset(), value)).or(definition(unit, entry.offset())?) else {
+            let Some((definition, size)) =
+                constant.map(|value| (entry.offset(), value)).or(definition(unit, entry.offset())?)
+            else {
                 continue;
             };
             wanted.remove(name);

@@ -1,10 +1,10 @@
-//! A picture of every Erlang process at one moment. The VM takes no part, so it may be stuck or stopped.
+//! A picture of every Erlang process or Ruby thread at one moment. The VM takes no part, so it may be stuck or stopped.
 
-use crate::beam::{self, Context, Facts, Hints, Inventory, Tables};
 use crate::error::{Cause, Result};
 use crate::native::Libraries;
 use crate::profile::{Frame, FrameId, Frames, Kind, OsProcess, Process, UNKNOWN};
 use crate::recorder::{Options, Recorder, Vm};
+use crate::runtime::{self, Census, Context, Facts, Tables};
 use crate::sample::Walker;
 use crate::target::{Cached, Source, Target};
 use std::collections::HashMap;
@@ -29,6 +29,8 @@ pub(crate) struct Row {
 
 pub(crate) struct Dump {
     pub os_process: Arc<OsProcess>,
+    /// See [`Census::heading`].
+    pub heading: &'static str,
     pub frames: Frames,
     /// Largest first.
     pub rows: Vec<Row>,
@@ -40,15 +42,16 @@ pub(crate) struct Dump {
 pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
     let tables = Tables::from_file(offsets.as_deref())?;
     let target = Target::open(pid)?;
-    let mut attached = beam::attach(&target, &tables, Hints::default())?;
-    let (notices, inventory) = (std::mem::take(&mut attached.notices), Inventory::new(&attached, &target)?);
+    let mut attached = runtime::attach(&target, &tables)?;
+    let (notices, inventory) = (attached.take_notices(), attached.census(&target)?);
     let addresses = inventory.addresses(&target).ok_or(Cause::Exited(target.pid))?;
     let mut vm = Vm::new(target, attached, 0);
     let mut frames = Frames::default();
-    let rows = read_all(&mut vm, &inventory, &addresses, &mut frames);
+    let rows = read_all(&mut vm, &*inventory, &addresses, false, &mut frames);
     let lacking = rows.iter().enumerate().filter(|(_, row)| row.stack.is_empty());
     let on_threads = lacking.map(|(index, row)| (row.process.pid.clone(), index)).collect();
-    let mut dump = Dump { os_process: vm.os_process.clone(), frames, rows, notices, on_threads };
+    let mut dump =
+        Dump { os_process: vm.os_process.clone(), heading: inventory.heading(), frames, rows, notices, on_threads };
 
     if dump.lacks_stacks() {
         let mut libraries = Libraries::default();
@@ -65,7 +68,7 @@ pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
     let unknown = dump.frames.named(Kind::Marker, UNKNOWN);
     for row in dump.rows.iter_mut().filter(|row| row.stack.is_empty()) {
         // It may have been scheduled out since.
-        let again = read_all(&mut vm, &inventory, &[row.address], &mut dump.frames).pop();
+        let again = read_all(&mut vm, &*inventory, &[row.address], true, &mut dump.frames).pop();
         let again = again.filter(|again| again.process.pid == row.process.pid && !again.stack.is_empty());
         row.stack = again.map_or(vec![unknown], |again| again.stack);
     }
@@ -76,15 +79,22 @@ pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
     Ok(dump)
 }
 
-/// A process that is on a thread has no stack yet.
-fn read_all(vm: &mut Vm, inventory: &Inventory, addresses: &[u64], frames: &mut Frames) -> Vec<Row> {
+/// A process that is on a thread has no stack yet, unless this is the `last_resort`.
+fn read_all(
+    vm: &mut Vm,
+    inventory: &dyn Census,
+    addresses: &[u64],
+    last_resort: bool,
+    frames: &mut Frames,
+) -> Vec<Row> {
     let mut walker = Walker::new(vm.describe());
     let (live, resolver) = (&vm.target, &mut vm.resolver);
     let mut read = |memory: &dyn Source, address| {
         let (facts, raw) = (inventory.facts(memory, address)?, walker.process(memory, address));
-        let process = Some(resolver.beam.process(&raw.header, memory)).filter(|process| process.pid.is_some())?;
+        let process = Some(resolver.runtime.process(&raw, memory)).filter(|process| process.pid.is_some())?;
         let context = &mut Context { memory: live, mappings: &resolver.mappings, native: &resolver.native, frames };
-        let stack = if facts.is_on_a_thread { Vec::new() } else { resolver.beam.parked(&raw, context) };
+        let waits = facts.is_on_a_thread && !last_resort;
+        let stack = if waits { Vec::new() } else { resolver.runtime.parked(&raw, facts.is_on_a_thread, context) };
         Some(Row { process, facts, stack, address })
     };
     let cached = Cached::new(live);
@@ -93,7 +103,7 @@ fn read_all(vm: &mut Vm, inventory: &Inventory, addresses: &[u64], frames: &mut 
         for _ in 0..ATTEMPTS {
             if row
                 .as_ref()
-                .is_some_and(|row| row.facts.is_on_a_thread || Some(row.facts.stamp) == inventory.stamp(live, address))
+                .is_some_and(|row| row.stack.is_empty() || Some(row.facts.stamp) == inventory.stamp(live, address))
             {
                 return row;
             }

@@ -25,6 +25,8 @@ pub(crate) const OLDEST_RELEASE: u32 = 24;
 
 const NEW_TABLE: &str = "make a table for it with `cargo xtask offsets --erl PATH/TO/erl`, and pass it with --offsets";
 
+const NEW_RUBY_TABLE: &str = "make a table for it with `cargo xtask offsets --ruby PATH/TO/ruby --source ITS/SOURCE`, and pass it with --offsets";
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
     #[error("no process has the pid {0}")]
@@ -41,7 +43,7 @@ pub(crate) enum Cause {
         "no permission to {0}: run beamsight with sudo, or give it CAP_BPF and CAP_PERFMON (before Linux 5.8, CAP_SYS_ADMIN)"
     )]
     NoPrivilege(&'static str),
-    #[error("process {pid} ({name}) is not an Erlang VM: {hint}")]
+    #[error("process {pid} ({name}) is not an Erlang VM or a Ruby: {hint}")]
     NotAVm { pid: u32, name: String, hint: String },
     #[error("process {pid} runs OTP {release}, and beamsight supports OTP {OLDEST_RELEASE} and later")]
     OldRelease { pid: u32, release: u32 },
@@ -55,6 +57,16 @@ pub(crate) enum Cause {
     Unproved { pid: u32, release: u32, known: String, what: String },
     #[error("the given offset table does not fit process {pid}: {what} is wrong or missing; {NEW_TABLE}")]
     WrongTable { pid: u32, what: String },
+    #[error("the given offset table is for another runtime: process {pid} runs {runs}")]
+    OtherRuntime { pid: u32, runs: String },
+    #[error("process {pid} runs Ruby {version}, and {tables}: {NEW_RUBY_TABLE}")]
+    UnknownRuby { pid: u32, version: String, tables: String },
+    #[error("process {pid} runs Ruby {version}, and beamsight supports Ruby {oldest} and later")]
+    OldRuby { pid: u32, version: String, oldest: String },
+    #[error(
+        "{table} does not fit process {pid}, which runs Ruby {version}: {what} could not be proved; {NEW_RUBY_TABLE}"
+    )]
+    RubyUnproved { pid: u32, version: String, table: String, what: &'static str },
     #[error("cannot use the offset table {path}: {reason}")]
     BadTable { path: String, reason: String },
     #[error(
@@ -72,7 +84,7 @@ pub(crate) enum Cause {
 impl Error {
     /// Whether another attempt may succeed: the VM changes while it is read, and may still be starting.
     pub(crate) fn may_pass(&self) -> bool {
-        matches!(self.cause(), Cause::Unproved { .. } | Cause::WrongTable { .. })
+        matches!(self.cause(), Cause::Unproved { .. } | Cause::WrongTable { .. } | Cause::RubyUnproved { .. })
     }
 
     /// The kernel's account of why it refused a program, if that is what happened.

@@ -1,4 +1,4 @@
-//! A sampling profiler for running Erlang VMs that nobody prepared for it.
+//! A sampling profiler for running Erlang VMs and Rubies that nobody prepared for it.
 //!
 //! This samples the VM with the pid 4242 for ten seconds, and prints each Erlang process's stacks. It
 //! needs the privileges that `beamsight record` does.
@@ -33,6 +33,8 @@ mod profile;
 pub mod proof;
 mod recorder;
 mod resolve;
+mod ruby;
+mod runtime;
 mod sample;
 mod target;
 

@@ -1,14 +1,14 @@
 //! From a raw record to its stack in user space: the VM's frames, and then native ones.
 
-use crate::beam::{self, Attached, Context, Thread};
 use crate::native::NativeCode;
 use crate::profile::{FrameId, Frames, Kind, TRUNCATED};
+use crate::runtime::{Context, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, Source};
 use beamsight_unwinder::{Stop, Subject};
 
 pub(crate) struct Resolver {
-    pub beam: beam::Resolver,
+    pub runtime: Box<dyn Runtime>,
     pub native: NativeCode,
     pub mappings: Mappings,
 }
@@ -18,7 +18,7 @@ pub(crate) struct Stack {
     /// Root first.
     pub frames: Vec<FrameId>,
     pub stop: Option<Stop>,
-    /// Whether it is an Erlang process's work.
+    /// Whether it is the work of an Erlang process or a Ruby thread.
     pub in_process: bool,
     /// The addresses behind the frames of Erlang functions, leaf first.
     #[cfg_attr(not(feature = "proof"), expect(dead_code, reason = "only oracles compare addresses"))]
@@ -26,21 +26,23 @@ pub(crate) struct Stack {
 }
 
 impl Resolver {
-    pub fn new(vm: Attached, mappings: Mappings) -> Self {
-        Self { beam: beam::Resolver::new(vm), native: NativeCode::default(), mappings }
+    pub fn new(runtime: Box<dyn Runtime>, mappings: Mappings) -> Self {
+        Self { runtime, native: NativeCode::default(), mappings }
     }
 
     /// All that the walk needs to know.
     pub fn describe(&self) -> Box<Subject> {
         let mut subject = Box::<Subject>::default();
-        self.beam.describe(&mut subject.beam);
+        subject.runtime = self.runtime.kind();
         self.native.describe(&mut subject.mappings);
+        self.runtime.describe(&mut subject, &self.native);
         subject
     }
 
     pub fn resolve(&mut self, raw: &Raw, memory: &dyn Source, frames: &mut Frames) -> Stack {
         let context = &mut Context { memory, mappings: &self.mappings, native: &self.native, frames };
-        let Thread { frames: mut stack, native_frames, stop, in_process, addresses } = self.beam.resolve(raw, context);
+        let Thread { frames: mut stack, native_frames, stop, in_process, addresses } =
+            self.runtime.resolve(raw, context);
         stack.reverse();
         // A gap among the frames that only start the thread is no loss.
         let native_stop = Stop::from_code(raw.header.native_stop).filter(|_| native_frames == raw.native.len());

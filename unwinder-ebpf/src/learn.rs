@@ -20,6 +20,10 @@ fn probe_task(context: RawTracePointContext) {
         let probe = unsafe { &mut *probe };
         probe.registers_address = registers;
         let _ = memory::read_kernel(registers, &mut probe.registers);
-        let _ = memory::read_kernel(memory::current_task(), &mut probe.task);
+        let mut address = memory::current_task();
+        for piece in &mut probe.task {
+            let _ = memory::read_kernel(address, piece);
+            address += size_of_val(piece) as u64;
+        }
     }
 }

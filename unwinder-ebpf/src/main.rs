@@ -19,7 +19,7 @@ use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use beamsight_unwinder::interface::{Counter, WAKE_AT_BYTES};
-use beamsight_unwinder::record::{Header, MAX_KERNEL_FRAMES, MAX_WORDS, Record, flag};
+use beamsight_unwinder::record::{Header, LEAVING_CPU, MAX_KERNEL_FRAMES, MAX_WORDS, Record, URGENT};
 use beamsight_unwinder::registers::{AARCH64_WORDS, Registers, X86_64_WORDS};
 use beamsight_unwinder::{Memory, Step, Walk};
 use memory::Current;
@@ -90,11 +90,13 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
     }
     // SAFETY: the helper has no preconditions.
     let now = unsafe { helpers::bpf_ktime_get_ns() };
+    let first = walk.begin::<Current>(now, id as u32, kernel_frames);
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
         blocks::begin(walk, now, id as u32)?;
+        walk.record.header.flags = LEAVING_CPU;
     }
     maps::count(Counter::Taken);
-    maps::go_to(context, walk.begin::<Current>(now, id as u32, kernel_frames));
+    maps::go_to(context, first);
     None
 }
 
@@ -115,6 +117,9 @@ steps! {
     identify => Identify,
     scan => Scan,
     place => Place,
+    enter => Enter,
+    gather => Gather,
+    stamp => Stamp,
 }
 
 /// The record's address and size.
@@ -130,7 +135,7 @@ fn emit_ring_buffer(_context: PerfEventContext) {
     let Some(walk) = maps::walk() else { return };
     // SAFETY: user space loads this program only after making the map a ring buffer.
     let waiting = unsafe { helpers::bpf_ringbuf_query(maps::samples(), u64::from(BPF_RB_AVAIL_DATA)) };
-    let wake = walk.record.header.has(flag::URGENT) || waiting > WAKE_AT_BYTES;
+    let wake = walk.record.header.has(URGENT) || waiting > WAKE_AT_BYTES;
     let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     let (record, size) = bytes(walk);
     // SAFETY: as above, and `size` is within the record.

@@ -4,11 +4,11 @@ use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerfEventByteArray, ProgramArray};
 use aya_ebpf::programs::PerfEventContext;
-use beamsight_unwinder::beam::{Fingerprints, Ranges};
+use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::interface::{Counter, Settings, TaskProbe};
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::record::Block;
-use beamsight_unwinder::{COPY_PER_CPU, Chunk, Step, Subject, Walk, Workspace};
+use beamsight_unwinder::{COPY_PER_CPU, Chunk, Fingerprints, Step, Subject, Walk, Workspace};
 use core::ffi::c_void;
 
 // User space sets the sizes of these six.

@@ -23,6 +23,13 @@ impl Memory for Current {
     }
 
     #[inline(always)]
+    fn thread_pointer(&self) -> Result<u64, Fault> {
+        let offset = maps::SETTINGS.get(0).map(|settings| settings.task.thread_pointer).filter(|&offset| offset != 0);
+        let mut pointer = [0];
+        read_kernel(current_task() + offset.ok_or(Fault)?, &mut pointer).map(|()| pointer[0])
+    }
+
+    #[inline(always)]
     fn opaque(mut value: u64) -> u64 {
         // SAFETY: the assembly is empty.
         unsafe { asm!("/* {0} */", inout(reg) value, options(nostack, preserves_flags)) };

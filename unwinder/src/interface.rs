@@ -30,6 +30,8 @@ pub struct TaskLayout {
     pub stack: u64,
     /// 0 while unknown.
     pub registers: u64,
+    /// Where the task has its thread pointer. 0 while unknown.
+    pub thread_pointer: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +51,6 @@ pub const PROBE_SYSCALL: u64 = 0xbea3;
 pub struct TaskProbe {
     pub registers_address: u64,
     pub registers: [u64; 21],
-    /// The start of the caller's `task_struct`.
-    pub task: [u64; 512],
+    /// The caller's `task_struct`, and whatever follows. A piece that cannot be read is zeros.
+    pub task: [[u64; 64]; 32],
 }

@@ -8,17 +8,20 @@
 #![forbid(unsafe_code)]
 
 pub mod beam;
+mod fingerprints;
 pub mod interface;
 mod memory;
 pub mod native;
 pub mod record;
 pub mod registers;
+pub mod ruby;
 mod search;
 mod stop;
 mod subject;
 mod walk;
 
-pub use memory::{Fault, Memory};
+pub use fingerprints::Fingerprints;
+pub use memory::{Fault, Memory, Span};
 pub use stop::Stop;
-pub use subject::{COPY_PER_CPU, Subject};
+pub use subject::{COPY_PER_CPU, Runtime, Subject};
 pub use walk::{Chunk, MAX_PROGRAMS, Step, Walk, Workspace};

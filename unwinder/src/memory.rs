@@ -6,6 +6,20 @@ use crate::native::TableChunk;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn contains(&self, address: u64) -> bool {
+        self.start <= address && address < self.end
+    }
+}
+
 /// The sampled process's memory, and the unwind tables made for it.
 pub trait Memory {
     /// Fills `into` from `address`, wholly or not at all.
@@ -13,6 +27,9 @@ pub trait Memory {
 
     /// One chunk of the pool of native unwind tables.
     fn table_chunk(&self, index: u32) -> Option<&TableChunk>;
+
+    /// The sampled thread's base for thread-local storage: fs, or `tpidr_el0`.
+    fn thread_pointer(&self) -> Result<u64, Fault>;
 
     /// Returns `value`, while hiding from the optimiser what it knows about it.
     ///

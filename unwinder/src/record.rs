@@ -1,78 +1,25 @@
 //! The record of one sample, as the kernel sends it.
 //!
-//! A record is a [`Header`] and then words: the kernel frames, the native frames, and two words
-//! for each [`Pointer`]. Frames are in order from the leaf to the root.
+//! A record is a [`Header`] and then words: the kernel frames, the native frames, and the VM's own.
+//! Frames are in order from the leaf to the root.
+
+use crate::{beam, ruby};
 
 pub const MAX_KERNEL_FRAMES: usize = 127;
 pub const MAX_NATIVE_FRAMES: usize = 112;
-pub const MAX_POINTERS: usize = 1280;
-pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_NATIVE_FRAMES + 2 * MAX_POINTERS;
+const MAX_VM_WORDS: usize = ruby::FRAME_WORDS * ruby::MAX_FRAMES;
+pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_NATIVE_FRAMES + MAX_VM_WORDS;
 
-/// The bits of [`Header::flags`].
-pub mod flag {
-    /// The thread is a normal scheduler.
-    pub const SCHEDULER: u32 = 1 << 0;
-    pub const DIRTY_SCHEDULER: u32 = 1 << 1;
-    /// The native walk ended in JIT code, at [`super::role::JIT_PC`].
-    pub const REACHED_JIT: u32 = 1 << 2;
-    /// The thread was running an Erlang process, and the record has pointers.
-    pub const PROCESS: u32 = 1 << 3;
-    pub const COLLECTING: u32 = 1 << 4;
-    /// The stack was scanned from the process's saved `stop`, or from a register that equals it.
-    pub const FROM_STOP: u32 = 1 << 5;
-    /// The stack was scanned from the register in which the JIT keeps it during calls to C.
-    pub const FROM_REGISTER: u32 = 1 << 6;
-    /// The stack was scanned from rsp.
-    pub const FROM_NATIVE_STACK: u32 = 1 << 7;
-    /// A collection was moving the stack, so its end was not known.
-    pub const OPEN_ENDED: u32 = 1 << 8;
-    /// User space should act now, before the evidence is gone: there is new code.
-    pub const URGENT: u32 = 1 << 9;
-    /// The dirty scheduler is one for I/O.
-    pub const DIRTY_IO: u32 = 1 << 10;
-    /// The scheduler has no work, and has not yet gone to sleep.
-    pub const WAITING_AWAKE: u32 = 1 << 11;
-    /// The scheduler is running a port.
-    pub const PORT: u32 = 1 << 12;
-    /// The process's name or dictionary could not be read.
-    pub const PARTLY_IDENTIFIED: u32 = 1 << 13;
-    /// The register in which the JIT keeps the stack pointer is not known.
-    pub const REGISTER_LOST: u32 = 1 << 14;
-}
+const _: () = assert!(2 * beam::record::MAX_POINTERS <= MAX_VM_WORDS);
 
-/// What the first pointers of a record are. The rest come from the Erlang stack.
-pub mod role {
-    /// The program counter in JIT code, or the address to which C will return there.
-    pub const JIT_PC: usize = 0;
-    /// The oldest word that JIT code put on the C stack.
-    pub const OUTERMOST_RETURN: usize = 1;
-    /// The process's saved instruction pointer, `i`.
-    pub const SAVED_PC: usize = 2;
-    /// The registers `LINK`, `SPARE_A` and `SPARE_B`.
-    pub const LINK: usize = 3;
-    pub const SPARE_A: usize = 4;
-    pub const SPARE_B: usize = 5;
-    pub const COUNT: usize = 6;
-}
+/// User addresses fit in 48 bits unless a program asks for more, which neither VM does.
+pub const ADDRESS_BITS: u32 = 48;
 
-pub const LABEL_WORDS: usize = 10;
-
-/// An Erlang process, in the VM's own terms. What it lacks is 0. Valid with [`flag::PROCESS`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[repr(C)]
-pub struct Identity {
-    pub address: u64,
-    pub id: u64,
-    pub name: u64,
-    /// The module, function and arity that it was spawned with.
-    pub initial: [u64; 3],
-    /// The elements of `$initial_call`.
-    pub dictionary_call: [u64; 3],
-    /// `$process_label`. If it is boxed, the first `label_length` words are its own.
-    pub label: u64,
-    pub label_length: u64,
-    pub label_words: [u64; LABEL_WORDS],
-}
+// Two bits of `Header::flags`. The others are each runtime's own.
+/// User space should act now, before the evidence is gone: there is new code.
+pub const URGENT: u32 = 1 << 31;
+/// The sample was taken as its thread left a CPU.
+pub const LEAVING_CPU: u32 = 1 << 30;
 
 /// A time that a thread spent off its CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,40 +42,29 @@ pub struct Header {
     pub thread_name: [u8; 16],
     /// In an off-CPU recording, the thread's last block before this one.
     pub previous: Block,
-    pub identity: Identity,
-    /// The reduction count of `erts_code_purger`. Within one value no address changes owner.
-    pub epoch: u64,
-    /// The process's own count, as of when it was scheduled in. 0 if it is not known.
-    pub reductions: u64,
-    /// The module, function and arity of the BIF or NIF that the process last entered.
-    pub current: [u64; 3],
-    /// How far the C stack pointer was below the scheduler's registers, in JIT code.
-    pub machine_depth: u64,
-    /// The same, as saved before a call to C by a JIT without the native stack.
-    pub saved_machine_depth: u64,
     pub thread: u32,
     pub flags: u32,
     /// [`crate::Stop::code`]s.
     pub native_stop: u32,
-    pub erlang_stop: u32,
+    pub vm_stop: u32,
     pub kernel_frames: u32,
     pub native_frames: u32,
-    pub pointers: u32,
-    /// How many of the last pointers come from the scan that starts at the root of a deep stack.
-    pub root_pointers: u32,
+    /// Only that of the subject's runtime is filled in.
+    pub beam: beam::record::Head,
+    pub ruby: ruby::Head,
 }
 
 impl Header {
-    /// Where the first pointer stands among the words.
+    /// Where the VM's part starts among the words.
     #[inline(always)]
-    pub fn pointers_start(&self) -> u64 {
+    pub fn vm_start(&self) -> u64 {
         u64::from(self.kernel_frames) + u64::from(self.native_frames)
     }
 
     /// How many words follow the header.
     #[inline(always)]
     pub fn words(&self) -> u64 {
-        self.pointers_start() + 2 * u64::from(self.pointers)
+        self.pointers_end() + ruby::FRAME_WORDS as u64 * self.ruby.frames
     }
 
     #[inline(always)]
@@ -141,43 +77,4 @@ impl Header {
 pub struct Record {
     pub header: Header,
     pub words: [u64; MAX_WORDS],
-}
-
-/// User addresses fit in 48 bits unless a program asks for more, which the VM does not.
-pub const ADDRESS_BITS: u32 = 48;
-
-/// How many words below the Erlang stack pointer slot 0 is. A return address that has just been
-/// popped is still there.
-pub const SLOTS_BELOW: u16 = 2;
-
-/// A word that may be a code address, placed in its module.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pointer {
-    pub address: u64,
-    /// Its place on the stack, in words, modulo 2^16. Among root pointers, the last word is 65535.
-    pub slot: u16,
-    /// The address of the code header of the module that held it, or 0.
-    pub module: u64,
-    /// Tells that module from others that have been or will be at the same address.
-    pub fingerprint: u32,
-}
-
-impl Pointer {
-    #[inline(always)]
-    pub fn pack(self) -> [u64; 2] {
-        let offset = if self.module == 0 { 0 } else { self.address - self.module + 1 };
-        [self.address | u64::from(self.slot) << ADDRESS_BITS, offset << 32 | u64::from(self.fingerprint)]
-    }
-
-    pub fn unpack([place, owner]: [u64; 2]) -> Self {
-        let address = place & ((1 << ADDRESS_BITS) - 1);
-        let module = (owner >> 32).checked_sub(1).map_or(0, |offset| address.wrapping_sub(offset));
-        Self { address, slot: (place >> ADDRESS_BITS) as u16, module, fingerprint: owner as u32 }
-    }
-}
-
-/// A module's fingerprint, from the first word of its MD5 and the length of its range.
-#[inline(always)]
-pub fn fingerprint(md5: u64, length: u64) -> u32 {
-    (md5 ^ md5 >> 32 ^ length) as u32
 }

@@ -39,6 +39,10 @@ reasons! {
     FrameSizeUnknown => "size of the top Erlang frame not proved",
     RootNotReached => "root of the Erlang stack not reached",
     CodeGone => "code purged before it could be named",
+    RubyThreadUnreadable => "Ruby thread unreadable",
+    RubyTooDeep => "Ruby stack too deep, both ends kept",
+    RubyFrameUnreadable => "a Ruby frame was unreadable",
+    RubyCodeGone => "Ruby code freed or moved before it could be named",
 }
 
 impl Stop {

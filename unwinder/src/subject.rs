@@ -1,10 +1,31 @@
 //! What user space tells the walk about one sampled process.
 
-use crate::beam;
 use crate::native::Mappings;
+use crate::{Step, beam, ruby};
 
 /// In [`Subject::ranges_copy`]: each CPU has a copy, for whichever VM it last ran.
 pub const COPY_PER_CPU: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Runtime {
+    #[default]
+    Beam,
+    Ruby,
+}
+
+impl Runtime {
+    pub const ALL: [Self; 2] = [Self::Beam, Self::Ruby];
+
+    /// Its own steps. The first follows the native walk.
+    #[inline(always)]
+    pub const fn steps(self) -> &'static [Step] {
+        match self {
+            Self::Beam => &[Step::Locate, Step::Identify, Step::Scan, Step::Place],
+            Self::Ruby => &[Step::Enter, Step::Gather, Step::Stamp],
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -14,6 +35,9 @@ pub struct Subject {
     /// Which [`beam::Ranges`] is its own.
     pub ranges_copy: u64,
     pub mappings: Mappings,
+    /// Which of the two descriptions is filled in.
+    pub runtime: Runtime,
+    pub ruby: ruby::Vm,
     pub beam: beam::Vm,
 }
 
@@ -23,6 +47,8 @@ impl Default for Subject {
             serial: 0,
             ranges_copy: 0,
             mappings: Mappings { address_mask: u64::MAX, count: 0, items: [Default::default(); _] },
+            runtime: Runtime::default(),
+            ruby: ruby::Vm::default(),
             beam: beam::Vm { structures: Default::default(), scheduler_count: 0, schedulers: [Default::default(); _] },
         }
     }

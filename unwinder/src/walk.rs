@@ -1,9 +1,10 @@
 //! The state of a walk in progress, and the order of its steps.
 
-use crate::beam::{self, Fingerprints, Ranges};
+use crate::beam::{self, Ranges};
+use crate::memory::WORD;
 use crate::record::Record;
 use crate::registers::Registers;
-use crate::{Memory, Stop, Subject, native};
+use crate::{Fingerprints, Memory, Runtime, Stop, Subject, native, ruby};
 
 /// A sample may chain this many programs: the first, and 32 tail calls.
 pub const MAX_PROGRAMS: u64 = 33;
@@ -22,11 +23,17 @@ pub enum Step {
     Scan,
     /// Place some of them in their modules.
     Place,
+    /// Find the Ruby thread and its stack.
+    Enter,
+    /// Copy some of its control frames, each with its method.
+    Gather,
+    /// Give some of them their fingerprints.
+    Stamp,
     /// Send the record.
     Emit,
 }
 
-/// Room for a piece of the Erlang stack. Per-CPU map values hold at most 32 KiB.
+/// Room for a piece of the VM's stack. Per-CPU map values hold at most 32 KiB.
 pub type Chunk = [u64; 4096];
 
 pub(crate) const WINDOW_WORDS: usize = 128;
@@ -44,6 +51,7 @@ pub struct Walk {
     pub(crate) native: native::Cursor,
     pub(crate) scan: beam::ScanCursor,
     pub(crate) place: beam::PlaceCursor,
+    pub(crate) ruby: ruby::Cursor,
     /// A copy of the part of the target's memory that is being looked at.
     pub(crate) window: [u64; WINDOW_WORDS],
     pub record: Record,
@@ -63,6 +71,7 @@ impl Walk {
             native: Default::default(),
             scan: Default::default(),
             place: Default::default(),
+            ruby: Default::default(),
             window: [0; WINDOW_WORDS],
             record: Record { header: Default::default(), words: [0; _] },
         }
@@ -77,16 +86,17 @@ impl Walk {
         header.time_ns = time_ns;
         header.thread = thread;
         header.kernel_frames = kernel_frames;
-        header.epoch = zero;
-        header.current = [zero; 3];
-        header.machine_depth = zero;
-        header.saved_machine_depth = zero;
+        header.beam.epoch = zero;
+        header.beam.current = [zero; 3];
+        header.beam.machine_depth = zero;
+        header.beam.saved_machine_depth = zero;
         header.flags = zero as u32;
         header.native_stop = zero as u32;
-        header.erlang_stop = zero as u32;
+        header.vm_stop = zero as u32;
         header.native_frames = zero as u32;
-        header.pointers = zero as u32;
-        header.root_pointers = zero as u32;
+        header.beam.pointers = zero as u32;
+        header.beam.root_pointers = zero as u32;
+        header.ruby.frames = zero;
         self.first_sp = self.registers.sp;
         self.programs = 1;
         self.native.reset(zero);
@@ -96,6 +106,12 @@ impl Walk {
         }
         Step::Native
     }
+}
+
+/// The word of the window that holds the byte at `offset`.
+#[inline(always)]
+pub(crate) fn field<M: Memory>(walk: &Walk, offset: u64) -> u64 {
+    walk.window[M::opaque(offset / WORD) as usize % WINDOW_WORDS]
 }
 
 impl Default for Walk {
@@ -121,20 +137,29 @@ impl Workspace<'_> {
         let vm = &subject.beam;
         walk.programs += 1;
         match step {
-            Step::Native => native::unwind(walk, &subject.mappings, memory),
+            Step::Native if native::unwind(walk, &subject.mappings, memory) => Step::Native,
+            Step::Native if subject.runtime == Runtime::Ruby => Step::Enter,
+            Step::Native => Step::Locate,
             Step::Locate => beam::locate(walk, vm, ranges, memory),
             Step::Identify => beam::identify(walk, &vm.structures, memory),
             Step::Scan => beam::scan(walk, chunk, memory),
             Step::Place => beam::place(walk, vm, ranges, fingerprints, memory),
+            Step::Enter => ruby::enter(walk, &subject.ruby, memory),
+            Step::Gather => ruby::gather(walk, &subject.ruby, chunk, memory),
+            Step::Stamp => ruby::stamp(walk, &subject.ruby.code, fingerprints, memory),
             Step::Emit => Step::Emit,
         }
     }
 
-    /// Walks the Erlang process at `address`, which is not running, in place of a thread.
+    /// Walks the Erlang process or Ruby thread at `address` from its saved state alone.
     pub fn walk_suspended<M: Memory>(&mut self, address: u64, memory: &M) {
         self.walk.registers = Registers::default();
         self.walk.begin::<M>(self.walk.record.header.time_ns, 0, 0);
-        let step = beam::locate_suspended(self.walk, &self.subject.beam.structures, self.ranges, address, memory);
+        let Self { walk, subject, ranges, .. } = self;
+        let step = match subject.runtime {
+            Runtime::Beam => beam::locate_suspended(walk, &subject.beam.structures, ranges, address, memory),
+            Runtime::Ruby => ruby::enter_suspended(walk, &subject.ruby, address, memory),
+        };
         self.finish(step, memory);
     }
 

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use beamsight_harness::beam::node::{Erlang, Node};
-use beamsight_harness::supply::host::{self, quietly};
 use beamsight_harness::beam::workloads;
-use beamsight_harness::supply::{cached};
+use beamsight_harness::supply::cached;
+use beamsight_harness::supply::host::{self, quietly};
 use xshell::{Shell, cmd};
 
 pub fn run() -> Result<()> {

@@ -1,8 +1,8 @@
 //! `cargo xtask check-install`
 
 use anyhow::{Result, ensure};
-use beamsight_harness::matrix::{Declarations, Runtime};
 use beamsight_harness::beam::node::Node;
+use beamsight_harness::matrix::{Declarations, Runtime};
 use beamsight_harness::repository;
 use beamsight_harness::supply::host::{quietly, sudo};
 use beamsight_harness::supply::{root, scratch};
@@ -43,7 +43,9 @@ pub fn check() -> Result<()> {
 }
 
 fn records(prefix: &Path, source: &str) -> Result<()> {
-    let Runtime::Beam(runtime) = &Declarations::of_repository()?.runtimes["debian-25"] else { anyhow::bail!("the runtime is no Erlang") };
+    let Runtime::Beam(runtime) = &Declarations::of_repository()?.runtimes["debian-25"] else {
+        anyhow::bail!("the runtime is no Erlang")
+    };
     let mut node = Node::start(&runtime.on_host()?, &runtime.workloads()?, &[])?;
     node.run("calls")?;
     let (shell, sudo, pid) = (xshell::Shell::new()?, sudo(), node.pid().to_string());

@@ -2,10 +2,10 @@
 
 use crate::{ebpf, install, matrix, offsets};
 use anyhow::{Result, ensure};
-use beamsight_harness::checks::Verdict;
 use beamsight_harness::beam::node::Erlang;
-use beamsight_harness::supply::host::{self, quietly};
 use beamsight_harness::beam::workloads;
+use beamsight_harness::checks::Verdict;
+use beamsight_harness::supply::host::{self, quietly};
 use beamsight_harness::supply::{cached, conda, root, scratch};
 use clap::Parser;
 use xshell::cmd;

@@ -1,10 +1,10 @@
 //! Builds the emulator against musl, as on Alpine. Debian has no C++ library for musl, and zig does.
 
+use super::otp_source::Tree;
+use crate::beam::node::Erlang;
 use crate::supply::debian::Source;
 use crate::supply::host::{self, quietly};
-use super::otp_source::Tree;
 use crate::supply::{cached, scratch};
-use crate::beam::node::Erlang;
 use anyhow::Result;
 use beamsight_offsets::Arch;
 use std::fs;

@@ -1,12 +1,12 @@
 //! An Erlang/OTP to profile, as `vm-images/runtimes.toml` declares it.
 
-use crate::supply::debian::Suite;
-use crate::supply::host::{self, quietly};
 use super::checks::Vm;
 use super::musl;
-use crate::matrix::Place;
-use crate::supply::{cached, conda, digest};
 use crate::beam::node::Erlang;
+use crate::matrix::Place;
+use crate::supply::debian::Suite;
+use crate::supply::host::{self, quietly};
+use crate::supply::{cached, conda, digest};
 use anyhow::{Context, Result};
 use beamsight_offsets::Arch;
 use serde::Deserialize;
@@ -84,7 +84,10 @@ impl Runtime {
 
     pub fn install(&self, arch: Arch, place: Place) -> Result<Vm> {
         let erlang = Erlang(place(&self.prefix(arch)?, "runtime")?.join("lib/erlang"));
-        Ok(Vm { erlang, nif: place(&super::workloads::nif(arch, true)?.with_extension("so"), "nif.so")?.with_extension("") })
+        Ok(Vm {
+            erlang,
+            nif: place(&super::workloads::nif(arch, true)?.with_extension("so"), "nif.so")?.with_extension(""),
+        })
     }
 
     pub fn on_host(&self) -> Result<Erlang> {

@@ -1,10 +1,10 @@
 //! Compiles the workloads and their NIF library.
 
+use crate::beam::node::Erlang;
+use crate::repository;
 use crate::supply::host::{self, quietly};
 use crate::supply::programs::Toolchain;
 use crate::supply::{cached, digest};
-use crate::beam::node::Erlang;
-use crate::repository;
 use anyhow::{Result, ensure};
 use beamsight_offsets::Arch;
 use std::path::PathBuf;

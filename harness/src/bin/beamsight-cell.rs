@@ -9,8 +9,7 @@ use rustix::system::{RebootCommand, reboot};
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    if let Some((container::HELPER, rest)) = arguments.split_first().map(|(first, rest)| (first.as_str(), rest))
-    {
+    if let Some((container::HELPER, rest)) = arguments.split_first().map(|(first, rest)| (first.as_str(), rest)) {
         return container::helper(rest);
     }
     if std::process::id() != 1 {

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 pub enum Fault {
     /// Offsets are changed after the check at attach, so that only the oracles can notice.
     WrongOffset,
-    /// Stale pointers in the top Erlang frame are kept. Ruby's blocks get the method of their own frame.
+    /// Stale pointers in the top Erlang frame are kept. In Ruby, compiled code keeps a stale line.
     BrokenWalk,
     /// Code is named by its address alone.
     StaleNames,
@@ -82,6 +82,14 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Notes which VM the recorder found.
+    pub(crate) fn identify(&mut self, recorder: &beamsight::Recorder) {
+        let details = recorder.details();
+        let text = |name: &str| details[name].as_str().map(String::from);
+        self.erts = text("erts").or(text("version")).unwrap_or_default();
+        (self.stack, self.offsets) = (text("stack").unwrap_or_default(), text("table").unwrap_or("inferred".into()));
+    }
+
     pub fn passed(&self) -> bool {
         let has = |verdict| self.checks.iter().any(|check| check.verdict == verdict);
         self.error.is_none() && has(Verdict::Passed) && !has(Verdict::Failed)
@@ -98,4 +106,3 @@ pub fn run(job: &Job<Vm>) -> Outcome {
     outcome.error = result.err().map(|error| format!("{error:#}"));
     outcome
 }
-

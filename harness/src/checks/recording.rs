@@ -30,8 +30,8 @@ impl Recording {
         progress("attaching");
         let mut options = Options::default();
         options.frequency = FREQUENCY;
-        let recorder =
-            Recorder::attach(pid, &options).inspect_err(|error| println!("{}", beamsight::proof::verifier_log(error)))?;
+        let recorder = Recorder::attach(pid, &options)
+            .inspect_err(|error| println!("{}", beamsight::proof::verifier_log(error)))?;
         progress(&format!("attached; the verifier went through {:?} instructions", verified_instructions()));
         Ok(Self { recorder, samples: 0, stop_reasons: BTreeMap::new() })
     }

@@ -177,7 +177,8 @@ impl Declarations {
         let (_, roots): (_, BTreeMap<String, Root>) = Document::read(folder, "roots.toml")?;
         let (runtimes_file, DeclaredRuntimes { erlang, ruby }) = Document::read(folder, "runtimes.toml")?;
         let erlang = erlang.into_iter().map(|(name, runtime)| (name, Runtime::Beam(runtime)));
-        let runtimes: BTreeMap<_, _> = erlang.chain(ruby.into_iter().map(|(name, it)| (name, Runtime::Ruby(it)))).collect();
+        let runtimes: BTreeMap<_, _> =
+            erlang.chain(ruby.into_iter().map(|(name, it)| (name, Runtime::Ruby(it)))).collect();
         let (file, declared): (_, DeclaredCells) = Document::read(folder, "cells.toml")?;
         let kernels: BTreeMap<_, _> = debian
             .into_iter()

@@ -1,7 +1,7 @@
 //! A guest's disk, and the QEMU command that boots it. Neither needs root, and a guest has no network.
 
-use super::{GUEST_JOB, Place};
 use super::declarations::{Cell, Root};
+use super::{GUEST_JOB, Place};
 use crate::checks::{Job, Vm};
 use crate::supply::debian::{self, Suite};
 use crate::supply::host::{self, quietly};
@@ -15,7 +15,13 @@ use xshell::{Shell, cmd};
 const QEMU_SUITE: &str = "bookworm";
 
 /// Makes a disk in `work`. `job` puts on it what it needs.
-pub(super) fn disk(work: &Path, cell: &Cell, root: &Root, init: &Path, job: impl Fn(Place) -> Result<Job<Vm>>) -> Result<PathBuf> {
+pub(super) fn disk(
+    work: &Path,
+    cell: &Cell,
+    root: &Root,
+    init: &Path,
+    job: impl Fn(Place) -> Result<Job<Vm>>,
+) -> Result<PathBuf> {
     let shell = Shell::new()?;
     let (tree, image) = (work.join("root"), work.join("root.img"));
     let base = Suite::open(&root.suite, cell.arch)?.unpack(&root.packages, true)?;

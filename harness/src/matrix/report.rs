@@ -104,22 +104,28 @@ fn share<'a>(checks: impl Iterator<Item = &'a Check>) -> String {
 type Columns = [(&'static str, &'static str); 6];
 
 const COLUMNS: [(&str, Columns); 2] = [
-    ("OTP", [
-    ("Names", "names against"),
-    ("Legal stacks", "legal stacks"),
-    ("Root reached", "root reached"),
-    ("Single-step", "single-step"),
-    ("C under caller", "under its caller"),
-    ("Named when swapped", "hot loading: named"),
-    ]),
-    ("Ruby", [
-    ("Own backtrace", "own backtrace"),
-    ("Legal stacks", "legal stacks"),
-    ("Lines", "lines"),
-    ("Deep stacks", "deep"),
-    ("Not misnamed in churn", "churn: none misnamed"),
-    ("Named in churn", "churn: named"),
-    ]),
+    (
+        "OTP",
+        [
+            ("Names", "names against"),
+            ("Legal stacks", "legal stacks"),
+            ("Root reached", "root reached"),
+            ("Single-step", "single-step"),
+            ("C under caller", "under its caller"),
+            ("Named when swapped", "hot loading: named"),
+        ],
+    ),
+    (
+        "Ruby",
+        [
+            ("Own backtrace", "own backtrace"),
+            ("Legal stacks", "legal stacks"),
+            ("Lines", "lines"),
+            ("Deep stacks", "deep"),
+            ("Not misnamed in churn", "churn: none misnamed"),
+            ("Named in churn", "churn: named"),
+        ],
+    ),
 ];
 
 impl Report {
@@ -132,8 +138,9 @@ impl Report {
             })
         });
         self.cells.extend(cells);
-        self.cells
-            .sort_by_key(|cell| (cell.arch, !cell.on_host, version(&cell.kernel), cell.version.clone(), cell.name.clone()));
+        self.cells.sort_by_key(|cell| {
+            (cell.arch, !cell.on_host, version(&cell.kernel), cell.version.clone(), cell.name.clone())
+        });
     }
 
     pub fn markdown(&self) -> String {
@@ -179,7 +186,10 @@ impl Report {
 
     fn write_cells(&self, text: &mut String, language: &str, columns: Columns) {
         let (titles, rule) = (columns.map(|(title, _)| title).join(" | "), "---|".repeat(columns.len() + 5));
-        let _ = writeln!(text, "\n## Each {language} cell\n\n| Cell | Linux | Version | Verdict | {titles} | Cut short |\n|{rule}");
+        let _ = writeln!(
+            text,
+            "\n## Each {language} cell\n\n| Cell | Linux | Version | Verdict | {titles} | Cut short |\n|{rule}"
+        );
         for cell in self.of(language) {
             let by_hand = if cell.run_by_hand { ", run by hand" } else { "" };
             let shares = columns.map(|(_, prefix)| share(cell.checks(prefix))).join(" | ");
@@ -235,8 +245,11 @@ impl Report {
                 );
             }
         }
-        let ran = |version: &&String| self.cells.iter().any(|cell| cell.version == **version && cell.verdict != Verdict::NotRun);
-        let untested: BTreeSet<_> = self.cells.iter().map(|cell| &cell.version).filter(|version| !ran(version)).collect();
+        let ran = |version: &&String| {
+            self.cells.iter().any(|cell| cell.version == **version && cell.verdict != Verdict::NotRun)
+        };
+        let untested: BTreeSet<_> =
+            self.cells.iter().map(|cell| &cell.version).filter(|version| !ran(version)).collect();
         if !untested.is_empty() {
             let _ = writeln!(text, "\nUntested, since no build is to be had: {}.", join(untested, ", "));
         }

@@ -28,7 +28,9 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
     let job = |place: Place| {
         let (vm, workloads) = match &cell.runtime {
             Runtime::Beam(runtime) => (Vm::Beam(runtime.install(cell.arch, place)?), runtime.workloads()?),
-            Runtime::Ruby(runtime) => (Vm::Ruby(runtime.install(cell.arch, emulated.then_some(place))?), ruby::workloads()?),
+            Runtime::Ruby(runtime) => {
+                (Vm::Ruby(runtime.install(cell.arch, emulated.then_some(place))?), ruby::workloads()?)
+            }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
         let Cell { flags, peer, thorough, .. } = cell.clone();
@@ -45,7 +47,8 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
         Kernel::Debian(kernel) => Suite::open(&kernel.suite, cell.arch)?.kernel()?,
         Kernel::Image(image) => image.clone(),
     };
-    let disk = guest::disk(work.path(), cell, cell.root.as_ref().context("the runtime has no root")?, &programs.cell, job)?;
+    let disk =
+        guest::disk(work.path(), cell, cell.root.as_ref().context("the runtime has no root")?, &programs.cell, job)?;
     Ok(Prepared { command: guest::qemu(cell, &kernel, &disk, options.kvm && cell.arch == Arch::HOST)?, _work: work })
 }
 

@@ -27,11 +27,13 @@ pub(super) fn for_musl(suite: &str, package: &str, arch: Arch) -> Result<PathBuf
         let root = Suite::open(MUSL_SUITE, arch)?.unpack(&["musl-dev".into(), "musl".into()], false)?;
         let original = shell.read_file(root.join(format!("usr/lib/{arch}-linux-musl/musl-gcc.specs")))?;
         shell.write_file(&specs, original.replace("/usr/", &format!("{}/usr/", root.display())))?;
+        // The outlined ones are in a libgcc that needs glibc.
+        let atomics = if arch == Arch::Aarch64 { "-mno-outline-atomics" } else { "" };
         Ok(vec![
             // A build machine unlike the host makes it a cross build, which runs nothing that it made.
             format!("--build={}-pc-linux-gnu", Arch::HOST),
             format!("--host={arch}-unknown-linux-musl"),
-            format!("CC={} -specs {}", Toolchain::for_arch(arch)?.linker()?.display(), specs.display()),
+            format!("CC={} {atomics} -specs {}", Toolchain::for_arch(arch)?.linker()?.display(), specs.display()),
             "--enable-shared".into(),
             "cross_compiling=yes".into(),
         ])
@@ -39,12 +41,19 @@ pub(super) fn for_musl(suite: &str, package: &str, arch: Arch) -> Result<PathBuf
 }
 
 /// A folder with `bin/ruby`, and any library in `lib`, both stripped.
-fn build(suite: &str, package: &str, kind: &str, arch: Arch, settings: impl Fn(&Path) -> Result<Vec<String>>) -> Result<PathBuf> {
+fn build(
+    suite: &str,
+    package: &str,
+    kind: &str,
+    arch: Arch,
+    settings: impl Fn(&Path) -> Result<Vec<String>>,
+) -> Result<PathBuf> {
     let source = Source::find(suite, package)?;
     cached(&format!("runtimes/{package}-{}-{kind}-{arch}", source.version), |folder| {
         let (shell, work, make) = (Shell::new()?, scratch()?, host::require("make", "make")?);
         let (top, base) = (work.path().join("ruby"), conda::environment(&[BASE_RUBY])?.join("bin/ruby"));
-        source.unpack(&top)?;
+        // The patches would have `configure` made again.
+        source.unpack_unpatched(&top)?;
         shell.change_dir(&top);
         let (settings, jobs) = (settings(work.path())?, host::cores().to_string());
         let options = "--enable-load-relative --disable-rubygems --disable-yjit --disable-rjit --without-gmp optflags=-O2 debugflags=-g0".split(' ');

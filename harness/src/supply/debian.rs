@@ -185,13 +185,25 @@ impl Source {
         };
         let (description, tarball) =
             file(".dsc ").zip(file(".orig.tar.")).with_context(|| format!("the suite has no source of {package}"))?;
-        let version =
-            description.trim_start_matches(&format!("{package}_")).split(".dsc").next().unwrap_or_default().replace("%2b", "+");
+        let version = description
+            .trim_start_matches(&format!("{package}_"))
+            .split(".dsc")
+            .next()
+            .unwrap_or_default()
+            .replace("%2b", "+");
         Ok(Self { package: package.into(), version, digest: digest([tarball]), suite })
     }
 
     /// Unpacks it, with Debian's patches, as the new folder `tree`.
     pub fn unpack(&self, tree: &Path) -> Result<()> {
+        self.extract(tree, None)
+    }
+
+    pub fn unpack_unpatched(&self, tree: &Path) -> Result<()> {
+        self.extract(tree, Some("--skip-patches"))
+    }
+
+    fn extract(&self, tree: &Path, option: Option<&str>) -> Result<()> {
         let (shell, options, package) = (&self.suite.shell, &self.suite.options, &self.package);
         let downloads = cached(&format!("sources/{package}-{}", self.version), |folder| {
             let _inside = shell.push_dir(folder);
@@ -203,7 +215,7 @@ impl Source {
             .find(|path| path.extension().is_some_and(|extension| extension == "dsc"));
         let (description, dpkg_source) =
             (description.context("no .dsc file came")?, host::require("dpkg-source", "dpkg-dev")?);
-        quietly(cmd!(shell, "{dpkg_source} --no-check --no-copy --extract {description} {tree}")).map(drop)
+        quietly(cmd!(shell, "{dpkg_source} --no-check --no-copy {option...} --extract {description} {tree}")).map(drop)
     }
 }
 

@@ -2,11 +2,11 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
+use beamsight_harness::beam::Runtime;
+use beamsight_harness::beam::node::Node;
 use beamsight_harness::folded::Folded;
 use beamsight_harness::matrix::{self, Declarations};
 use beamsight_harness::ruby::Ruby;
-use beamsight_harness::beam::node::Node;
-use beamsight_harness::beam::Runtime;
 use std::process::{Command, Output};
 
 pub fn runtime(name: &str) -> Runtime {

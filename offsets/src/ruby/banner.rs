@@ -57,7 +57,8 @@ impl Banner {
         let length = rest.iter().take(32).take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'.').count();
         let (version, date) = (str::from_utf8(&rest[..length]).ok()?, rest[length..].strip_prefix(b" (")?.get(..5)?);
         (date[..4].iter().all(u8::is_ascii_digit) && date[4] == b'-').then_some(())?;
-        let version = version.split_once('p').filter(|(_, level)| level.parse::<u32>().is_ok()).map_or(version, |it| it.0);
+        let version =
+            version.split_once('p').filter(|(_, level)| level.parse::<u32>().is_ok()).map_or(version, |it| it.0);
         Some(Banner { minor: version.parse().ok()?, version: version.into() })
     }
 
@@ -77,6 +78,9 @@ mod tests {
         assert_eq!(version("\0ruby 2.6.6p146 (2020-03-31 revision 67876) [x86_64-linux]").unwrap(), "2.6 2.6.6");
         assert_eq!(version("ruby - x\0ruby 4.0.6 (2026-07-14 revision 1) +PRISM").unwrap(), "4.0 4.0.6");
         assert_eq!(version("ruby 3.5.0preview1 (2025-04-18 master d06ec25be4)").unwrap(), "3.5 3.5.0preview1");
-        assert_eq!(["like ruby 3.2.2, GraalVM", "ruby 3.4 (or later)", "ruby 3 (2020-", "ruby 3.4.0 (20"].map(version), [const { None }; 4]);
+        assert_eq!(
+            ["like ruby 3.2.2, GraalVM", "ruby 3.4 (or later)", "ruby 3 (2020-", "ruby 3.4.0 (20"].map(version),
+            [const { None }; 4]
+        );
     }
 }

@@ -26,7 +26,6 @@ fields! {
     ThreadNative = "rb_thread_struct.nt",
     NativeThreadId = "rb_native_thread.thread_id",
     /// From 3.0.
-    ThreadRactor = "rb_thread_struct.ractor",
     VmRactors = "rb_vm_struct.ractor.set",
     VmMainThread = "rb_vm_struct.ractor.main_thread",
 
@@ -40,7 +39,6 @@ fields! {
     BodyLineCount = "rb_iseq_constant_body.insns_info.size",
     BodyLineIndex = "rb_iseq_constant_body.insns_info.succ_index_table",
     BodyParent = "rb_iseq_constant_body.parent_iseq",
-    BodyLocal = "rb_iseq_constant_body.local_iseq",
     /// From 3.3.
     BodyAttributes = "rb_iseq_constant_body.builtin_attrs",
 
@@ -93,7 +91,7 @@ pub(super) const FORMS: [&[&[Field]]; 5] = {
     use Field::*;
     [
         &[&[ThreadNative, NativeThreadId], &[ThreadId]],
-        &[&[ThreadRactor, VmRactors, VmMainThread], &[]],
+        &[&[VmRactors, VmMainThread], &[]],
         &[&[BodyAttributes], &[]],
         &[&[DefinitionSerial], &[ClassSerial, ClassExtension]],
         &[

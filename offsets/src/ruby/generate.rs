@@ -24,7 +24,9 @@ pub fn bindings_probe(bindings: &str) -> String {
         let is_constant = |line: &&str| line.starts_with("pub const ") && line.contains(&format!("_{name}:"));
         let value = bindings.lines().find(is_constant).and_then(|line| line.rsplit_once('=')?.1.strip_suffix(';'));
         let own = match value {
-            Some(value) => format!("#[repr(u32)] pub enum Holds{name} {{ {name} = {value}, Other = 0 }} type Of{name} = Holds{name};"),
+            Some(value) => format!(
+                "#[repr(u32)] pub enum Holds{name} {{ {name} = {value}, Other = 0 }} type Of{name} = Holds{name};"
+            ),
             None if bindings.contains(&format!("pub struct {name} {{")) => format!("type Of{name} = {name};"),
             None => continue,
         };

@@ -81,7 +81,10 @@ mod tests {
         let versions = Vec::from_iter(tables.iter().map(|table| table.version.to_string()));
         assert_eq!(versions[..8], ["2.6", "2.7", "3.0", "3.1", "3.2", "3.3", "3.4", "4.0"]);
         for table in tables {
-            assert_eq!(Table::parse(&format!("\u{feff}{}", document::to_json(&table).replace('\n', "\r\n"))).unwrap(), table);
+            assert_eq!(
+                Table::parse(&format!("\u{feff}{}", document::to_json(&table).replace('\n', "\r\n"))).unwrap(),
+                table
+            );
         }
     }
 

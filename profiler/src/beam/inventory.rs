@@ -3,6 +3,7 @@
 use super::attach::Attached;
 use super::structures::{COLLECTING_BIT, Layout};
 use crate::error::{Cause, Result};
+use crate::runtime::{Census, Facts};
 use crate::target::{Image, Source};
 use beamsight_offsets::Field;
 
@@ -36,27 +37,13 @@ pub(crate) struct Inventory {
     process_bytes: u64,
 }
 
-pub(crate) struct Facts {
-    pub state: &'static str,
-    /// Whether a thread has it, so that its stack is in that thread's registers.
-    pub is_on_a_thread: bool,
-    /// These two are `None` if their fields could not be proved.
-    pub message_queue_len: Option<u64>,
-    pub memory: Option<u64>,
-    /// It differs once the process has run.
-    pub stamp: [u64; 3],
-}
-
-impl Inventory {
-    pub fn new(vm: &Attached, memory: &dyn Source) -> Result<Self> {
-        let layout = vm.proved.layout.clone();
-        let size = |table| Some((table, memory.word(table, layout[Field::TableElementSize])?.min(4096)));
-        let (table, process_bytes) = vm.proved.table.and_then(size).ok_or(Cause::NoInventory("the process table"))?;
-        Ok(Self { layout, table, process_bytes })
+impl Census for Inventory {
+    fn heading(&self) -> &'static str {
+        "processes, largest first"
     }
 
     /// Ascending, which makes for few reads.
-    pub fn addresses(&self, memory: &dyn Source) -> Option<Vec<u64>> {
+    fn addresses(&self, memory: &dyn Source) -> Option<Vec<u64>> {
         let capacity = memory.number(self.table, self.layout[Field::TableCapacity], 4)?.min(MAX_PROCESSES);
         let (slots, mut addresses) = (memory.word(self.table, 0)?, Vec::new());
         for first in (0..capacity).step_by(SLOTS_PER_READ as usize) {
@@ -66,6 +53,32 @@ impl Inventory {
         addresses.sort_unstable();
         addresses.dedup();
         Some(addresses)
+    }
+
+    fn stamp(&self, memory: &dyn Source, address: u64) -> Option<[u64; 3]> {
+        self.copy(memory, address).map(|process| self.stamp_of(&process))
+    }
+
+    fn facts(&self, memory: &dyn Source, address: u64) -> Option<Facts> {
+        let process = &self.copy(memory, address)?;
+        let state = process.number(address, self.layout[Field::ProcessState], 4)?;
+        let message_queue_len = self.queue_length(memory, process);
+        Some(Facts {
+            state: STATES.iter().find(|(bits, _)| state & bits != 0).map_or("waiting", |(_, name)| name),
+            is_on_a_thread: state & RUNNING != 0,
+            message_queue_len,
+            memory: message_queue_len.and_then(|messages| self.memory(memory, process, messages)),
+            stamp: self.stamp_of(process),
+        })
+    }
+}
+
+impl Inventory {
+    pub fn new(vm: &Attached, memory: &dyn Source) -> Result<Self> {
+        let layout = vm.proved.layout.clone();
+        let size = |table| Some((table, memory.word(table, layout[Field::TableElementSize])?.min(4096)));
+        let (table, process_bytes) = vm.proved.table.and_then(size).ok_or(Cause::NoInventory("the process table"))?;
+        Ok(Self { layout, table, process_bytes })
     }
 
     fn copy(&self, memory: &dyn Source, address: u64) -> Option<Image> {
@@ -79,23 +92,6 @@ impl Inventory {
     fn stamp_of(&self, process: &Image) -> [u64; 3] {
         [Field::ProcessStop, Field::ProcessReductions, Field::ProcessState]
             .map(|it| self.field(process, it).unwrap_or(0))
-    }
-
-    pub fn stamp(&self, memory: &dyn Source, address: u64) -> Option<[u64; 3]> {
-        self.copy(memory, address).map(|process| self.stamp_of(&process))
-    }
-
-    pub fn facts(&self, memory: &dyn Source, address: u64) -> Option<Facts> {
-        let process = &self.copy(memory, address)?;
-        let state = process.number(address, self.layout[Field::ProcessState], 4)?;
-        let message_queue_len = self.queue_length(memory, process);
-        Some(Facts {
-            state: STATES.iter().find(|(bits, _)| state & bits != 0).map_or("waiting", |(_, name)| name),
-            is_on_a_thread: state & RUNNING != 0,
-            message_queue_len,
-            memory: message_queue_len.and_then(|messages| self.memory(memory, process, messages)),
-            stamp: self.stamp_of(process),
-        })
     }
 
     /// The addresses of the messages in one queue.

@@ -4,12 +4,14 @@ mod attach;
 mod code;
 mod inventory;
 mod names;
+mod record;
 mod resolve;
+mod runtime;
 mod structures;
 mod terms;
 
+pub(crate) use attach::{Hints, Tables, try_attach};
+pub(crate) use resolve::Resolver;
+pub(crate) use runtime::LOOKS;
 #[cfg(feature = "proof")]
-pub(crate) use attach::description::Description;
-pub(crate) use attach::{Attached, Hints, Patience, Tables, attach, may_be_vm, try_attach};
-pub(crate) use inventory::{Facts, Inventory};
-pub(crate) use resolve::{Context, Resolver, Thread};
+pub(crate) use {attach::description::Description, record::Record};

@@ -68,7 +68,7 @@ fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
 
 fn write_text(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result<()> {
     let vm = &dump.os_process;
-    writeln!(out, "{} ({}): {} processes, largest first", vm.runtime, vm.details(), dump.rows.len())?;
+    writeln!(out, "{} ({}): {} {}", vm.runtime, vm.details(), dump.rows.len(), dump.heading)?;
     for Row { process, facts, stack, .. } in &dump.rows {
         let names = [&process.pid, &process.name, &process.label].into_iter().flatten().map(|name| &**name);
         write!(out, "\n{}: {}", Vec::from_iter(names).join(" "), facts.state)?;

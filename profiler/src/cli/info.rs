@@ -1,12 +1,13 @@
 //! `beamsight info`
 
 use super::{Outcome, say};
-use crate::beam::{self, Hints, Tables};
 use crate::native::KernelSymbols;
+use crate::runtime::{self, Details, Tables};
 use crate::sample::{Capacity, Sampler, Trigger};
 use crate::target::Target;
 use crate::{Error, Options};
-use beamsight_offsets::{Arch, Table};
+use beamsight_offsets::{AnyTable, Arch};
+use beamsight_unwinder::Runtime;
 use serde::Serialize;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -49,22 +50,21 @@ struct Kernel {
 #[derive(Serialize)]
 struct Vm {
     pid: u32,
-    runtime: &'static str,
-    release: u32,
-    erts: String,
-    stack: &'static str,
-    /// `None` if the offsets were inferred.
-    table: Option<String>,
-    schedulers: usize,
-    dirty_schedulers: usize,
-    modules: Option<u32>,
+    #[serde(flatten)]
+    json: serde_json::Value,
+    #[serde(skip)]
+    rows: Vec<(&'static str, String)>,
     notices: Vec<String>,
 }
 
 pub(super) fn run(arguments: Arguments) -> Outcome {
     let vm = arguments.pid.map(|pid| examine(pid, arguments.offsets.as_deref())).transpose()?;
-    let sampler = Sampler::load(Trigger::Timer(Options::default().frequency), Capacity { targets: 1, table_chunks: 0 })
-        .map(|sampler| sampler.support);
+    let sampler = Sampler::load(
+        Trigger::Timer(Options::default().frequency),
+        Capacity { targets: 1, table_chunks: 0 },
+        Runtime::ALL.into(),
+    )
+    .map(|sampler| sampler.support);
     let kernel = Kernel {
         release: rustix::system::uname().release().to_string_lossy().into(),
         arch: Arch::HOST,
@@ -77,7 +77,7 @@ pub(super) fn run(arguments: Arguments) -> Outcome {
     let info = Info {
         version: env!("CARGO_PKG_VERSION"),
         kernel,
-        tables: Table::built_in().iter().map(Table::name).collect(),
+        tables: AnyTable::built_in().iter().map(AnyTable::name).collect(),
         vm,
     };
 
@@ -92,20 +92,9 @@ pub(super) fn run(arguments: Arguments) -> Outcome {
 fn examine(pid: u32, offsets: Option<&Path>) -> Result<Vm, Error> {
     let tables = Tables::from_file(offsets)?;
     let target = Target::open(pid)?;
-    let vm = beam::attach(&target, &tables, Hints::default())?;
-    let (schedulers, dirty_schedulers) = vm.schedulers();
-    Ok(Vm {
-        pid: target.pid,
-        runtime: "erlang",
-        release: vm.banner.release,
-        stack: vm.flavour(),
-        table: vm.table.as_ref().map(Table::name),
-        schedulers,
-        dirty_schedulers,
-        modules: vm.modules(&target),
-        erts: vm.banner.erts,
-        notices: vm.notices,
-    })
+    let mut vm = runtime::attach(&target, &tables)?;
+    let Details { json, rows } = vm.details(&target);
+    Ok(Vm { pid: target.pid, json, rows, notices: vm.take_notices() })
 }
 
 impl Info {
@@ -121,16 +110,7 @@ impl Info {
         rows.extend(kernel.user_stacks_in_kernel.map(|yes| ("User stacks in system calls", answer(yes))));
         rows.push(("Kernel frames have names", answer(kernel.kernel_symbols)));
         rows.push(("Offset tables", self.tables.join(", ")));
-        if let Some(vm) = &self.vm {
-            rows.push(("VM", format!("Erlang/OTP {} (erts {}), pid {}", vm.release, vm.erts, vm.pid)));
-            rows.push(("JIT", vm.stack.into()));
-            rows.push((
-                "Offsets",
-                vm.table.as_ref().map_or("inferred".into(), |table| format!("{table}, checked against the VM")),
-            ));
-            rows.push(("Schedulers", format!("{} normal, {} dirty", vm.schedulers, vm.dirty_schedulers)));
-            rows.extend(vm.modules.map(|modules| ("Modules", modules.to_string())));
-        }
+        rows.extend(self.vm.iter().flat_map(|vm| vm.rows.clone()));
         rows.into_iter().map(|(name, value)| format!("{name:<29}{value}")).collect()
     }
 }

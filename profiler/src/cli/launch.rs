@@ -1,6 +1,7 @@
 //! The command after `--`: started as whoever ran `sudo`, and ended with the recording.
 
 use super::{caller, say};
+use crate::runtime::glance_at_process;
 use crate::target::Target;
 use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, WaitStatus, kill_process, pidfd_send_signal, wait};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
@@ -84,8 +85,8 @@ impl Launched {
         // Those that are still starting, or were left out.
         let below = Target::open(std::process::id()).map(|own| own.descendants()).unwrap_or_default();
         let others =
-            below.into_iter().filter(|(pid, name)| name.starts_with("beam.") && vms.iter().all(|vm| vm.pid != *pid));
-        let others = Vec::from_iter(others.filter_map(|(pid, _)| Target::open(pid).ok()));
+            below.into_iter().filter(|&pid| vms.iter().all(|vm| vm.pid != pid) && glance_at_process(pid).is_some());
+        let others = Vec::from_iter(others.filter_map(|pid| Target::open(pid).ok()));
         vms.extend(others);
         if was_running || !vms.is_empty() {
             say("Ending the command");

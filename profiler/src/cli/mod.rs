@@ -17,7 +17,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use std::io::Write;
 use std::process::ExitCode;
 
-/// Profiles a running Erlang VM: no flags, no restart, nothing loaded into the node.
+/// Profiles a running Erlang VM or Ruby: no flags, no restart, nothing loaded into it.
 #[derive(Parser)]
 #[command(name = "beamsight", version)]
 struct Arguments {
@@ -33,11 +33,11 @@ enum Command {
     Report(report::Arguments),
     /// Watch the hottest functions and processes, live
     Top(top::Arguments),
-    /// List every Erlang process with its stack, largest first, even if the VM is stuck
+    /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
     Dump(dump::Arguments),
     /// Say what this kernel, and a given VM, support
     Info(info::Arguments),
-    /// Infer a running VM's offset table and print it
+    /// Infer a running Erlang VM's offset table and print it
     Offsets(offsets::Arguments),
 }
 

@@ -109,7 +109,7 @@ pub(super) struct Aftermath {
 impl Aftermath {
     pub fn settle(self) -> Outcome<ExitCode> {
         if self.attached + self.left_out == 0 {
-            say("No Erlang VM was found");
+            say("No Erlang VM was found, and no Ruby");
         }
         match self.command {
             Some(command) => Ok(command.end(self.vms, &self.interrupted)),

@@ -57,6 +57,11 @@ pub(crate) enum Operation {
         register: u8,
         value: u64,
     },
+    /// `adrp`
+    Page {
+        register: u8,
+        value: u64,
+    },
     LoadLiteral {
         register: u8,
         address: u64,
@@ -104,6 +109,10 @@ pub(crate) fn decode_one(word: u32, address: u64) -> Operation {
         _ if is(0x7f80_0000, 0x7280_0000) => Operation::Insert { register: first, value: wide, shift },
         _ if is(0x9f00_0000, 0x1000_0000) => {
             Operation::Address { register: first, value: relative(5, 19).wrapping_add(bits(29, 2).into()) }
+        }
+        _ if is(0x9f00_0000, 0x9000_0000) => {
+            let pages = signed(5, 19) << 2 | i64::from(bits(29, 2));
+            Operation::Page { register: first, value: (address & !0xfff).wrapping_add_signed(pages << 12) }
         }
         _ if is(0xff00_0000, 0x5800_0000) => Operation::LoadLiteral { register: first, address: relative(5, 19) },
         _ if is(0xffe0_fc00, 0xf860_7800) => Operation::LoadIndexed { base: second, index: third },

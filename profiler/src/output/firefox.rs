@@ -61,6 +61,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
 fn category(kind: Kind) -> (&'static str, CategoryColor) {
     match kind {
         Kind::Erlang => ("Erlang", CategoryColor::Green),
+        Kind::Ruby => ("Ruby", CategoryColor::Red),
         Kind::Fragment => ("JIT fragment", CategoryColor::LightBlue),
         Kind::Native => ("Native", CategoryColor::Yellow),
         Kind::Kernel => ("Kernel", CategoryColor::Orange),

@@ -69,7 +69,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     let frames = shown.frames.0.iter().map(|frame| Frame {
         name: frame.label(true),
         file: frame.location.as_ref().map(|location| &*location.file),
-        line: frame.location.as_ref().map(|location| location.line),
+        line: frame.location.as_ref().map(|location| location.line).filter(|&line| line != 0),
     });
     let document = Document {
         schema: "https://www.speedscope.app/file-format-schema.json",

@@ -10,7 +10,7 @@ use std::io::{self, Write};
 /// Stands for `;` while inferno splits stacks. It is a noncharacter, which no frame's name has.
 const SEMICOLON: &str = "\u{fdd0}";
 
-const LEGEND: &str = "green: Erlang · teal: JIT fragment · yellow: native · orange: kernel · purple: GC";
+const LEGEND: &str = "green: Erlang · red: Ruby · teal: JIT fragment · yellow: native · orange: kernel · purple: GC";
 
 const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="80">
 <text x="20" y="45" font-family="sans-serif">No samples: no VM ran while this was recorded.</text>
@@ -51,6 +51,7 @@ fn colour(frame: &Frame) -> Color {
     let shade = (crc32fast::hash(frame.name.as_bytes()) % 36) as u8;
     let (r, g, b) = match frame.kind {
         Kind::Erlang => (90, 195, 90),
+        Kind::Ruby => (219, 105, 115),
         Kind::Fragment => (80, 185, 190),
         Kind::Native => (219, 200, 80),
         Kind::Kernel => (219, 130, 45),

@@ -18,9 +18,9 @@ pub struct View {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum GroupBy {
-    /// The Erlang process's registered name, else its label, else its initial call.
+    /// The Erlang process's registered name, else its label, else its initial call. In Ruby, the thread's name.
     Process,
-    /// The Erlang process's pid.
+    /// The Erlang process's pid, or the Ruby thread's address.
     Pid,
     /// The operating system's thread.
     Thread,

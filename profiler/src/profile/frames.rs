@@ -10,13 +10,15 @@ use std::sync::Arc;
 pub(crate) enum Kind {
     /// An Erlang function, BIF or NIF.
     Erlang,
+    /// A Ruby method, block or script, or a method in C.
+    Ruby,
     /// Machine code that the JIT shares between functions.
     Fragment,
     Native,
     Kernel,
     /// `[gc]`
     Collection,
-    /// Any other marker that belongs with the Erlang frames.
+    /// Any other marker that belongs with the VM's frames.
     Marker,
     /// A marker for what is missing among native frames.
     NativeMarker,
@@ -32,13 +34,14 @@ impl Kind {
 
     /// Whether it is a function of the VM's language.
     pub fn is_function(self) -> bool {
-        self == Kind::Erlang
+        matches!(self, Kind::Erlang | Kind::Ruby)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Location {
     pub file: Arc<str>,
+    /// 0 if it is not known.
     pub line: u32,
 }
 
@@ -69,7 +72,9 @@ impl Frame {
     /// As every output spells it.
     pub fn label(&self, lines: bool) -> String {
         match &self.location {
-            Some(location) if lines => format!("{} ({}:{})", self.name, location.file, location.line),
+            Some(location) if lines && location.line != 0 => {
+                format!("{} ({}:{})", self.name, location.file, location.line)
+            }
             _ if self.kind == Kind::Kernel => format!("{}_[k]", self.name),
             _ => self.name.to_string(),
         }

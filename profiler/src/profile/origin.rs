@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub(crate) struct OsProcess {
     pub pid: u32,
     pub name: String,
-    /// Such as `OTP 27`.
+    /// Such as `OTP 27` or `Ruby 3.4`.
     pub runtime: String,
     /// What `-name` or `-sname` gave it.
     pub node: Option<String>,
@@ -29,7 +29,7 @@ impl OsProcess {
     }
 }
 
-/// An Erlang process.
+/// An Erlang process, or a Ruby thread.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub pid: Option<Arc<str>>,

@@ -2,19 +2,31 @@
 
 mod snapshot;
 
+pub use crate::ruby::Defect;
 pub use snapshot::Snapshot;
 
-use crate::beam::{self, Context, Hints, Tables};
 use crate::native::Libraries;
 use crate::profile::Frames;
 use crate::resolve::Resolver;
+use crate::runtime::{self, Context, Runtime, Tables};
 use crate::sample::Walker;
 use crate::target::Target;
-use crate::{Error, Profile, Recorder};
+use crate::{Error, Profile, Recorder, beam, ruby};
 use beamsight_unwinder::Stop;
-use beamsight_unwinder::record::{Header, Pointer};
+use beamsight_unwinder::beam::record::Pointer;
+use beamsight_unwinder::record::Header;
 use beamsight_unwinder::registers::Registers;
 use std::collections::BTreeMap;
+
+fn as_kind<R: Runtime>(runtime: &mut dyn Runtime) -> &mut R {
+    (runtime as &mut dyn std::any::Any).downcast_mut().expect("the harness knows which runtime it started")
+}
+
+impl Resolver {
+    fn beam(&mut self) -> &mut beam::Resolver {
+        as_kind(&mut *self.runtime)
+    }
+}
 
 /// Each of these is for a recording of one VM.
 impl Recorder {
@@ -34,32 +46,41 @@ impl Recorder {
         self.profile.samples
     }
 
-    /// The VM's erts version, its stack flavour, and where its offsets came from.
-    pub fn identity(&self) -> (String, String, String) {
-        let vm = &self.vms[0].resolver.beam.vm;
-        (vm.banner.erts.clone(), vm.flavour().into(), vm.table.as_ref().map_or("inferred".into(), |table| table.name()))
+    /// What `beamsight info --json` says of the VM.
+    pub fn details(&self) -> serde_json::Value {
+        self.vms[0].resolver.runtime.details(&self.vms[0].target).json
     }
 
     /// Starts keeping raw records, or stops. Returns those kept so far: each one's header, and its pointers.
     pub fn keep_records(&mut self, keep: bool) -> Vec<(Header, Vec<Pointer>)> {
         let kept = std::mem::replace(&mut self.kept, keep.then(Vec::new)).unwrap_or_default();
-        kept.into_iter().map(|raw| (raw.header, [&raw.roles[..], &raw.stack, &raw.root].concat())).collect()
+        kept.iter()
+            .map(beam::Record::new)
+            .map(|it| (it.header, [&it.roles[..], &it.stack, &it.root].concat()))
+            .collect()
     }
 
     /// Breaks the walk: stale pointers in the top frame are kept.
     pub fn ignore_frame_sizes(&mut self) {
-        self.vms[0].resolver.beam.use_frame_sizes = false;
+        self.vms[0].resolver.beam().use_frame_sizes = false;
     }
 
     /// Breaks naming: a module is taken for whichever was first seen at its address.
     pub fn ignore_fingerprints(&mut self) {
-        self.vms[0].resolver.beam.ignore_fingerprints();
+        self.vms[0].resolver.beam().ignore_fingerprints();
     }
 
     /// Breaks the table after it has been checked.
     pub fn shift_offset(&mut self, field: beamsight_offsets::Field, bytes: u32) -> Result<(), Error> {
         let vm = &mut self.vms[0];
-        vm.resolver.beam.vm.shift_offset(field, bytes);
+        vm.resolver.beam().vm.shift_offset(field, bytes);
+        self.sampler.describe(&vm.target, &vm.describe())
+    }
+
+    /// Breaks a Ruby's walk or naming, after its table has been checked.
+    pub fn break_ruby(&mut self, defect: ruby::Defect) -> Result<(), Error> {
+        let vm = &mut self.vms[0];
+        as_kind::<ruby::Resolver>(&mut *vm.resolver.runtime).introduce(defect);
         self.sampler.describe(&vm.target, &vm.describe())
     }
 }
@@ -99,33 +120,33 @@ impl Inspector {
     /// Needs no eBPF.
     pub fn attach(pid: u32, offsets: Option<&std::path::Path>) -> Result<Self, Error> {
         let target = Target::open(pid)?;
-        let vm = beam::attach(&target, &Tables::from_file(offsets)?, Hints::default())?;
+        let vm = runtime::attach(&target, &Tables::from_file(offsets)?)?;
         let resolver = Resolver::new(vm, target.mappings()?);
         Ok(Self { target, resolver, libraries: Libraries::default(), frames: Frames::default() })
     }
 
     /// See [`Recorder::ignore_frame_sizes`].
     pub fn ignore_frame_sizes(&mut self) {
-        self.resolver.beam.use_frame_sizes = false;
+        self.resolver.beam().use_frame_sizes = false;
     }
 
     /// See [`Recorder::shift_offset`].
     pub fn shift_offset(&mut self, field: beamsight_offsets::Field, bytes: u32) {
-        self.resolver.beam.vm.shift_offset(field, bytes);
+        self.resolver.beam().vm.shift_offset(field, bytes);
     }
 
     /// The name of the function that holds `address`.
     pub fn function_at(&mut self, address: u64) -> Option<String> {
-        let Resolver { beam, native, mappings, .. } = &mut self.resolver;
-        let frame =
-            beam.frame_at(address, &mut Context { memory: &self.target, mappings, native, frames: &mut self.frames })?;
+        let Resolver { runtime, native, mappings } = &mut self.resolver;
+        let frame = as_kind::<beam::Resolver>(&mut **runtime)
+            .frame_at(address, &mut Context { memory: &self.target, mappings, native, frames: &mut self.frames })?;
         Some(self.frames.get(frame).name.to_string())
     }
 
     /// The stack of the thread that has these registers.
     pub fn walk(&mut self, registers: Registers) -> Walked {
         self.resolver.native.update(&self.target, &self.resolver.mappings, &mut self.libraries);
-        let raw = Walker::new(self.resolver.describe()).thread(&self.target, &self.libraries, registers);
+        let raw = Walker::new(self.resolver.describe()).thread(&self.target, &self.libraries, registers, 0);
         let stack = self.resolver.resolve(&raw, &self.target, &mut self.frames);
         let names = stack.frames.iter().map(|&frame| self.frames.get(frame).name.to_string()).collect();
         Walked { names, addresses: stack.addresses, stop: stack.stop }

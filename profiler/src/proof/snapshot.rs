@@ -1,7 +1,7 @@
 //! The memory that some walks of a real VM read, so that they can be run again anywhere.
 
 use super::Inspector;
-use crate::beam::Description;
+use crate::beam::{self, Description};
 use crate::profile::Frames;
 use crate::resolve::Resolver;
 use crate::sample::Walker;
@@ -58,8 +58,8 @@ impl Words<'_> {
 
 impl Snapshot {
     /// Of the VM that `inspector` is attached to.
-    pub fn new(inspector: &Inspector) -> Self {
-        Self { vm: Description::of(&inspector.resolver.beam.vm), samples: Vec::new() }
+    pub fn new(inspector: &mut Inspector) -> Self {
+        Self { vm: Description::of(&inspector.resolver.beam().vm), samples: Vec::new() }
     }
 
     /// Adds a sample of a thread that is stopped.
@@ -89,9 +89,9 @@ impl Snapshot {
     }
 
     fn stack(&self, memory: &dyn Source, registers: Registers) -> Option<Vec<String>> {
-        let mut resolver = Resolver::new(self.vm.attach(memory)?, Default::default());
+        let mut resolver = Resolver::new(Box::new(beam::Resolver::new(self.vm.attach(memory)?)), Default::default());
         let mut frames = Frames::default();
-        let raw = Walker::new(resolver.describe()).thread(memory, &Default::default(), registers);
+        let raw = Walker::new(resolver.describe()).thread(memory, &Default::default(), registers, 0);
         let stack = resolver.resolve(&raw, memory, &mut frames);
         Some(stack.frames.iter().map(|&frame| frames.get(frame).name.to_string()).collect())
     }

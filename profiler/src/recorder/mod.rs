@@ -7,11 +7,11 @@ mod watch;
 
 pub(crate) use vm::Vm;
 
-use crate::beam::{self, Attached, Hints, Tables};
 use crate::error::{Error, Result};
 use crate::native::{KernelSymbols, Libraries};
 use crate::profile::{Heading, Measure, Origin, Profile, Sample, printable};
 use crate::resolve::Stack;
+use crate::runtime::{self, Runtime, Tables};
 use crate::sample::{Capacity, Raw, Sampler, Trigger, now_ns};
 use crate::target::Target;
 use blocks::{Blocks, LONGEST_PART, Part};
@@ -20,9 +20,8 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 use watch::Watch;
 
-/// Names are read from the VM, so records must not wait long: it may exit.
-const DRAIN_INTERVAL: Duration = Duration::from_millis(25);
-const YOUNG_DRAIN_INTERVAL: Duration = Duration::from_millis(4);
+/// With no VM, a caller still gets its turn.
+const IDLE_WAIT: Duration = Duration::from_millis(25);
 
 /// Room for the unwind tables of libraries that are loaded later, 1 MiB, and for VMs that start later.
 const SPARE_TABLE_CHUNKS: usize = 64;
@@ -94,7 +93,7 @@ impl Recorder {
         let mut vms = Vec::<Vm>::new();
         for target in targets {
             if vms.iter().all(|vm| vm.target.pid != target.pid) {
-                let attached = beam::attach(&target, &tables, Hints::default())?;
+                let attached = runtime::attach(&target, &tables)?;
                 vms.push(prepare(target, attached, vms.len() as u64, &mut news));
             }
         }
@@ -103,7 +102,9 @@ impl Recorder {
         vms.iter_mut().for_each(|vm| _ = vm.read_mappings(&mut libraries));
         let needed = Capacity { targets: vms.len(), table_chunks: libraries.chunks_used() + SPARE_TABLE_CHUNKS };
         let trigger = if options.off_cpu { Trigger::LeavingCpu } else { Trigger::Timer(options.frequency) };
-        let sampler = Sampler::load(trigger, if watch.is_some() { WATCHING } else { needed })?;
+        let mut runtimes = Vec::from(beamsight_unwinder::Runtime::ALL);
+        runtimes.retain(|&kind| watch.is_some() || vms.iter().any(|vm| vm.resolver.runtime.kind() == kind));
+        let sampler = Sampler::load(trigger, if watch.is_some() { WATCHING } else { needed }, runtimes)?;
         let kernel = kernel.join().unwrap_or_default();
         if kernel.is_empty() {
             news.push(
@@ -171,7 +172,8 @@ impl Recorder {
         let Capacity { targets, table_chunks } = self.sampler.capacity;
         let room = |had: usize, needed: usize| if needed > had { 2 * needed } else { had };
         let (targets, table_chunks) = (room(targets, self.vms.len()), room(table_chunks, self.libraries.chunks_used()));
-        let larger = Sampler::load(self.sampler.trigger, Capacity { targets, table_chunks })?;
+        let larger =
+            Sampler::load(self.sampler.trigger, Capacity { targets, table_chunks }, self.sampler.runtimes.clone())?;
         self.stop_sampler();
         (self.sampler, self.lost_before) = (larger, self.profile.lost);
         self.start_sampler()
@@ -189,7 +191,7 @@ impl Recorder {
     ///
     /// Call it again without delay: code that is purged before its samples are taken in has no name.
     pub fn poll(&mut self, limit: Duration) -> Result<bool, Error> {
-        let interval = if self.vms.iter().any(Vm::is_young) { YOUNG_DRAIN_INTERVAL } else { DRAIN_INTERVAL };
+        let interval = self.vms.iter().map(Vm::longest_wait).min().unwrap_or(IDLE_WAIT);
         let timeout = limit.min(interval).min(self.watch.as_ref().map_or(interval, Watch::patience));
         self.sampler.wait(self.vms.iter().map(|vm| vm.target.exit_signal()).collect(), timeout);
         let before = self.profile.duration;
@@ -217,7 +219,7 @@ impl Recorder {
         Ok(!self.vms.is_empty() || self.watch.as_ref().is_some_and(Watch::is_open))
     }
 
-    fn add(&mut self, target: Target, attached: Attached) -> Result<()> {
+    fn add(&mut self, target: Target, attached: Box<dyn Runtime>) -> Result<()> {
         let mut vm = prepare(target, attached, self.attached, &mut self.news);
         vm.read_mappings(&mut self.libraries);
         self.news.push(format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details()));
@@ -293,8 +295,8 @@ impl Recorder {
     }
 }
 
-fn prepare(target: Target, mut attached: Attached, serial: u64, news: &mut Vec<String>) -> Vm {
-    news.extend(attached.notices.drain(..).map(|notice| format!("note: {notice}")));
+fn prepare(target: Target, mut attached: Box<dyn Runtime>, serial: u64, news: &mut Vec<String>) -> Vm {
+    news.extend(attached.take_notices().into_iter().map(|notice| format!("note: {notice}")));
     Vm::new(target, attached, serial)
 }
 

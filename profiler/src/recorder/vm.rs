@@ -1,10 +1,10 @@
 //! One VM under a recording: its code as it changes, and its records made into stacks.
 
 use super::strangers::Strangers;
-use crate::beam::Attached;
 use crate::native::{KernelSymbols, Libraries};
 use crate::profile::{Frames, Origin, OsProcess, printable};
 use crate::resolve::{Resolver, Stack};
+use crate::runtime::Runtime;
 use crate::sample::{Raw, Walker};
 use crate::target::{RestingThread, Target};
 use beamsight_unwinder::{Stop, Subject};
@@ -18,6 +18,7 @@ const MAPPINGS_SHARE: u32 = 20;
 
 /// A VM this young may be a script that is about to exit, and take its names with it.
 const YOUNG: Duration = Duration::from_secs(2);
+const YOUNG_WAIT: Duration = Duration::from_millis(4);
 
 pub(crate) struct Vm {
     pub target: Target,
@@ -37,18 +38,18 @@ pub(crate) struct Vm {
 
 impl Vm {
     /// It has no native code until [`Self::read_mappings`].
-    pub fn new(target: Target, attached: Attached, serial: u64) -> Self {
+    pub fn new(target: Target, mut runtime: Box<dyn Runtime>, serial: u64) -> Self {
         let os_process = OsProcess {
             pid: target.pid,
             name: printable(&target.name()),
-            runtime: format!("OTP {}", attached.banner.release),
-            node: target.argument_after(&["-name", "-sname"]).as_deref().map(printable),
+            runtime: runtime.title(),
+            node: runtime.node(&target),
             container: target.container(),
         };
-        let mut resolver = Resolver::new(attached, target.mappings().unwrap_or_default());
-        resolver.beam.find_keys(&target);
+        runtime.catch_up(&target);
+        let resolver = Resolver::new(runtime, target.mappings().unwrap_or_default());
         Self {
-            young_until: Instant::now() + YOUNG.saturating_sub(target.age()),
+            young_until: Instant::now() + YOUNG.saturating_sub(resolver.runtime.age(&target)),
             target,
             resolver,
             os_process: os_process.into(),
@@ -61,8 +62,13 @@ impl Vm {
         }
     }
 
-    pub fn is_young(&self) -> bool {
+    fn is_young(&self) -> bool {
         Instant::now() < self.young_until
+    }
+
+    /// How long its records may wait.
+    pub fn longest_wait(&self) -> Duration {
+        if self.is_young() { YOUNG_WAIT } else { self.resolver.runtime.longest_wait() }
     }
 
     pub fn describe(&self) -> Box<Subject> {
@@ -87,9 +93,9 @@ impl Vm {
         self.read_foreign_files = false;
         let waited = self.mappings_read.elapsed();
         let routine = waited >= MAPPINGS_INTERVAL;
-        let mut changed = (routine || self.is_young()) && self.resolver.beam.find_keys(&self.target);
+        let mut changed = (routine || self.is_young()) && self.resolver.runtime.catch_up(&self.target);
         if routine {
-            self.resolver.beam.forget_purged(&self.target);
+            self.resolver.runtime.tidy(&self.target);
         }
         if routine || (waited >= self.mappings_cost * MAPPINGS_SHARE && self.strangers.take_alarm()) {
             changed |= self.read_mappings(libraries);
@@ -98,8 +104,9 @@ impl Vm {
     }
 
     pub fn resolve(&mut self, raw: &Raw, kernel: &mut KernelSymbols, frames: &mut Frames) -> (Stack, Origin) {
-        let Resolver { native, mappings, .. } = &mut self.resolver;
-        if let Some(&address) = raw.native.last().filter(|_| raw.header.native_stop == Stop::UnknownMapping.code()) {
+        let Resolver { runtime, native, mappings } = &mut self.resolver;
+        let last = raw.native.last().filter(|_| raw.header.native_stop == Stop::UnknownMapping.code());
+        if let Some(&address) = last.filter(|&&address| !runtime.has_compiled(address, mappings)) {
             self.strangers.note(address);
             if !std::mem::replace(&mut self.read_foreign_files, true) {
                 native.foreign.update(&self.target, mappings);
@@ -114,7 +121,7 @@ impl Vm {
             os_process: self.os_process.clone(),
             thread: raw.header.thread,
             thread_name: self.thread_names.entry(*name).or_insert_with(text).clone(),
-            process: stack.in_process.then(|| self.resolver.beam.process(&raw.header, &self.target)),
+            process: stack.in_process.then(|| self.resolver.runtime.process(raw, &self.target)),
         };
         (stack, origin)
     }
@@ -122,12 +129,12 @@ impl Vm {
     /// The stacks of the threads that are blocked or stopped now, which no event will report.
     pub fn resting_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<(Stack, Origin)> {
         let mut walker = Walker::new(self.describe());
-        let threads = self.target.resting_threads();
-        let stack = |RestingThread { id, name, mut registers }| {
-            self.resolver.beam.vm.complete(&mut registers, &self.target);
-            let raw = walker.thread(&self.target, libraries, registers);
+        let mut threads = self.target.resting_threads();
+        self.resolver.runtime.complete(&mut threads, &self.resolver.mappings, &self.target);
+        let stack = |thread: RestingThread| {
+            let raw = walker.thread(&self.target, libraries, thread.registers, thread.thread_pointer);
             let (stack, origin) = self.resolve(&raw, &mut KernelSymbols::default(), frames);
-            (stack, Origin { thread: id, thread_name: printable(&name).into(), ..origin })
+            (stack, Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin })
         };
         threads.into_iter().map(stack).collect()
     }

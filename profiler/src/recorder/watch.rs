@@ -1,9 +1,10 @@
 //! Finding VMs as they start: all of them, or those below some processes.
 
-use crate::beam::{self, Attached, Patience, Tables};
 use crate::error::{Cause, Error, Result};
 use crate::native::{Libraries, NativeCode};
+use crate::runtime::{self, Patience, Runtime, Tables};
 use crate::target::Target;
+use beamsight_unwinder::Runtime as Kind;
 use foldhash::HashMap;
 use procfs::process::Process;
 use std::io::ErrorKind;
@@ -21,6 +22,9 @@ const SCAN_SHARE: u32 = 20;
 
 /// For so long, a new descendant may still turn out to start a VM after its ancestors have exited.
 const LAUNCHING: Duration = Duration::from_millis(500);
+
+/// A child that is going to become another program has done so by then.
+const FORKING: Duration = Duration::from_millis(10);
 
 const MAX_ANCESTORS: usize = 256;
 const MAX_PROGRAMS: usize = 4096;
@@ -51,6 +55,7 @@ struct Known {
 /// A VM that has not finished starting.
 struct Starting {
     target: Target,
+    kind: Kind,
     patience: Patience,
     /// Its files are read while it starts, and this keeps them.
     native: NativeCode,
@@ -60,7 +65,7 @@ pub(super) struct Watch {
     /// `None` for all processes.
     roots: Option<Vec<Target>>,
     known: HashMap<u32, Known>,
-    may_be_vm: HashMap<ProgramId, bool>,
+    may_be_vm: HashMap<ProgramId, Option<Kind>>,
     starting: Vec<Starting>,
     refusals: Vec<Error>,
     began: Instant,
@@ -93,7 +98,7 @@ impl Watch {
     }
 
     /// The VMs that have become ready, and those that cannot be profiled.
-    pub fn look(&mut self, tables: &Tables, libraries: &mut Libraries) -> Vec<Result<(Target, Attached)>> {
+    pub fn look(&mut self, tables: &Tables, libraries: &mut Libraries) -> Vec<Result<(Target, Box<dyn Runtime>)>> {
         let start = Instant::now();
         if start >= self.next_scan {
             self.scan();
@@ -103,15 +108,19 @@ impl Watch {
         let mut results = Vec::from_iter(self.refusals.drain(..).map(Err));
         for mut vm in std::mem::take(&mut self.starting) {
             vm.native.update(&vm.target, &vm.target.mappings().unwrap_or_default(), libraries);
-            // A VM's child has its memory between `fork` and `exec`, but only one thread.
-            let result =
-                (vm.target.threads().len() > 1).then(|| beam::try_attach(&vm.target, tables, Default::default()));
-            match result {
+            // A VM's child has its memory between `fork` and `exec`. An Erlang VM's then has only one thread,
+            // while a Ruby's may go on as it is.
+            let (is_own, age) = match vm.kind {
+                Kind::Beam => (vm.target.threads().len() > 1, vm.target.age()),
+                Kind::Ruby => (vm.patience.began.elapsed() > FORKING, Duration::ZERO),
+            };
+            match is_own.then(|| runtime::try_attach(&vm.target, vm.kind, tables)) {
                 _ if vm.target.is_gone() => {}
-                Some(Ok(attached)) => results.push(Ok((vm.target, attached))),
-                Some(Err(error)) if matches!(error.cause(), Cause::NotAVm { .. }) => {}
+                Some(Ok(Some(attached))) => results.push(Ok((vm.target, attached))),
+                // Only a Ruby can be in a library that is yet to be mapped.
+                Some(Ok(None)) if vm.kind == Kind::Beam || vm.patience.began.elapsed() > LAUNCHING => {}
                 Some(Err(error)) if !error.may_pass() => results.push(Err(error)),
-                _ if vm.patience.lasts(&vm.target) => self.starting.push(vm),
+                _ if vm.patience.lasts(age) => self.starting.push(vm),
                 failure => results.extend(failure.and_then(Result::err).map(Err)),
             }
         }
@@ -159,7 +168,7 @@ impl Watch {
         }
         self.known.get_mut(&pid).is_some_and(|known| {
             known.is_wanted &= stat.state != 'Z' || stat.num_threads > 1;
-            known.has_vm_name = stat.comm.starts_with("beam.");
+            known.has_vm_name = runtime::has_vm_name(&stat.comm);
             known.is_wanted
         })
     }
@@ -182,13 +191,18 @@ impl Watch {
             // It may have become another program since.
             let file = std::fs::File::open(&path).ok()?;
             let opened = program_id(file.metadata().ok()?);
-            self.may_be_vm.insert(opened, beam::may_be_vm(file, &std::fs::read_link(&path).ok()?));
+            self.may_be_vm.insert(opened, runtime::glance(file, &std::fs::read_link(&path).ok()?));
         }
-        if *self.may_be_vm.get(&program)? {
+        if let Some(kind) = *self.may_be_vm.get(&program)? {
             known.taken = Some(program);
             match Target::open(pid) {
                 Ok(target) if target.started() == Some(known.started) => {
-                    self.starting.push(Starting { target, patience: Patience::new(), native: NativeCode::default() });
+                    self.starting.push(Starting {
+                        target,
+                        kind,
+                        patience: Patience::new(),
+                        native: NativeCode::default(),
+                    });
                 }
                 Err(error) if matches!(error.cause(), Cause::NoAccess(_)) => self.refusals.push(error),
                 _ => {}

@@ -9,16 +9,16 @@ mod user_space;
 
 pub(crate) use record::Raw;
 pub(crate) use subjects::sees_global_ids;
-pub(crate) use user_space::Walker;
+pub(crate) use user_space::{Outside, Walker};
 
 use crate::error::{Cause, Failed, Result};
 use crate::target::Target;
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
-use beamsight_unwinder::Subject;
 use beamsight_unwinder::interface::{Counter, SPARE_SUBJECTS, Settings};
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::record::Block;
+use beamsight_unwinder::{Runtime, Subject};
 use buffers::Buffers;
 use object::{Object, Plain};
 use std::os::fd::BorrowedFd;
@@ -68,12 +68,13 @@ pub(crate) struct Sampler {
     pub uploaded: usize,
     pub trigger: Trigger,
     pub capacity: Capacity,
+    pub runtimes: Vec<Runtime>,
     pub support: Support,
 }
 
 impl Sampler {
-    /// Loads the programs. No sample is taken yet.
-    pub fn load(trigger: Trigger, capacity: Capacity) -> Result<Self> {
+    /// Loads the programs that these runtimes need. No sample is taken yet.
+    pub fn load(trigger: Trigger, capacity: Capacity, runtimes: Vec<Runtime>) -> Result<Self> {
         let limit = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
         let limit = limit.or_cannot("use perf events (CONFIG_PERF_EVENTS)")?.trim().parse().unwrap_or(u32::MAX);
         if let Trigger::Timer(frequency) = trigger
@@ -97,7 +98,7 @@ impl Sampler {
         let task = task_layout::learn(&mut object);
         let settings = Settings { task: task.unwrap_or_default(), off_cpu: off_cpu.into() };
         Array::try_from(object.map("SETTINGS")).and_then(|mut map| map.set(0, Plain(settings), 0)).or_cannot(UPDATE)?;
-        object.load_steps()?;
+        object.load_steps(&runtimes)?;
         Ok(Self {
             buffers: Buffers::open(&mut object, &cpus, bytes_per_cpu)?,
             subjects: Subjects::new(&mut object, targets, targets > cpu_ids)?,
@@ -110,6 +111,7 @@ impl Sampler {
             uploaded: 0,
             trigger,
             capacity,
+            runtimes,
         })
     }
 

@@ -4,7 +4,7 @@ use crate::error::{Cause, Failed, Result};
 use aya::maps::{Map, MapData, MapError, MapType, ProgramArray};
 use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
-use beamsight_unwinder::Step;
+use beamsight_unwinder::{Runtime, Step};
 use object::{Object as _, ObjectSection, ObjectSymbol};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -21,7 +21,8 @@ pub(super) struct Plain<T>(pub T);
 
 macro_rules! plain {
     ($($type:ty),*) => {$(
-        // SAFETY: the type is `repr(C)` and holds only integers, with no padding between them.
+        // SAFETY: the type is `repr(C)` and holds only integers, with no padding between them. A subject also
+        // has an enum, but is only ever written to a map.
         unsafe impl aya::Pod for Plain<$type> {}
     )*};
 }
@@ -95,18 +96,21 @@ impl Object {
     }
 
     /// Loads the program of each step of a walk, and chains them.
-    pub fn load_steps(&mut self) -> Result<()> {
+    pub fn load_steps(&mut self, runtimes: &[Runtime]) -> Result<()> {
         let emit = if self.has_ring_buffer { "emit_ring_buffer" } else { "emit_perf_buffer" };
         let mut steps: ProgramArray<MapData> = self.take_map("STEPS")?;
-        let programs = [
-            (Step::Native, "native"),
-            (Step::Locate, "locate"),
-            (Step::Identify, "identify"),
-            (Step::Scan, "scan"),
-            (Step::Place, "place"),
-            (Step::Emit, emit),
-        ];
-        for (step, name) in programs {
+        for &step in runtimes.iter().flat_map(|runtime| runtime.steps()).chain(&[Step::Native, Step::Emit]) {
+            let name = match step {
+                Step::Native => "native",
+                Step::Locate => "locate",
+                Step::Identify => "identify",
+                Step::Scan => "scan",
+                Step::Place => "place",
+                Step::Enter => "enter",
+                Step::Gather => "gather",
+                Step::Stamp => "stamp",
+                Step::Emit => emit,
+            };
             let program = self.perf_program(name)?.fd().or_cannot("load an eBPF program")?;
             steps.set(step as u32, program, 0).or_cannot("update an eBPF map")?;
         }

@@ -1,6 +1,6 @@
 //! A record from the kernel, taken apart.
 
-use beamsight_unwinder::record::{Header, Pointer, role};
+use beamsight_unwinder::record::Header;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Raw {
@@ -8,12 +8,8 @@ pub(crate) struct Raw {
     /// Leaf first. Each address but the leaf's is moved back into its call instruction.
     pub kernel: Vec<u64>,
     pub native: Vec<u64>,
-    /// See [`role`].
-    pub roles: [Pointer; role::COUNT],
-    /// What was found on the Erlang stack, in order from the leaf.
-    pub stack: Vec<Pointer>,
-    /// What was found at the root end of a deep stack, likewise.
-    pub root: Vec<Pointer>,
+    /// The runtime's own part.
+    pub vm: Vec<u64>,
 }
 
 impl Raw {
@@ -25,15 +21,9 @@ impl Raw {
     }
 
     pub fn new(header: Header, words: &[u64]) -> Option<Self> {
-        let (kernel, words) = words.split_at_checked(header.kernel_frames as usize)?;
-        let (native, words) = words.split_at_checked(header.native_frames as usize)?;
-        let mut pointers =
-            words.as_chunks().0.get(..header.pointers as usize)?.iter().map(|&pair| Pointer::unpack(pair));
-        let roles = std::array::from_fn(|_| pointers.next().unwrap_or_default());
-        let mut stack: Vec<_> = pointers.collect();
-        let mut root = stack.split_off(stack.len().saturating_sub(header.root_pointers as usize));
-        root.sort_by_key(|pointer| pointer.slot);
-        Some(Self { header, kernel: call_sites(kernel), native: call_sites(native), roles, stack, root })
+        let (kernel, words) = words.get(..header.words() as usize)?.split_at_checked(header.kernel_frames as usize)?;
+        let (native, vm) = words.split_at_checked(header.native_frames as usize)?;
+        Some(Self { header, kernel: call_sites(kernel), native: call_sites(native), vm: vm.into() })
     }
 }
 

@@ -1,12 +1,12 @@
-//! The walk that eBPF runs, run from outside on a thread or an Erlang process that is not running.
+//! The walk that eBPF runs, run from outside on a thread, an Erlang process or a Ruby thread that is not running.
 
 use super::{Raw, now_ns};
 use crate::native::Libraries;
 use crate::target::Source;
-use beamsight_unwinder::beam::{Fingerprints, Ranges};
+use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::registers::Registers;
-use beamsight_unwinder::{Chunk, Fault, Memory, Subject, Walk, Workspace};
+use beamsight_unwinder::{Chunk, Fault, Fingerprints, Memory, Subject, Walk, Workspace};
 
 pub(crate) struct Walker {
     subject: Box<Subject>,
@@ -25,15 +25,21 @@ impl Walker {
     }
 
     /// What the kernel would send for a thread with these registers. Those that are not known are 0.
-    pub fn thread(&mut self, memory: &dyn Source, libraries: &Libraries, registers: Registers) -> Raw {
+    pub fn thread(
+        &mut self,
+        memory: &dyn Source,
+        libraries: &Libraries,
+        registers: Registers,
+        thread_pointer: u64,
+    ) -> Raw {
         self.walk.registers = registers;
         let first = self.walk.begin::<Outside>(now_ns(), 0, 0);
-        self.workspace().finish(first, &Outside { memory, libraries: Some(libraries) });
+        self.workspace().finish(first, &Outside { memory, libraries: Some(libraries), thread_pointer });
         self.record()
     }
 
     pub fn process(&mut self, memory: &dyn Source, address: u64) -> Raw {
-        self.workspace().walk_suspended(address, &Outside { memory, libraries: None });
+        self.workspace().walk_suspended(address, &Outside::new(memory));
         self.record()
     }
 
@@ -47,9 +53,17 @@ impl Walker {
     }
 }
 
-struct Outside<'a> {
+pub(crate) struct Outside<'a> {
     memory: &'a dyn Source,
     libraries: Option<&'a Libraries>,
+    thread_pointer: u64,
+}
+
+impl<'a> Outside<'a> {
+    /// For what needs only memory.
+    pub fn new(memory: &'a dyn Source) -> Self {
+        Self { memory, libraries: None, thread_pointer: 0 }
+    }
 }
 
 impl Memory for Outside<'_> {
@@ -59,6 +73,10 @@ impl Memory for Outside<'_> {
             into.fill(0);
             Fault
         })
+    }
+
+    fn thread_pointer(&self) -> Result<u64, Fault> {
+        Ok(self.thread_pointer)
     }
 
     fn table_chunk(&self, index: u32) -> Option<&TableChunk> {

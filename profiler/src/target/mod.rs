@@ -4,10 +4,12 @@ mod files;
 mod labels;
 mod mappings;
 mod memory;
+mod segments;
 mod threads;
 
 pub(crate) use mappings::{Backing, Mappings, Region};
 pub(crate) use memory::{Cached, Image, Source};
+pub(crate) use segments::{Globals, Piece, Segments};
 pub(crate) use threads::RestingThread;
 
 use crate::error::{Cause, Failed, Result};
@@ -72,34 +74,36 @@ impl Target {
         self.folder.stat().ok().map(|stat| stat.starttime)
     }
 
-    /// How long it has had a second thread. A VM has one from its first moments, however long the
+    /// How long it has had a second thread. An Erlang VM has one from its first moments, however long the
     /// script ran that became it.
     pub fn age(&self) -> Duration {
         let second = self.folder.tasks().into_iter().flatten().flatten().find(|task| task.tid as u32 != self.pid);
         second.and_then(|task| task.stat().ok()).map_or(Duration::ZERO, |stat| since(stat.starttime))
     }
 
-    /// Whether `time` is after its start, as far as the coarse clock of file systems can tell.
-    pub fn was_running_at(&self, time: SystemTime) -> bool {
-        time.elapsed().unwrap_or_default() <= since(self.started().unwrap_or(0)) + Duration::from_millis(50)
+    pub fn lifetime(&self) -> Duration {
+        since(self.started().unwrap_or(0))
     }
 
-    /// Each with its name, nearest first.
-    pub fn descendants(&self) -> Vec<(u32, String)> {
+    /// Whether `time` is after its start, as far as the coarse clock of file systems can tell.
+    pub fn was_running_at(&self, time: SystemTime) -> bool {
+        time.elapsed().unwrap_or_default() <= self.lifetime() + Duration::from_millis(50)
+    }
+
+    /// Nearest first.
+    pub fn descendants(&self) -> Vec<u32> {
         let all = procfs::process::all_processes().into_iter().flatten().flatten();
         let mut rest: Vec<_> = all.filter_map(|process| process.stat().ok()).collect();
-        let (mut found, mut next) = (vec![(self.pid, String::new())], 0);
-        while let Some(&(parent, _)) = found.get(next) {
-            found.extend(
-                rest.extract_if(.., |stat| stat.ppid as u32 == parent).map(|stat| (stat.pid as u32, stat.comm)),
-            );
+        let (mut found, mut next) = (vec![self.pid], 0);
+        while let Some(&parent) = found.get(next) {
+            found.extend(rest.extract_if(.., |stat| stat.ppid as u32 == parent).map(|stat| stat.pid as u32));
             next += 1;
         }
         found.split_off(1)
     }
 
     /// The address and count of the main program's segment headers.
-    pub fn program_headers(&self) -> Option<(u64, u64)> {
+    fn program_headers(&self) -> Option<(u64, u64)> {
         let values = self.folder.auxv().ok()?;
         Some((*values.get(&libc::AT_PHDR)?, *values.get(&libc::AT_PHNUM)?))
     }

@@ -10,6 +10,8 @@ pub(crate) struct RestingThread {
     pub name: String,
     /// Only the program counter and the stack pointer.
     pub registers: Registers,
+    /// 0 until its runtime has worked it out.
+    pub thread_pointer: u64,
 }
 
 impl Target {
@@ -30,7 +32,7 @@ impl Target {
             let call = self.thread_file(id, "syscall")?;
             let mut numbers = call.rsplit(' ').map(|text| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok());
             let registers = Registers { pc: numbers.next()??, sp: numbers.next()??, ..Registers::default() };
-            Some(RestingThread { id, name: self.thread_file(id, "comm")?, registers })
+            Some(RestingThread { id, name: self.thread_file(id, "comm")?, registers, thread_pointer: 0 })
         };
         self.threads().into_iter().filter_map(resting).collect()
     }

@@ -1,8 +1,8 @@
 //! Who the running Erlang process is. Only the kernel can tell for one that lives under a millisecond.
 
+use super::record::{LABEL_WORDS, flag};
 use super::{Key, Structures};
 use crate::memory::{WORD, read_prefix};
-use crate::record::{LABEL_WORDS, flag};
 use crate::{Fault, Memory, Step, Walk};
 
 // offsets/src/beam/probe.c asserts these.
@@ -39,7 +39,7 @@ pub(crate) fn identify<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) 
 #[inline(always)]
 fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), Fault> {
     if walk.identity.registration != 0 {
-        walk.record.header.identity.name = memory.read_word(walk.identity.registration + vm.registered_name)?;
+        walk.record.header.beam.identity.name = memory.read_word(walk.identity.registration + vm.registered_name)?;
     }
     if walk.identity.dictionary == 0 {
         return Ok(());
@@ -51,7 +51,7 @@ fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), F
         read_boxed::<M, 4>(walk, walk.identity.value, memory)?;
         if walk.window[0] == 3 << ARITY_SHIFT {
             for index in 0..3 {
-                walk.record.header.identity.dictionary_call[index] = M::opaque(walk.window[index + 1]);
+                walk.record.header.beam.identity.dictionary_call[index] = M::opaque(walk.window[index + 1]);
             }
         }
     }
@@ -59,11 +59,11 @@ fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), F
     look_up(walk, &vm.label_key, memory)?;
     if walk.identity.value & 3 == BOXED {
         walk.identity.value = read_boxed::<M, 1>(walk, walk.identity.value, memory)?;
-        let identity = &mut walk.record.header.identity;
+        let identity = &mut walk.record.header.beam.identity;
         identity.label_length = ((walk.window[0] >> ARITY_SHIFT) + 1).min(LABEL_WORDS as u64);
         read_prefix(memory, walk.identity.value - BOXED, &mut identity.label_words, identity.label_length)?;
     }
-    walk.record.header.identity.label = walk.identity.value;
+    walk.record.header.beam.identity.label = walk.identity.value;
     Ok(())
 }
 

@@ -1,11 +1,11 @@
 //! From a thread's registers to its Erlang process and the top of that process's stack.
 
+use super::record::{flag, role};
 use super::{Ranges, Scheduler, Span, Structures, Vm};
 use crate::memory::{WORD, read_prefix, window};
 use crate::native::push_frame;
-use crate::record::{flag, role};
 use crate::registers::{self, TRACKED};
-use crate::walk::WINDOW_WORDS;
+use crate::walk::field;
 use crate::{Fault, Memory, Step, Stop, Walk};
 
 /// How far past a call to C the walk looks for the code that takes the Erlang stack back.
@@ -39,7 +39,7 @@ fn next(walk: &mut Walk, result: Result<Step, Stop>) -> Step {
     match result {
         Ok(step) => step,
         Err(stop) => {
-            walk.record.header.erlang_stop = stop.code();
+            walk.record.header.vm_stop = stop.code();
             Step::Emit
         }
     }
@@ -105,7 +105,7 @@ fn note_other_work<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Sche
 #[inline(always)]
 fn copy_process<M: Memory>(walk: &mut Walk, vm: &Structures, process: u64, memory: &M) -> Result<(), Stop> {
     read_prefix(memory, process, &mut walk.window, vm.process_bytes / WORD).map_err(|Fault| Stop::ProcessUnreadable)?;
-    walk.record.header.identity.address = process;
+    walk.record.header.beam.identity.address = process;
     let state = field::<M>(walk, vm.process_state) >> (vm.process_state % WORD * 8);
     if state & vm.collecting_bit != 0 {
         walk.record.header.flags |= flag::COLLECTING;
@@ -124,12 +124,12 @@ fn enter_process<M: Memory>(
 ) -> Result<Step, Stop> {
     if uses_current {
         // Unreadable, it leaves zeros, which name nothing.
-        let _ = memory.read_words(field::<M>(walk, vm.process_current), &mut walk.record.header.current);
+        let _ = memory.read_words(field::<M>(walk, vm.process_current), &mut walk.record.header.beam.current);
     }
     walk.record.header.flags |= flag::PROCESS;
     set_role::<M>(walk, role::SAVED_PC, field::<M>(walk, vm.process_i));
     note_identity::<M>(walk, vm);
-    if walk.record.header.epoch == 0 {
+    if walk.record.header.beam.epoch == 0 {
         read_code_index(walk, vm, ranges, memory)?;
     }
     choose_stack_pointer(walk, vm, memory);
@@ -140,13 +140,13 @@ fn enter_process<M: Memory>(
 fn note_identity<M: Memory>(walk: &mut Walk, vm: &Structures) {
     // All ones, unless the offset is 0. A branch here would double the verifier's paths.
     let known = |offset: u64| (M::opaque(offset.wrapping_neg()) as i64 >> 63) as u64;
-    walk.record.header.reductions = field::<M>(walk, vm.process_reductions) & known(vm.process_reductions);
+    walk.record.header.beam.reductions = field::<M>(walk, vm.process_reductions) & known(vm.process_reductions);
     walk.identity.registration = field::<M>(walk, vm.process_registration) & known(vm.process_registration);
     walk.identity.dictionary = field::<M>(walk, vm.process_dictionary) & known(vm.process_dictionary);
     for index in 0..3 {
-        walk.record.header.identity.initial[index] = field::<M>(walk, vm.process_initial + index as u64 * WORD);
+        walk.record.header.beam.identity.initial[index] = field::<M>(walk, vm.process_initial + index as u64 * WORD);
     }
-    let (identity, zero) = (&mut walk.record.header.identity, M::opaque(0));
+    let (identity, zero) = (&mut walk.record.header.beam.identity, M::opaque(0));
     identity.id = walk.window[0];
     (identity.name, identity.dictionary_call[0], identity.label, identity.label_length) = (zero, zero, zero, zero);
 }
@@ -171,7 +171,7 @@ fn enter_jit_code<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Rang
 #[inline(always)]
 fn read_code_index<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Ranges, memory: &M) -> Result<(), Stop> {
     let header = &mut walk.record.header;
-    header.epoch = ranges.refresh(vm, header, memory).map_err(|Fault| Stop::CodeIndexUnreadable)?;
+    header.beam.epoch = ranges.refresh(vm, header, memory).map_err(|Fault| Stop::CodeIndexUnreadable)?;
     Ok(())
 }
 
@@ -184,8 +184,8 @@ fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler
     let mut around = [M::opaque(0); 2];
     if scheduler.registers != 0 && (!reached || (depth != 0 && scheduler.stack.contains(walk.registers.sp))) {
         memory.read_words(scheduler.registers - WORD, &mut around).map_err(|Fault| Stop::NativeStackUnreadable)?;
-        walk.record.header.machine_depth = depth;
-        walk.record.header.saved_machine_depth = scheduler.registers.wrapping_sub(around[1]);
+        walk.record.header.beam.machine_depth = depth;
+        walk.record.header.beam.saved_machine_depth = scheduler.registers.wrapping_sub(around[1]);
     }
     // With the native stack every call to C starts from the same rsp, so its return address is
     // known even when unwinding failed.
@@ -194,7 +194,7 @@ fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler
         (false, 0) => 0,
         (false, _) => around[0],
     };
-    walk.record.header.pointers = role::COUNT as u32;
+    walk.record.header.beam.pointers = role::COUNT as u32;
     walk.place.reset(M::opaque(0));
     set_role::<M>(walk, role::JIT_PC, site);
     set_role::<M>(walk, role::OUTERMOST_RETURN, around[0]);
@@ -209,7 +209,7 @@ fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler
 #[inline(always)]
 fn role_words<M: Memory>(walk: &mut Walk, role: usize) -> Option<&mut [u64; 2]> {
     let record = &mut walk.record;
-    window::<M, _, 2>(&mut record.words, record.header.pointers_start() + 2 * role as u64)
+    window::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * role as u64)
 }
 
 #[inline(always)]
@@ -222,12 +222,6 @@ fn set_role<M: Memory>(walk: &mut Walk, role: usize, address: u64) {
 #[inline(always)]
 fn role_value<M: Memory>(walk: &mut Walk, role: usize) -> u64 {
     role_words::<M>(walk, role).map_or(0, |words| words[0])
-}
-
-/// The word of the copied `Process` that holds the byte at `offset`.
-#[inline(always)]
-fn field<M: Memory>(walk: &Walk, offset: u64) -> u64 {
-    walk.window[M::opaque(offset / WORD) as usize % WINDOW_WORDS]
 }
 
 /// Of rsp, the saved register and the process's `stop`, only one need be right, and each of the

@@ -5,15 +5,17 @@ mod identify;
 mod locate;
 mod place;
 mod ranges;
+pub mod record;
 mod scan;
 mod vm;
 
 pub use identify::DICTIONARY_SLOTS;
 pub(crate) use identify::{IdentityCursor, identify};
 pub(crate) use locate::{locate, locate_suspended};
-pub use place::Fingerprints;
 pub(crate) use place::{PlaceCursor, place};
 pub use ranges::{MAX_RANGES, Ranges};
 pub use scan::{LEAF_POINTERS, ROOT_POINTERS};
 pub(crate) use scan::{ScanCursor, scan};
-pub use vm::{Key, MAX_PROCESS_BYTES, MAX_SCHEDULERS, Pattern, Scheduler, Span, Structures, Vm};
+pub use vm::{Key, MAX_PROCESS_BYTES, MAX_SCHEDULERS, Pattern, Scheduler, Structures, Vm};
+
+pub use crate::{Fingerprints, Span};

@@ -1,24 +1,14 @@
 //! Places each of a record's pointers in its module, and notes which instance of the module that is.
 
-use super::ranges::digest;
+use super::record::{MAX_POINTERS, Pointer, SLOTS_BELOW, fingerprint, flag};
 use super::{Ranges, Span, Vm};
+use crate::fingerprints::digest;
 use crate::memory::window;
-use crate::record::{ADDRESS_BITS, MAX_POINTERS, Pointer, SLOTS_BELOW, fingerprint, flag};
-use crate::{Fault, Memory, Step, Walk};
+use crate::record::ADDRESS_BITS;
+use crate::{Fault, Fingerprints, Memory, Step, Walk};
 
 const POINTERS_PER_PROGRAM: usize = 160;
 pub(super) const PROGRAMS: u64 = MAX_POINTERS.div_ceil(POINTERS_PER_PROGRAM) as u64;
-
-const CACHED_FINGERPRINTS: usize = 4096;
-
-/// Fingerprints already read, each beside a digest of its range and epoch in the same word, so that
-/// CPUs can share them without a lock. One holds for as long as its epoch does.
-#[repr(C)]
-pub struct Fingerprints([u64; CACHED_FINGERPRINTS]);
-
-impl Fingerprints {
-    pub const EMPTY: Self = Self([0; _]);
-}
 
 #[derive(Default)]
 #[repr(C)]
@@ -45,7 +35,7 @@ pub(crate) fn place<M: Memory>(
     memory: &M,
 ) -> Step {
     for _ in 0..POINTERS_PER_PROGRAM {
-        if walk.place.next >= u64::from(walk.record.header.pointers) {
+        if walk.place.next >= u64::from(walk.record.header.beam.pointers) {
             return Step::Emit;
         }
         let Some(&mut [address, _]) = next_words::<M>(walk) else {
@@ -71,16 +61,16 @@ pub(crate) fn place<M: Memory>(
 
         let at_root = address == vm.structures.normal_exit && slot >= u64::from(SLOTS_BELOW);
         if at_root && walk.record.header.has(flag::OPEN_ENDED) {
-            walk.record.header.pointers = walk.place.next as u32;
+            walk.record.header.beam.pointers = walk.place.next as u32;
         }
     }
-    if walk.place.next >= u64::from(walk.record.header.pointers) { Step::Emit } else { Step::Place }
+    if walk.place.next >= u64::from(walk.record.header.beam.pointers) { Step::Emit } else { Step::Place }
 }
 
 #[inline(always)]
 fn next_words<M: Memory>(walk: &mut Walk) -> Option<&mut [u64; 2]> {
     let record = &mut walk.record;
-    window::<M, _, 2>(&mut record.words, record.header.pointers_start() + 2 * walk.place.next)
+    window::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * walk.place.next)
 }
 
 /// Makes the module that holds `address`, if any does, the cursor's.
@@ -98,8 +88,8 @@ fn enter_module<M: Memory>(
     };
     walk.place.module = module;
     let place = digest(module.start ^ walk.record.header.serial << ADDRESS_BITS, module.end);
-    let stamp = digest(place, walk.record.header.epoch) >> 32;
-    let cached = &mut fingerprints.0[M::opaque(place >> 32) as usize % CACHED_FINGERPRINTS];
+    let stamp = digest(place, walk.record.header.beam.epoch) >> 32;
+    let cached = fingerprints.slot::<M>(place);
     walk.place.fingerprint = *cached;
     if walk.place.fingerprint >> 32 == stamp {
         return;

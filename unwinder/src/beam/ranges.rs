@@ -3,6 +3,7 @@
 //! Searching the VM's own array would cost a read for each step of each frame.
 
 use super::{Span, Structures};
+use crate::fingerprints::digest;
 use crate::memory::{WORD, read_prefix};
 use crate::record::Header;
 use crate::search::last_at_most;
@@ -79,11 +80,4 @@ impl Ranges {
         let range = self.item::<M>(last_at_most::<M, 4>(self.count, address, |index| self.item::<M>(index).start));
         range.contains(address).then_some(range)
     }
-}
-
-/// Mixes two words into one. The multiplier is 2^64 over the golden ratio.
-#[inline(always)]
-pub(super) fn digest(first: u64, second: u64) -> u64 {
-    let mixed = (first ^ first >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) ^ second;
-    (mixed ^ mixed >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

@@ -4,8 +4,8 @@
 //! second one runs from the root towards the leaf, so that both ends of a deep stack are kept.
 
 use super::place;
+use super::record::{MAX_POINTERS, SLOTS_BELOW, flag};
 use crate::memory::{WORD, read_prefix, window, words_left_in_page};
-use crate::record::{MAX_POINTERS, SLOTS_BELOW, flag};
 use crate::{Chunk, MAX_PROGRAMS, Memory, Step, Stop, Walk, native};
 
 /// Words are examined in blocks, with no branch inside one.
@@ -74,7 +74,7 @@ pub(crate) fn scan<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) ->
     let address = if from_root { walk.scan.high - words * WORD } else { walk.scan.low };
     if copy(chunk, address, words, memory).is_none() {
         if !open_ended {
-            walk.record.header.erlang_stop = Stop::ErlangStackUnreadable.code();
+            walk.record.header.vm_stop = Stop::ErlangStackUnreadable.code();
         }
         return Step::Place;
     }
@@ -111,12 +111,12 @@ fn copy<M: Memory>(chunk: &mut Chunk, address: u64, words: u64, memory: &M) -> O
 #[inline(always)]
 fn keep_top_slots<M: Memory>(walk: &mut Walk, chunk: &Chunk) -> u64 {
     let record = &mut walk.record;
-    if let Some(out) = window::<M, _, { 2 * UNTAGGED_SLOTS }>(&mut record.words, record.header.words()) {
+    if let Some(out) = window::<M, _, { 2 * UNTAGGED_SLOTS }>(&mut record.words, record.header.pointers_end()) {
         for slot in 0..UNTAGGED_SLOTS {
             out[2 * slot] = chunk[BLOCK + slot];
             out[2 * slot + 1] = slot as u64;
         }
-        record.header.pointers += UNTAGGED_SLOTS as u32;
+        record.header.beam.pointers += UNTAGGED_SLOTS as u32;
     }
     UNTAGGED_SLOTS as u64
 }
@@ -130,11 +130,11 @@ fn sift<M: Memory>(walk: &mut Walk, chunk: &mut Chunk) -> bool {
         if cursor.position.wrapping_sub(1) >= cursor.words + BLOCK as u64 - 1 {
             return false;
         }
-        if u64::from(record.header.pointers) + BLOCK as u64 > cursor.limit {
+        if u64::from(record.header.beam.pointers) + BLOCK as u64 > cursor.limit {
             return true;
         }
         let block = window::<M, _, BLOCK>(chunk, cursor.position);
-        let out = window::<M, _, { 2 * BLOCK }>(&mut record.words, record.header.words());
+        let out = window::<M, _, { 2 * BLOCK }>(&mut record.words, record.header.pointers_end());
         let (Some(block), Some(out)) = (block, out) else {
             return true;
         };
@@ -148,7 +148,7 @@ fn sift<M: Memory>(walk: &mut Walk, chunk: &mut Chunk) -> bool {
             let inside = word.wrapping_sub(cursor.base) ^ word.wrapping_sub(cursor.end);
             kept += (M::opaque(tagged & !inside) >> 63) as usize;
         }
-        record.header.pointers += kept as u32;
+        record.header.beam.pointers += kept as u32;
         cursor.position = cursor.position.wrapping_add(cursor.stride);
     }
     false
@@ -161,7 +161,7 @@ fn advance(walk: &mut Walk, full: bool) -> Step {
     let header = &mut record.header;
     let from_root = cursor.leaf_pointers != 0;
     if from_root {
-        header.root_pointers = header.pointers - cursor.leaf_pointers as u32;
+        header.beam.root_pointers = header.beam.pointers - cursor.leaf_pointers as u32;
         cursor.high = cursor.address;
     } else {
         let scanned = if full { cursor.position - BLOCK as u64 } else { cursor.words };
@@ -179,9 +179,9 @@ fn advance(walk: &mut Walk, full: bool) -> Step {
         return Step::Place;
     }
     if from_root {
-        header.erlang_stop = Stop::ErlangTooDeep.code();
+        header.vm_stop = Stop::ErlangTooDeep.code();
         return Step::Place;
     }
-    cursor.leaf_pointers = u64::from(header.pointers);
+    cursor.leaf_pointers = u64::from(header.beam.pointers);
     Step::Scan
 }

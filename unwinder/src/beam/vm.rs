@@ -1,28 +1,14 @@
 //! What user space tells the walk about one VM.
 
-use crate::Memory;
 use crate::search::last_at_most;
 use crate::walk::WINDOW_WORDS;
+use crate::{Memory, Span};
 
 /// Of all three kinds together.
 pub const MAX_SCHEDULERS: usize = 1024;
 
 /// The fields of a `Process` that the walk needs lie within this many bytes.
 pub const MAX_PROCESS_BYTES: u64 = WINDOW_WORDS as u64 * 8;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Span {
-    pub start: u64,
-    pub end: u64,
-}
-
-impl Span {
-    #[inline(always)]
-    pub fn contains(&self, address: u64) -> bool {
-        self.start <= address && address < self.end
-    }
-}
 
 /// A scheduler's thread, known by its C stack: thread ids differ between PID namespaces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,7 +21,7 @@ pub struct Scheduler {
     pub registers: u64,
     /// The address of `ssi->flags`, or 0 if that is not known.
     pub sleep_flags: u64,
-    /// The [`crate::record::flag`]s that tell its kind.
+    /// The [`super::record::flag`]s that tell its kind.
     pub kind: u64,
 }
 

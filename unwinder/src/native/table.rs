@@ -9,8 +9,8 @@
 //! Positions count from the table's start. No page's rows cross a chunk boundary.
 
 use super::rule::Packed;
-use crate::Memory;
 use crate::search::last_at_most;
+use crate::{Memory, Span};
 
 pub const PAGE_BITS: u32 = 12;
 pub const RULE_BITS: u32 = 32 - PAGE_BITS;
@@ -48,6 +48,18 @@ pub struct Mappings {
 }
 
 impl Mappings {
+    /// Makes a walk end where it comes to `code`, which lies within one mapping.
+    pub fn leave_out(&mut self, code: Span) {
+        let count = (self.count as usize).min(MAX_MAPPINGS - 1);
+        if let Some(index) =
+            self.items[..count].iter().position(|item| item.start <= code.start && code.end <= item.end)
+        {
+            self.items.copy_within(index..count, index + 1);
+            (self.items[index].end, self.items[index + 1].start) = (code.start, code.end);
+            self.count = count as u64 + 1;
+        }
+    }
+
     #[inline(always)]
     pub(super) fn find<M: Memory>(&self, pc: u64) -> Option<&Mapping> {
         let item = |index: usize| &self.items[M::opaque(index as u64) as usize % MAX_MAPPINGS];

@@ -1,4 +1,4 @@
-//! The walk through C frames, up to JIT code or the thread's root.
+//! The walk through C frames, up to the VM's own code or the thread's root.
 
 use super::rule::Packed;
 use super::{Base, LOST, Mappings, UNCHANGED};
@@ -6,7 +6,7 @@ use crate::memory::{WORD, read_prefix, window, words_left_in_page};
 use crate::record::{MAX_NATIVE_FRAMES, Record};
 use crate::registers::{FRAME, LINK, TRACKED};
 use crate::walk::WINDOW_WORDS;
-use crate::{Fault, Memory, Step, Stop, Walk};
+use crate::{Fault, Memory, Stop, Walk};
 
 const FRAMES_PER_PROGRAM: usize = 16;
 pub(crate) const PROGRAMS: u64 = (MAX_NATIVE_FRAMES / FRAMES_PER_PROGRAM) as u64;
@@ -28,28 +28,29 @@ impl Cursor {
     }
 }
 
+/// Says whether there is more to unwind.
 #[inline(always)]
-pub(crate) fn unwind<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> Step {
+pub(crate) fn unwind<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> bool {
     for _ in 0..FRAMES_PER_PROGRAM {
         match step(walk, mappings, memory) {
             Ok(true) => {}
-            Ok(false) => return Step::Locate,
+            Ok(false) => return false,
             Err(stop) => {
                 walk.record.header.native_stop = stop.code();
-                return Step::Locate;
+                return false;
             }
         }
     }
     if walk.record.header.native_frames as usize >= MAX_NATIVE_FRAMES {
         walk.record.header.native_stop = Stop::NativeTooDeep.code();
-        return Step::Locate;
+        return false;
     }
-    Step::Native
+    true
 }
 
 #[inline(always)]
 pub(crate) fn push_frame<M: Memory>(record: &mut Record, pc: u64) {
-    if let Some([word]) = window::<M, _, 1>(&mut record.words, record.header.pointers_start()) {
+    if let Some([word]) = window::<M, _, 1>(&mut record.words, record.header.vm_start()) {
         *word = pc;
         record.header.native_frames += 1;
     }

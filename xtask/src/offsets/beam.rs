@@ -103,7 +103,9 @@ pub(super) fn infer(erlang: &Erlang, source: &str) -> Result<Table> {
 
 pub(super) fn check_releases() -> Result<()> {
     let newest = Table::built_in().iter().map(|table| table.release).max().unwrap_or(0);
-    for (origin, version) in [("Debian sid", Source::find("sid", "erlang")?.version), ("conda-forge", conda::newest("erlang")?)] {
+    for (origin, version) in
+        [("Debian sid", Source::find("sid", "erlang")?.version), ("conda-forge", conda::newest("erlang")?)]
+    {
         let release: u32 = version.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default().parse()?;
         ensure!(release <= newest, "{origin} has OTP {version}, which has no table: see docs/offsets.md");
         println!("{origin} has OTP {version}, and there are tables up to {newest}");

@@ -62,9 +62,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             };
             vec![table().with_context(|| format!("cannot make a table from {}", path.display()))?]
         }
-        Arguments { ruby: Some(path), source, .. } => vec![AnyTable::Ruby(ruby::from_installed(path, source.as_deref())?)],
+        Arguments { ruby: Some(path), source, .. } => {
+            vec![AnyTable::Ruby(ruby::from_installed(path, source.as_deref())?)]
+        }
         Arguments { source: Some(path), arch, .. } => {
-            vec![AnyTable::Beam(beam::from_source(path, arch.unwrap_or(Arch::HOST), &format!("the source tree {}", name(path)))?)]
+            vec![AnyTable::Beam(beam::from_source(
+                path,
+                arch.unwrap_or(Arch::HOST),
+                &format!("the source tree {}", name(path)),
+            )?)]
         }
         Arguments { erl: Some(path), .. } => vec![AnyTable::Beam(beam::infer(&Erlang::of(path)?, "an installed VM")?)],
         _ => ruby::all()?.into_iter().map(AnyTable::Ruby).chain(beam::all()?.into_iter().map(AnyTable::Beam)).collect(),

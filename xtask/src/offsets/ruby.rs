@@ -57,7 +57,9 @@ pub(super) fn all() -> Result<Vec<Table>> {
         tables.push(table(version, Route::Bindings, name(version), &from_bindings(version)?)?);
     }
     let (version, [before, after]) = BETWEEN;
-    let of = |minor| tables.iter().find(|table| table.version == minor).map(|table| table.offsets.clone()).unwrap_or_default();
+    let of = |minor| {
+        tables.iter().find(|table| table.version == minor).map(|table| table.offsets.clone()).unwrap_or_default()
+    };
     let (mut offsets, later) = (of(before), of(after));
     offsets.retain(|field, offset| later.get(field) == Some(offset));
     offsets.extend(from_bindings(version)?);
@@ -81,7 +83,9 @@ pub(super) fn from_installed(ruby: &Path, tree: Option<&Path>) -> Result<Table> 
         (None, Some(header)) => table(version, Route::MjitHeader, source, &from_header(&header)?),
         (None, None) => {
             let table = from_binary(&fs::read(vm)?, &source).context("it is not CRuby").and_then(|table| table);
-            table.with_context(|| format!("give the source tree of Ruby {version} with --source: {} will not do", vm.display()))
+            table.with_context(|| {
+                format!("give the source tree of Ruby {version} with --source: {} will not do", vm.display())
+            })
         }
     }
 }
@@ -118,7 +122,9 @@ impl Installation {
             File.join(c[c['libdirname']], c['LIBRUBY_SO']) : RbConfig.ruby";
         let shell = Shell::new()?;
         let answer = quietly(cmd!(shell, "{ruby} --disable-gems -rrbconfig -e {script}"))?;
-        let [version, headers, vm] = Vec::from_iter(answer.lines())[..] else { bail!("{} is not a Ruby", ruby.display()) };
+        let [version, headers, vm] = Vec::from_iter(answer.lines())[..] else {
+            bail!("{} is not a Ruby", ruby.display())
+        };
         Ok(Self { version: version.into(), headers: headers.into(), vm: vm.into() })
     }
 
@@ -151,11 +157,14 @@ fn from_header(header: &Path) -> Result<Offsets> {
 fn from_bindings(version: &str) -> Result<Offsets> {
     let (shell, work, (name, release)) = (Shell::new()?, scratch()?, BINDINGS);
     let vendored = cached(&format!("sources/{name}-{release}"), |folder| {
-        let manifest = format!("package.name = 'holder'\nlib.path = 'none.rs'\ndependencies.{name} = '={release}'\n[workspace]");
+        let manifest =
+            format!("package.name = 'holder'\nlib.path = 'none.rs'\ndependencies.{name} = '={release}'\n[workspace]");
         shell.write_file(folder.join("Cargo.toml"), manifest)?;
-        quietly(cmd!(shell, "cargo vendor --respect-source-config --manifest-path {folder}/Cargo.toml {folder}/vendor")).map(drop)
+        quietly(cmd!(shell, "cargo vendor --respect-source-config --manifest-path {folder}/Cargo.toml {folder}/vendor"))
+            .map(drop)
     })?;
-    let bindings = shell.read_file(vendored.join(format!("vendor/{name}/src/ruby_{}.rs", version.replace('.', "_"))))?;
+    let bindings =
+        shell.read_file(vendored.join(format!("vendor/{name}/src/ruby_{}.rs", version.replace('.', "_"))))?;
     let (probe, object) = (work.path().join("probe.rs"), work.path().join("probe.o"));
     fs::write(&probe, generate::bindings_probe(&bindings))?;
     quietly(cmd!(shell, "rustc -g -Awarnings --crate-type lib --emit obj {probe} -o {object}"))?;

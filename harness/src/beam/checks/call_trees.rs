@@ -2,9 +2,9 @@
 //!
 //! No function in them is its own caller, so a lost caller and an invented one both make a stack illegal.
 
-use crate::checks::score::is_within_sampling_error;
-use crate::checks::recording::FREQUENCY;
 use super::{Check, Session};
+use crate::checks::recording::FREQUENCY;
+use crate::checks::score::is_within_sampling_error;
 use crate::folded::{Folded, Stack};
 use anyhow::Result;
 

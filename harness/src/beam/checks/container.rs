@@ -1,9 +1,9 @@
 //! A VM as a container has it: PID 1 of its own namespace, on a read-only root that the host does not see.
 
-use crate::checks::recording::{output_of, progress};
 use super::{Check, Job};
-use crate::folded::Folded;
 use crate::beam::node::{Erlang, Node};
+use crate::checks::recording::{output_of, progress};
+use crate::folded::Folded;
 use anyhow::{Context, Result, bail};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};

@@ -1,11 +1,11 @@
 //! Code that is replaced while it is recorded. See `swaps.erl` for how a wrong name shows.
 
-use crate::checks::recording::{FREQUENCY, fold};
 use super::{Check, Session};
+use crate::checks::recording::{FREQUENCY, fold};
 use crate::folded::Stack;
 use anyhow::Result;
 use beamsight::View;
-use beamsight_unwinder::record::{flag, role};
+use beamsight_unwinder::beam::record::{flag, role};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
@@ -40,7 +40,7 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     for (header, pointers) in in_modules.clone() {
         for pointer in pointers.iter().filter(|pointer| pointer.module != 0) {
             by_address.entry(pointer.module).or_default().insert(pointer.fingerprint);
-            by_epoch.entry((header.epoch, pointer.module)).or_default().insert(pointer.fingerprint);
+            by_epoch.entry((header.beam.epoch, pointer.module)).or_default().insert(pointer.fingerprint);
         }
     }
     let epochs: BTreeSet<u64> = by_epoch.keys().map(|&(epoch, _)| epoch).collect();

@@ -35,7 +35,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     let mut session = Session::start(job)?;
     outcome.checks.push(call_trees::through_command_line(&mut session)?);
     session.attach()?;
-    (outcome.erts, outcome.stack, outcome.offsets) = session.recorder()?.identity();
+    outcome.identify(session.recorder()?);
     let groups = [
         call_trees::check,
         whole_stacks::check,

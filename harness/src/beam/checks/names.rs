@@ -1,8 +1,8 @@
 //! Names: against the VM's own perf map, and against what the shell prints.
 
-use crate::checks::recording::{fold, progress};
 use super::{Check, Fault, Job, Session};
 use crate::beam::node::Node;
+use crate::checks::recording::{fold, progress};
 use anyhow::{Context, Result};
 use beamsight::View;
 use beamsight::proof::Inspector;
@@ -11,7 +11,8 @@ use beamsight_offsets::Field;
 /// Only this VM has a flag. It also makes the code memory anonymous.
 pub(super) fn against_perf_map(job: &Job) -> Result<Check> {
     progress("starting a VM with a perf map");
-    let mut node = Node::start(&job.vm.erlang, &job.workloads, &["+JPperf", "map", "-mode", "minimal"].map(String::from))?;
+    let mut node =
+        Node::start(&job.vm.erlang, &job.workloads, &["+JPperf", "map", "-mode", "minimal"].map(String::from))?;
     node.run(if job.emulated { "odd_names" } else { "loaded compiler stdlib" })?;
     node.run("")?;
     let mut inspector = Inspector::attach(node.pid(), None)?;

@@ -2,8 +2,8 @@
 
 use super::Job;
 use super::call_trees::{CALLS, WIDE};
-use crate::checks::recording::FREQUENCY;
 use crate::beam::node::Node;
+use crate::checks::recording::FREQUENCY;
 use anyhow::Result;
 use std::collections::BTreeMap;
 use xshell::{Shell, cmd};

@@ -1,10 +1,10 @@
 //! Whose a sample is: which Erlang process's, and which VM's.
 
-use crate::checks::score::is_within_sampling_error;
-use crate::checks::recording::{fold, progress};
 use super::{Check, Session, container};
-use crate::folded::Folded;
 use crate::beam::node::Node;
+use crate::checks::recording::{fold, progress};
+use crate::checks::score::is_within_sampling_error;
+use crate::folded::Folded;
 use anyhow::{Context, Result, ensure};
 use beamsight::{GroupBy, Profile, Recorder, View};
 use std::collections::BTreeMap;

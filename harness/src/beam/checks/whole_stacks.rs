@@ -1,7 +1,7 @@
 //! Stacks that must be whole: deep ones, a parked process's own backtrace, and the compiler's.
 
-use crate::checks::recording::fold;
 use super::{Check, Session};
+use crate::checks::recording::fold;
 use crate::folded::{Folded, Stack};
 use anyhow::Result;
 use beamsight::View;

@@ -6,8 +6,8 @@ use super::{Attached, OwnCode};
 use crate::beam::structures::{Atoms, CodeIndex, Layout};
 use crate::target::Source;
 use beamsight_offsets::{Arch, Banner, Offsets};
+use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::beam::{Scheduler, Span};
-use beamsight_unwinder::record::flag;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]

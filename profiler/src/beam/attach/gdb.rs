@@ -1,7 +1,7 @@
 //! The names of the JIT's own code, from the list that the VM always keeps for GDB
 //! (jit/beam_jit_metadata.cpp). Modules are in it too, but it goes stale: they come from the ranges.
 
-use super::executable::Globals;
+use crate::target::Globals;
 use crate::target::{Mappings, Source};
 use std::ffi::CStr;
 use std::ops::Range;

@@ -8,7 +8,6 @@ mod own_code;
 mod proof;
 mod tables;
 
-pub(crate) use executable::may_be_vm;
 pub(super) use own_code::{Fragment, OwnCode, Role};
 pub(crate) use tables::Tables;
 
@@ -22,12 +21,8 @@ use executable::Executable;
 use proof::{Basis, Evidence, Proved, Unproved};
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// The VM changes while it is read, so one failure proves nothing.
-const ATTEMPTS: usize = 4;
-/// A VM this young may still be starting, and is waited for.
-const STARTING: Duration = Duration::from_secs(5);
 /// Before this, a VM does not show enough of itself for every field to be inferred.
 const INFERABLE: Duration = Duration::from_secs(1);
 
@@ -48,38 +43,10 @@ pub(crate) struct Attached {
     pub(super) schedule_function: Option<u64>,
 }
 
-/// The failures of attaching to one VM.
-pub(crate) struct Patience {
-    began: Instant,
-    failures: usize,
-}
-
-impl Patience {
-    pub fn new() -> Self {
-        Self { began: Instant::now(), failures: 0 }
-    }
-
-    /// Counts a failure, and says whether to try again.
-    pub fn lasts(&mut self, target: &Target) -> bool {
-        self.failures += 1;
-        self.failures < ATTEMPTS || target.age().max(self.began.elapsed()) <= STARTING
-    }
-}
-
-pub(crate) fn attach(target: &Target, tables: &Tables, hints: Hints) -> Result<Attached> {
-    let mut patience = Patience::new();
-    loop {
-        match try_attach(target, tables, hints) {
-            Err(error) if error.may_pass() && patience.lasts(target) => std::thread::sleep(Duration::from_millis(20)),
-            result => return result,
-        }
-    }
-}
-
-/// One attempt, which does not wait.
-pub(crate) fn try_attach(target: &Target, tables: &Tables, hints: Hints) -> Result<Attached> {
+/// One attempt, which does not wait. `None` if it is no Erlang VM.
+pub(crate) fn try_attach(target: &Target, tables: &Tables, hints: Hints) -> Result<Option<Attached>> {
     let pid = target.pid;
-    let executable = Executable::read(target).ok_or_else(|| not_a_vm(target))?;
+    let Some(executable) = Executable::read(target) else { return Ok(None) };
     let release = executable.banner.release;
     if release < OLDEST_RELEASE {
         return Err(Cause::OldRelease { pid, release }.into());
@@ -91,7 +58,7 @@ pub(crate) fn try_attach(target: &Target, tables: &Tables, hints: Hints) -> Resu
     let (mut choices, is_inferable) = (tables.choices(release), target.age() >= INFERABLE);
     choices.retain(|basis| is_inferable || !basis.infer);
     let what = match attempt(target, &executable, &choices, hints)? {
-        Ok(attached) => return Ok(attached),
+        Ok(attached) => return Ok(Some(attached)),
         Err(Unproved(what)) => what,
     };
     let known: BTreeSet<_> = Table::built_in().iter().map(|table| table.release.to_string()).collect();
@@ -164,18 +131,6 @@ fn inference_notices(banner: &Banner, table: Option<&Table>, proved: &Proved) ->
     let mut notices = vec![first];
     notices.extend(missing.map(|(field, loss)| format!("{field} could not be proved, so {loss}")));
     notices
-}
-
-fn not_a_vm(target: &Target) -> Cause {
-    if target.is_gone() {
-        return Cause::Exited(target.pid);
-    }
-    let is_vm = |pid| Target::open(pid).is_ok_and(|below| Executable::read(&below).is_some());
-    let hint = match target.descendants().into_iter().find(|(pid, name)| name.starts_with("beam") && is_vm(*pid)) {
-        Some((pid, _)) => format!("one runs below it, so use --pid {pid}"),
-        None => "`pgrep -a beam` lists those that are".into(),
-    };
-    Cause::NotAVm { pid: target.pid, name: target.name(), hint }
 }
 
 impl Attached {

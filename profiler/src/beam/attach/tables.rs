@@ -1,10 +1,7 @@
 //! Where offsets come from.
 
 use super::proof::Basis;
-use crate::error::{Cause, Result};
-use beamsight_offsets::{Arch, MAX_TABLE_BYTES, Table};
-use std::io::Read;
-use std::path::Path;
+use beamsight_offsets::{Arch, Table};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Tables {
@@ -15,24 +12,6 @@ pub(crate) enum Tables {
 }
 
 impl Tables {
-    /// With no path, the built-in ones.
-    pub fn from_file(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self::BuiltIn(Table::built_in())) };
-        let read = || -> Result<Table, Box<dyn std::error::Error>> {
-            let mut bytes = Vec::new();
-            std::fs::File::open(path)?.take(MAX_TABLE_BYTES + 1).read_to_end(&mut bytes)?;
-            if bytes.len() as u64 > MAX_TABLE_BYTES {
-                return Err("it is over 1 MiB, and a table is about 2 KiB".into());
-            }
-            Ok(Table::parse(str::from_utf8(&bytes)?)?)
-        };
-        let unusable = |error: Box<dyn std::error::Error>| Cause::BadTable {
-            path: path.display().to_string(),
-            reason: error.to_string(),
-        };
-        Ok(Self::Only(read().map_err(unusable)?))
-    }
-
     /// What to try on a VM of `release`, in order.
     pub(super) fn choices(&self, release: u32) -> Vec<Basis<'_>> {
         let exactly = |table| Basis { table: Some(table), infer: false };

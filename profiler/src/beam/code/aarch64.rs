@@ -4,7 +4,7 @@ use super::{Access, Effect, Flow, Instruction};
 use crate::machine::aarch64::{Operation, Transfer, decode_one};
 use crate::target::Source;
 use beamsight_unwinder::beam::Pattern;
-use beamsight_unwinder::record::role;
+use beamsight_unwinder::beam::record::role;
 
 const FOURTH_ARGUMENT: u8 = 3;
 const SCRATCH: u8 = 14;

@@ -2,7 +2,7 @@
 
 use super::{Effect, Flavour, Flow, Instruction, calls};
 use crate::target::Source;
-use beamsight_unwinder::record::role;
+use beamsight_unwinder::beam::record::role;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 

@@ -1,6 +1,6 @@
 use super::*;
 use crate::target::Image;
-use beamsight_unwinder::record::role;
+use beamsight_unwinder::beam::record::role;
 use proptest::prelude::*;
 
 const START: u64 = 0x1000;

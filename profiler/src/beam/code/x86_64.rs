@@ -3,7 +3,7 @@
 use super::{Access, Effect, Flavour, Flow, Instruction};
 use crate::target::Source;
 use beamsight_unwinder::beam::Pattern;
-use beamsight_unwinder::record::role;
+use beamsight_unwinder::beam::record::role;
 use beamsight_unwinder::registers::{FRAME, SECOND_STACK};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 use std::collections::BTreeSet;

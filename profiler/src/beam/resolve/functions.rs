@@ -7,7 +7,7 @@ use crate::beam::structures::Mfa;
 use crate::profile::{Frame, FrameId, Frames, Kind, printable};
 use crate::target::Source;
 use beamsight_offsets::Field;
-use beamsight_unwinder::record::Pointer;
+use beamsight_unwinder::beam::record::Pointer;
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -7,7 +7,8 @@ use crate::beam::terms::{ELIDED, Terms};
 use crate::profile::{Process, printable};
 use crate::target::{Cached, Source};
 use beamsight_unwinder::beam::Key;
-use beamsight_unwinder::record::{Header, Identity, flag};
+use beamsight_unwinder::beam::record::{Identity, flag};
+use beamsight_unwinder::record::Header;
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -62,7 +63,7 @@ impl Identities {
         functions: &mut Functions,
     ) -> Process {
         // The kernel clears only the word that says whether each part is there.
-        let mut identity = header.identity;
+        let mut identity = header.beam.identity;
         identity.label_words.iter_mut().skip(identity.label_length as usize).for_each(|word| *word = 0);
         if identity.dictionary_call[0] == 0 {
             identity.dictionary_call = [0; 3];

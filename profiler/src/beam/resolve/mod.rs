@@ -7,31 +7,19 @@ mod module;
 mod stack;
 
 use super::attach::{Attached, Role};
-use crate::native::NativeCode;
-use crate::profile::{BUSY_WAIT, FrameId, Frames, Kind, PORT, Process, RUNTIME, SCHEDULER, UNKNOWN};
-use crate::sample::Raw;
-use crate::target::{Mappings, Source};
+use super::record::Record;
+use crate::profile::{BUSY_WAIT, FrameId, Kind, PORT, Process, RUNTIME, SCHEDULER, UNKNOWN};
+use crate::runtime::{Context, Thread};
+use crate::target::Source;
 use beamsight_offsets::Field;
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::Vm;
-use beamsight_unwinder::record::{Header, flag, role};
+use beamsight_unwinder::beam::record::{flag, role};
+use beamsight_unwinder::record::Header;
 use functions::Functions;
 use identities::Identities;
 use stack::StackWalk;
 use std::collections::{HashMap, HashSet};
-
-/// What the VM was doing in one sample.
-#[derive(Clone)]
-pub(crate) struct Thread {
-    /// Leaf first. They go at the root of the stack, under the native frames.
-    pub frames: Vec<FrameId>,
-    /// How many of the native frames, from the leaf, go on top of them. The rest only start the thread.
-    pub native_frames: usize,
-    pub stop: Option<Stop>,
-    pub in_process: bool,
-    /// The addresses behind the frames of Erlang functions, leaf first.
-    pub addresses: Vec<u64>,
-}
 
 pub(crate) struct Resolver {
     pub vm: Attached,
@@ -45,14 +33,6 @@ pub(crate) struct Resolver {
     calls_schedule: HashMap<u64, bool>,
     /// Whether stale pointers in the top frame are dropped. Only the proof that this matters turns it off.
     pub use_frame_sizes: bool,
-}
-
-/// What a record is resolved against.
-pub(crate) struct Context<'a> {
-    pub memory: &'a dyn Source,
-    pub mappings: &'a Mappings,
-    pub native: &'a NativeCode,
-    pub frames: &'a mut Frames,
 }
 
 impl Resolver {
@@ -77,7 +57,7 @@ impl Resolver {
     }
 
     /// The stack of a process that no thread has, root first.
-    pub fn parked(&mut self, raw: &Raw, context: &mut Context) -> Vec<FrameId> {
+    pub fn parked(&mut self, raw: &Record, context: &mut Context) -> Vec<FrameId> {
         self.walk(raw, context).parked().frames.into_iter().rev().collect()
     }
 
@@ -85,7 +65,7 @@ impl Resolver {
         self.functions.forget_purged(memory, &self.vm);
     }
 
-    pub fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread {
+    pub fn resolve(&mut self, raw: &Record, context: &mut Context) -> Thread {
         let header = &raw.header;
         let native_stop = Stop::from_code(header.native_stop);
         let dirty = header.has(flag::DIRTY_SCHEDULER);
@@ -122,7 +102,7 @@ impl Resolver {
             return self.walk(raw, context).suspended(dirty_loop.map_or(raw.native.len(), |index| index + 1));
         } else if header.has(flag::PROCESS) && (header.has(flag::REACHED_JIT) || native_stop.is_some()) {
             return self.walk(raw, context).running();
-        } else if header.erlang_stop != 0 || self.vm.proved.layout.get(Field::SchedulerProcess).is_none() {
+        } else if header.vm_stop != 0 || self.vm.proved.layout.get(Field::SchedulerProcess).is_none() {
             UNKNOWN
         } else {
             SCHEDULER
@@ -138,7 +118,7 @@ impl Resolver {
         Thread {
             frames,
             native_frames: raw.native.len(),
-            stop: Stop::from_code(header.erlang_stop),
+            stop: Stop::from_code(header.vm_stop),
             in_process: false,
             addresses: Vec::new(),
         }
@@ -147,12 +127,12 @@ impl Resolver {
     /// A large heap is collected on a dirty scheduler, and its stack is out of reach while it is resized
     /// at the end. The process has not run since an earlier sample with the same reductions, whose stack holds.
     fn through_collection(&mut self, header: &Header, thread: Thread) -> Thread {
-        let moment = [header.identity.id, header.reductions];
+        let moment = [header.beam.identity.id, header.beam.reductions];
         match self.collected.get(&header.thread) {
             Some((before, whole)) if *before == moment && thread.stop == Some(Stop::StackMoving) => {
                 return Thread { native_frames: thread.native_frames, ..whole.clone() };
             }
-            _ if thread.stop.is_none() && header.reductions != 0 => {
+            _ if thread.stop.is_none() && header.beam.reductions != 0 => {
                 self.collected.insert(header.thread, (moment, thread.clone()));
             }
             _ => {}
@@ -162,7 +142,7 @@ impl Resolver {
 
     /// A scheduler that waits awake also serves timers and polls, in functions of their own. It spins in
     /// the one that `erts_schedule` calls, or that calls `sched_yield`.
-    fn is_spinning(&mut self, raw: &Raw, in_schedule: Option<usize>, context: &Context) -> bool {
+    fn is_spinning(&mut self, raw: &Record, in_schedule: Option<usize>, context: &Context) -> bool {
         let start = |index: usize| Some(context.native.function(*raw.native.get(index)?)?.start);
         let symbol = raw.native.first().and_then(|&leaf| context.native.symbol(leaf));
         if symbol.is_some_and(|name| name.ends_with("sched_yield")) {
@@ -172,12 +152,12 @@ impl Resolver {
         in_schedule == Some(1) || start(0).is_some_and(|leaf| self.spinners.contains(&leaf))
     }
 
-    fn walk<'a, 'b>(&'a mut self, raw: &'a Raw, context: &'a mut Context<'b>) -> StackWalk<'a, 'b> {
+    fn walk<'a, 'b>(&'a mut self, raw: &'a Record<'a>, context: &'a mut Context<'b>) -> StackWalk<'a, 'b> {
         StackWalk::new(&self.vm, &mut self.functions, raw, context, self.use_frame_sizes)
     }
 
     /// Which native frame is `erts_dirty_process_main`: the outermost that calls `erts_schedule`.
-    fn dirty_loop(&mut self, raw: &Raw, context: &Context) -> Option<usize> {
+    fn dirty_loop(&mut self, raw: &Record, context: &Context) -> Option<usize> {
         let schedule = self.vm.schedule_function?;
         // It is just above the few frames that start a thread.
         let mut outermost = raw.native.iter().enumerate().rev().take(6);
@@ -201,7 +181,7 @@ impl Resolver {
     pub fn frame_at(&mut self, address: u64, context: &mut Context) -> Option<FrameId> {
         let memory = context.memory;
         let (instance, _) = module::Instance::at(memory, &self.vm, address)?;
-        let pointer = beamsight_unwinder::record::Pointer {
+        let pointer = beamsight_unwinder::beam::record::Pointer {
             address,
             slot: 0,
             module: instance.start,

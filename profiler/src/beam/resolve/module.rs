@@ -12,7 +12,7 @@ use crate::beam::structures::Mfa;
 use crate::profile::Location;
 use crate::target::{Cached, Image, Source};
 use beamsight_offsets::Field;
-use beamsight_unwinder::record::fingerprint;
+use beamsight_unwinder::beam::record::fingerprint;
 use foldhash::HashMap;
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;

@@ -7,11 +7,11 @@ use super::functions::Functions;
 use super::{Context, Thread};
 use crate::beam::attach::{Attached, Fragment, Role};
 use crate::beam::code::{Flavour, Link, Saved, State};
+use crate::beam::record::Record;
 use crate::beam::structures::Mfa;
 use crate::profile::{COLLECTION, DIRTY_IO, Frame, FrameId, Kind, TRUNCATED, UNKNOWN};
-use crate::sample::Raw;
 use beamsight_unwinder::Stop;
-use beamsight_unwinder::record::{Pointer, SLOTS_BELOW, flag, role};
+use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, flag, role};
 
 /// Fragments call each other at most two deep.
 const MAX_FRAGMENTS: usize = 4;
@@ -29,7 +29,7 @@ struct Site {
 pub(super) struct StackWalk<'a, 'b> {
     vm: &'a Attached,
     functions: &'a mut Functions,
-    raw: &'a Raw,
+    raw: &'a Record<'a>,
     context: &'a mut Context<'b>,
     use_frame_sizes: bool,
     thread: Thread,
@@ -41,7 +41,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     pub fn new(
         vm: &'a Attached,
         functions: &'a mut Functions,
-        raw: &'a Raw,
+        raw: &'a Record<'a>,
         context: &'a mut Context<'b>,
         use_frame_sizes: bool,
     ) -> Self {
@@ -82,7 +82,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             self.mark(Kind::Collection, COLLECTION);
         } else if resumes_at.module == 0 && !self.context.mappings.is_jit_code(resumes_at.address) {
             // A dirty BIF or NIF resumes at a trampoline on the C heap.
-            self.named(Mfa::new(self.raw.header.current));
+            self.named(Mfa::new(self.raw.header.beam.current));
         }
         self.resumed()
     }
@@ -91,7 +91,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     pub fn parked(mut self) -> Thread {
         // It is hibernating, or has yielded in a BIF, or has yet to run.
         if self.raw.roles[role::SAVED_PC].module == 0 {
-            self.named(Mfa::new(self.raw.header.current));
+            self.named(Mfa::new(self.raw.header.beam.current));
         }
         self.resumed()
     }
@@ -106,7 +106,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     }
 
     fn finish(mut self, result: Result<(), Stop>) -> Thread {
-        let kernel_stop = Stop::from_code(self.raw.header.erlang_stop);
+        let kernel_stop = Stop::from_code(self.raw.header.vm_stop);
         if let Err(stop) = result {
             self.mark(Kind::Marker, TRUNCATED);
             let moving = self.raw.header.has(flag::COLLECTING) && stop != Stop::CodeGone;
@@ -186,8 +186,8 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         // `beam_jit_call_nif` sets `current` before it calls anything.
         let in_nif = self.raw.native.len() > 1 || self.raw.header.native_stop != 0;
         let running = match (fragment.role, &caller) {
-            (Role::Bif, _) if site.in_call => Mfa::new(self.raw.header.current),
-            (Role::Nif, _) if in_nif => Mfa::new(self.raw.header.current),
+            (Role::Bif, _) if site.in_call => Mfa::new(self.raw.header.beam.current),
+            (Role::Nif, _) if in_nif => Mfa::new(self.raw.header.beam.current),
             (Role::LightBif | Role::GuardBif, Ok(Some(caller))) => self.called_bif(fragment.role, caller.pointer),
             _ => None,
         };
@@ -212,8 +212,8 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             Flavour::Native { .. } | Flavour::FramePointers => {
                 self.unchecked && state.runtime.is_none() && !header.has(flag::FROM_NATIVE_STACK)
             }
-            Flavour::Separate if state.runtime.is_some() => header.saved_machine_depth != 0,
-            Flavour::Separate | Flavour::Aarch64 => header.machine_depth != 0,
+            Flavour::Separate if state.runtime.is_some() => header.beam.saved_machine_depth != 0,
+            Flavour::Separate | Flavour::Aarch64 => header.beam.machine_depth != 0,
         };
         let outermost = self.raw.roles[role::OUTERMOST_RETURN];
         let caller = if called_from_c_stack && outermost != site.pointer {
@@ -321,7 +321,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         // Recursion makes long runs of one address.
         let mut last = None;
         for (part, pointers) in [&raw.stack[first..], &raw.root].into_iter().enumerate() {
-            if part == 1 && raw.header.erlang_stop == Stop::ErlangTooDeep.code() {
+            if part == 1 && raw.header.vm_stop == Stop::ErlangTooDeep.code() {
                 self.mark(Kind::Marker, TRUNCATED);
                 self.thread.stop = Some(Stop::ErlangTooDeep);
             }
@@ -382,7 +382,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     /// Adds the frame of the instruction at `address`.
     fn function(&mut self, pointer: Pointer, address: u64) {
         let Context { memory, frames, .. } = self.context;
-        match self.functions.frame(*memory, self.vm, pointer, address, self.raw.header.epoch, frames) {
+        match self.functions.frame(*memory, self.vm, pointer, address, self.raw.header.beam.epoch, frames) {
             Some(frame) => self.thread.frames.push(frame),
             None => self.unknown(),
         }

@@ -15,6 +15,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 const REFRESH: Duration = Duration::from_secs(1);
+const KEY_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,7 +48,7 @@ fn show(session: &mut Session, board: &mut Board, terminal: &mut DefaultTerminal
         if std::mem::take(&mut is_stale) {
             terminal.draw(|frame| screen::draw(board, frame))?;
         }
-        let goes_on = session.poll(REFRESH)?;
+        let goes_on = session.poll(KEY_DELAY)?;
         board.tell(session.recorder.take_news());
         if !goes_on {
             return Ok(());

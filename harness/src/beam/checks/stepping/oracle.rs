@@ -73,8 +73,8 @@ pub(super) fn check(pid: u32, fault: Option<Fault>) -> Result<Check> {
 
 /// Steps the VM's running process, and takes a sample at each of `count` instructions in JIT code.
 pub fn snapshot(pid: u32, count: usize) -> Result<Snapshot> {
-    let (inspector, oracle) = (Inspector::attach(pid, None)?, Oracle::new(pid)?);
-    let mut snapshot = Snapshot::new(&inspector);
+    let (mut inspector, oracle) = (Inspector::attach(pid, None)?, Oracle::new(pid)?);
+    let mut snapshot = Snapshot::new(&mut inspector);
     let tracee = Tracee::stop(running_scheduler(pid, 0).context("no scheduler is running")?)?;
     for _ in 0..count {
         tracee.step()?;

@@ -11,9 +11,10 @@ mod processes;
 mod schedulers;
 
 use super::Hints;
-use super::executable::{Executable, Globals};
+use super::executable::Executable;
 use super::own_code::OwnCode;
 use crate::beam::structures::{Atoms, CodeIndex, Layout, PidForm};
+use crate::target::Globals;
 use crate::target::{Mappings, Source};
 use beamsight_offsets::{Field, Offsets, Table};
 use beamsight_unwinder::beam::Scheduler;

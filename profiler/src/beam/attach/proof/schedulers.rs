@@ -4,8 +4,8 @@ use super::processes::is_process;
 use super::{Evidence, Proof, Prover, Unproved, pairs, words_below};
 use crate::target::Source;
 use beamsight_offsets::Field;
+use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::beam::{MAX_SCHEDULERS, Scheduler, Span};
-use beamsight_unwinder::record::flag;
 use std::collections::BTreeSet;
 use std::time::Duration;
 

@@ -1,8 +1,9 @@
-//! The walk that ships, over synthetic memory.
+//! The Erlang VM's walk, over synthetic memory.
 
+use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, fingerprint, flag, role};
 use beamsight_unwinder::beam::{Fingerprints, Key, Pattern, Ranges, Scheduler, Span, Structures};
 use beamsight_unwinder::native::{Base, CHUNK_WORDS, Mapping, RULE_BITS, Rule, TableChunk, UNCHANGED};
-use beamsight_unwinder::record::{Header, MAX_NATIVE_FRAMES, Pointer, SLOTS_BELOW, fingerprint, flag, role};
+use beamsight_unwinder::record::{Header, MAX_NATIVE_FRAMES};
 use beamsight_unwinder::registers::{FRAME, PROCESS, Registers, SPARE_A};
 use beamsight_unwinder::{Fault, MAX_PROGRAMS, Memory, Stop, Subject, Walk, Workspace};
 use proptest::prelude::*;
@@ -43,6 +44,10 @@ impl Memory for Machine {
         let from = self.words.get((address / 8) as usize..).filter(|_| address >= GLOBALS);
         into.copy_from_slice(from.and_then(|words| words.get(..into.len())).ok_or(Fault)?);
         Ok(())
+    }
+
+    fn thread_pointer(&self) -> Result<u64, Fault> {
+        Err(Fault)
     }
 
     fn table_chunk(&self, index: u32) -> Option<&TableChunk> {
@@ -170,9 +175,9 @@ impl Kernel {
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");
 
         let header = walk.record.header;
-        let words = &walk.record.words[header.pointers_start() as usize..header.words() as usize];
+        let words = &walk.record.words[header.vm_start() as usize..header.words() as usize];
         let mut pointers: Vec<_> = words.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair)).collect();
-        pointers[(header.pointers - header.root_pointers) as usize..].sort_by_key(|pointer| pointer.slot);
+        pointers[(header.beam.pointers - header.beam.root_pointers) as usize..].sort_by_key(|pointer| pointer.slot);
         (header, pointers)
     }
 }
@@ -207,8 +212,8 @@ fn every_caller_is_found_at_its_slot_and_placed_in_its_module() {
         let mut machine = Machine::new();
         let (top, expected) = machine.stack(&widths, Some(0));
         let (header, pointers) = Kernel::new().sample(&machine, in_module(top));
-        assert_eq!((header.erlang_stop, header.epoch, callers(&pointers)), (0, 7, expected));
-        for pointer in pointers[role::COUNT..pointers.len() - header.root_pointers as usize]
+        assert_eq!((header.vm_stop, header.beam.epoch, callers(&pointers)), (0, 7, expected));
+        for pointer in pointers[role::COUNT..pointers.len() - header.beam.root_pointers as usize]
             .iter()
             .filter(|pointer| pointer.module != 0)
         {
@@ -228,9 +233,9 @@ fn a_deeper_stack_keeps_both_ends() {
         let mut machine = Machine::new();
         let (top, expected) = machine.stack(&vec![width; depth], None);
         let (header, pointers) = Kernel::new().sample(&machine, in_module(top));
-        let (leaf, root) = pointers.split_at(pointers.len() - header.root_pointers as usize);
+        let (leaf, root) = pointers.split_at(pointers.len() - header.beam.root_pointers as usize);
         let root: Vec<u64> = root.iter().filter(|pointer| pointer.module != 0).map(|pointer| pointer.address).collect();
-        assert_eq!(header.erlang_stop, Stop::ErlangTooDeep.code());
+        assert_eq!(header.vm_stop, Stop::ErlangTooDeep.code());
         assert!(root.len() >= 64 && expected.ends_with(&root));
         assert!(callers(leaf).len() >= 64 && expected.starts_with(&callers(leaf)));
     });
@@ -243,10 +248,7 @@ fn under_the_deepest_c_stack_1024_wide_frames_are_whole() {
         let (_, expected) = machine.stack(&[41; 1024], None);
         let registers = machine.in_c(MAX_NATIVE_FRAMES + 5, 0, USE_STOP);
         let (header, pointers) = Kernel::new().sample(&machine, registers);
-        assert_eq!(
-            (header.native_stop, header.erlang_stop, callers(&pointers)),
-            (Stop::NativeTooDeep.code(), 0, expected)
-        );
+        assert_eq!((header.native_stop, header.vm_stop, callers(&pointers)), (Stop::NativeTooDeep.code(), 0, expected));
         assert_eq!(pointers[role::JIT_PC].address, FRAGMENT);
     });
 }
@@ -348,7 +350,7 @@ fn a_label_is_found_along_its_chain_even_while_a_collection_moves_it() {
         machine.write(at(40), &[pair, 11, TERM]);
         let label = |machine: &Machine| {
             let (header, _) = Kernel::new().sample(machine, in_module(top));
-            let words = &header.identity.label_words[..header.identity.label_length as usize];
+            let words = &header.beam.identity.label_words[..header.beam.identity.label_length as usize];
             (words.to_vec(), header.has(flag::PARTLY_IDENTIFIED))
         };
         assert_eq!(label(&machine), (vec![pair, 11, TERM], false));

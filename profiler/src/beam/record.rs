@@ -1,0 +1,33 @@
+//! The Erlang VM's part of a record, taken apart.
+
+use crate::sample::Raw;
+use beamsight_unwinder::beam::record::{Pointer, role};
+
+pub(crate) struct Record<'a> {
+    raw: &'a Raw,
+    /// See [`role`].
+    pub roles: [Pointer; role::COUNT],
+    /// What was found on the Erlang stack, in order from the leaf.
+    pub stack: Vec<Pointer>,
+    /// What was found at the root end of a deep stack, likewise.
+    pub root: Vec<Pointer>,
+}
+
+impl<'a> Record<'a> {
+    pub fn new(raw: &'a Raw) -> Self {
+        let mut pointers = raw.vm.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair));
+        let roles = std::array::from_fn(|_| pointers.next().unwrap_or_default());
+        let mut stack: Vec<_> = pointers.collect();
+        let mut root = stack.split_off(stack.len().saturating_sub(raw.header.beam.root_pointers as usize));
+        root.sort_by_key(|pointer| pointer.slot);
+        Self { raw, roles, stack, root }
+    }
+}
+
+impl std::ops::Deref for Record<'_> {
+    type Target = Raw;
+
+    fn deref(&self) -> &Raw {
+        self.raw
+    }
+}

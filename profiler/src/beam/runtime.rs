@@ -1,0 +1,99 @@
+//! The Erlang VM, as the rest of the profiler sees a runtime.
+
+use super::inventory::Inventory;
+use super::record::Record;
+use super::resolve::Resolver;
+use crate::error::Result;
+use crate::native::NativeCode;
+use crate::profile::{FrameId, Process, printable};
+use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
+use crate::sample::Raw;
+use crate::target::{Mappings, RestingThread, Source, Target};
+use beamsight_offsets::Table;
+use beamsight_unwinder::Subject;
+use std::time::Duration;
+
+/// A VM exports the NIF interface, unless it is linked statically.
+pub(crate) const LOOKS: Looks = Looks { name: "beam.", symbols: &[b"\0enif_make_atom\0"] };
+
+impl Runtime for Resolver {
+    fn kind(&self) -> beamsight_unwinder::Runtime {
+        beamsight_unwinder::Runtime::Beam
+    }
+
+    fn title(&self) -> String {
+        format!("OTP {}", self.vm.banner.release)
+    }
+
+    fn node(&self, target: &Target) -> Option<String> {
+        target.argument_after(&["-name", "-sname"]).as_deref().map(printable)
+    }
+
+    fn details(&self, target: &Target) -> Details {
+        let (vm, (schedulers, dirty_schedulers)) = (&self.vm, self.vm.schedulers());
+        let (table, modules) = (vm.table.as_ref().map(Table::name), vm.modules(target));
+        let mut rows = vec![
+            ("VM", format!("Erlang/OTP {} (erts {}), pid {}", vm.banner.release, vm.banner.erts, target.pid)),
+            ("JIT", vm.flavour().into()),
+            ("Offsets", table.as_ref().map_or("inferred".into(), |table| format!("{table}, checked against the VM"))),
+            ("Schedulers", format!("{schedulers} normal, {dirty_schedulers} dirty")),
+        ];
+        rows.extend(modules.map(|modules| ("Modules", modules.to_string())));
+        let json = serde_json::json!({
+            "runtime": "erlang",
+            "release": vm.banner.release,
+            "erts": vm.banner.erts,
+            "stack": vm.flavour(),
+            "table": table,
+            "schedulers": schedulers,
+            "dirty_schedulers": dirty_schedulers,
+            "modules": modules,
+        });
+        Details { json, rows }
+    }
+
+    fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.vm.notices)
+    }
+
+    fn age(&self, target: &Target) -> Duration {
+        target.age()
+    }
+
+    /// The names of processes are atoms, which are read from the VM, and it may exit.
+    fn longest_wait(&self) -> Duration {
+        Duration::from_millis(25)
+    }
+
+    fn describe(&self, subject: &mut Subject, _: &NativeCode) {
+        self.describe(&mut subject.beam);
+    }
+
+    fn catch_up(&mut self, memory: &dyn Source) -> bool {
+        self.find_keys(memory)
+    }
+
+    fn tidy(&mut self, memory: &dyn Source) {
+        self.forget_purged(memory);
+    }
+
+    fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread {
+        self.resolve(&Record::new(raw), context)
+    }
+
+    fn process(&mut self, raw: &Raw, memory: &dyn Source) -> Process {
+        self.process(&raw.header, memory)
+    }
+
+    fn complete(&self, threads: &mut [RestingThread], _: &Mappings, memory: &dyn Source) {
+        threads.iter_mut().for_each(|thread| self.vm.complete(&mut thread.registers, memory));
+    }
+
+    fn census(&self, memory: &dyn Source) -> Result<Box<dyn Census>> {
+        Ok(Box::new(Inventory::new(&self.vm, memory)?))
+    }
+
+    fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
+        if is_on_a_thread { Vec::new() } else { self.parked(&Record::new(raw), context) }
+    }
+}

@@ -1,0 +1,174 @@
+//! Attaching to a Ruby: telling its version, and proving that the table of its minor version fits it.
+
+mod accessor;
+mod local_storage;
+mod program;
+mod proof;
+
+use super::objects::{Heap, Layout};
+use super::threads::Threads;
+use crate::error::{Cause, Result};
+use crate::target::{Cached, Mappings, Source, Target};
+use beamsight_offsets::Arch;
+use beamsight_offsets::ruby::{Banner, Field, Table};
+use beamsight_unwinder::ruby::{Code, Vm};
+use program::Program;
+
+pub(crate) struct Attached {
+    pub(super) banner: Banner,
+    /// The name of the table that fits.
+    pub(super) table: String,
+    pub(super) notices: Vec<String>,
+    pub(super) threads: Threads,
+    /// See [`Vm::context_slot`] and [`Vm::first_context`].
+    pub(super) context_slot: Option<u64>,
+    first_context: u64,
+    /// From a `pthread_t` to the thread pointer, where the walk needs that exactly.
+    pub(super) pthread_size: u64,
+    thread_name: Option<u32>,
+    /// The addresses of the collector's flags and count.
+    collector: Option<[u64; 2]>,
+    /// Addresses in the interpreter.
+    pub(super) instructions: [u64; 2],
+}
+
+/// One attempt, which does not wait. `None` if it is no Ruby.
+pub(crate) fn try_attach(target: &Target, given: Option<&Table>) -> Result<Option<Attached>> {
+    let mappings = target.mappings()?;
+    let Some(program) = Program::find(target, &mappings) else { return Ok(None) };
+    let table = choose_table(target.pid, &program.banner, given)?;
+    prove(target, &mappings, &program, &table).map(Some).map_err(|what| {
+        let table = if given.is_some() {
+            "the given offset table".into()
+        } else {
+            format!("the offset table {}", table.name())
+        };
+        let unproved = Cause::RubyUnproved { pid: target.pid, version: program.banner.version, table, what };
+        if target.is_gone() { Cause::Exited(target.pid) } else { unproved }.into()
+    })
+}
+
+/// Another minor version may keep its frames in another way, which no proof would notice.
+fn choose_table(pid: u32, banner: &Banner, given: Option<&Table>) -> Result<Table, Cause> {
+    let (all, version) = (given.map_or_else(Table::built_in, |table| vec![table.clone()]), banner.version.clone());
+    if let Some(table) = all.iter().find(|table| table.version == banner.minor) {
+        return Ok(table.clone());
+    }
+    let known = Vec::from_iter(all.iter().map(|table| table.version.to_string())).join(", ");
+    Err(match all.iter().map(|table| table.version).min() {
+        _ if given.is_some() => {
+            Cause::UnknownRuby { pid, version, tables: format!("the given offset table is for {known}") }
+        }
+        Some(oldest) if banner.minor < oldest => Cause::OldRuby { pid, version, oldest: oldest.to_string() },
+        _ => Cause::UnknownRuby { pid, version, tables: format!("there are offset tables only for {known}") },
+    })
+}
+
+/// The error says what could not be proved.
+fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table) -> Result<Attached, &'static str> {
+    let memory = &Cached::new(target);
+    let pointers = proof::pointers(&program.segments.globals(target).ok_or("its globals")?, mappings);
+    let mut layout = Layout { offsets: table.offsets.clone(), symbols: None, shapes: 0 };
+    let heap = Heap { layout: &layout, memory };
+    let (main, first_context) = proof::main_thread(heap, &pointers).ok_or("the main thread")?;
+    let shift = proof::thread_shift(heap, main).ok_or("the layout of threads")?;
+    let has_local_storage = layout.get(Field::VmRactors).is_some();
+    let local_storage = has_local_storage.then(|| local_storage::find(Arch::HOST, heap, main)).flatten();
+    let has_native_thread = heap.native_thread(main).is_some_and(|id| mappings.is_readable(id));
+    let has_object =
+        heap.word(main, Field::ThreadObject).and_then(|it| heap.flags(it, &[super::objects::DATA])).is_some();
+    (has_native_thread && has_object).then_some(()).ok_or("the layout of threads")?;
+    layout.symbols = proof::symbols(heap, &pointers);
+    for field in [Field::ThreadPriority, Field::ThreadInterrupts] {
+        layout.offsets.entry(field).and_modify(|offset| *offset = offset.saturating_add_signed(shift));
+    }
+
+    let follow = |function| accessor::last_load(Arch::HOST, function, memory);
+    let collector = program.accessors.and_then(|[flags, count]| Some([follow(flags)?, follow(count)?]));
+    let mut vm = Attached {
+        banner: program.banner.clone(),
+        table: table.name(),
+        notices: Vec::new(),
+        thread_name: proof::thread_name(Heap { layout: &layout, memory }, main),
+        threads: Threads { layout, main },
+        context_slot: local_storage.as_ref().map(|storage| storage.slot),
+        first_context,
+        pthread_size: local_storage.map_or(0, |storage| storage.pthread_size),
+        // Both are fields of one structure, the flags early in it.
+        collector: collector.filter(|[flags, count]| (1..16 << 10).contains(&count.wrapping_sub(*flags))),
+        instructions: [0; 2],
+    };
+    let body;
+    (body, vm.instructions) =
+        proof::oldest_code(&vm, target, &program.segments.code()).ok_or("the layout of frames and code")?;
+    vm.threads.layout.symbols.ok_or("the table of symbols")?;
+    vm.threads.layout.shapes = proof::shapes(vm.heap(memory), main, body).unwrap_or(0);
+    proof::names_classes(vm.heap(memory), body).then_some(()).ok_or("the names of classes")?;
+    proof::names_methods(&vm, target).then_some(()).ok_or("the names of methods")?;
+
+    let losses = [
+        (vm.collector.is_none(), "this Ruby's collector was not found, so there is no [gc] and samples cost more"),
+        (vm.thread_name.is_none(), "this Ruby's threads have no names, since their place was not found"),
+        (
+            has_local_storage && vm.context_slot.is_none(),
+            "this Ruby was loaded by dlopen, so only the first 128 threads of its main Ractor have stacks",
+        ),
+    ];
+    vm.notices = losses.into_iter().filter(|(is_lost, _)| *is_lost).map(|(_, notice)| notice.into()).collect();
+    Ok(vm)
+}
+
+impl Attached {
+    pub(super) fn heap<'a>(&'a self, memory: &'a dyn Source) -> Heap<'a> {
+        Heap { layout: &self.threads.layout, memory }
+    }
+
+    /// What the walk needs to know, but for the interpreter's extent.
+    pub(super) fn description(&self) -> Vm {
+        let offset = |field| self.threads.layout.offset(field);
+        let [collector_flags, collector_count] = self.collector.unwrap_or_default();
+        let (thread_name, thread_priority) = (self.thread_name.map_or(0, u64::from), offset(Field::ThreadPriority));
+        Vm {
+            context_slot: self.context_slot.unwrap_or(0),
+            first_context: self.first_context,
+            main_thread: self.threads.main,
+            interpreter: Default::default(),
+            collector_flags,
+            collector_count,
+            context_stack: offset(Field::ContextStack),
+            context_stack_size: offset(Field::ContextStackSize),
+            context_frame: offset(Field::ContextFrame),
+            context_thread: offset(Field::ContextThread),
+            thread_object: offset(Field::ThreadObject),
+            thread_context: offset(Field::ThreadContext),
+            thread_native: offset(Field::ThreadNative),
+            // A table has one of the two.
+            thread_id: offset(Field::ThreadId) + offset(Field::NativeThreadId),
+            thread_status: thread_priority.saturating_sub(1),
+            thread_name,
+            thread_bytes: thread_name.max(thread_priority) / 8 * 8 + 8,
+            frame_size: offset(Field::FrameSize),
+            frame_pc: offset(Field::FramePc),
+            frame_iseq: offset(Field::FrameIseq),
+            frame_environment: offset(Field::FrameEnvironment),
+            code: Code {
+                iseq_body: offset(Field::IseqBody),
+                body_type: offset(Field::BodyType),
+                body_code: offset(Field::BodyCode),
+                body_path: offset(Field::BodyPath),
+                body_label: offset(Field::BodyLabel),
+                body_lines: offset(Field::BodyLines),
+                entry_definition: offset(Field::EntryDefinition),
+                entry_owner: offset(Field::EntryOwner),
+                definition_name: offset(Field::DefinitionName),
+                definition_serial: offset(Field::DefinitionSerial),
+                class_extension: offset(Field::ClassExtension),
+                class_serial: offset(Field::ClassSerial),
+                string_length: offset(Field::StringLength),
+                string_pointer: offset(Field::StringPointer),
+                string_embedded: offset(Field::StringEmbedded),
+                array_embedded: offset(Field::ArrayEmbedded),
+            },
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What a control frame is running, named as vm_backtrace.c of Ruby 3.4 does.
+
+use super::lines::Lines;
+use super::objects::{ARRAY, Heap};
+use crate::profile::printable;
+use crate::sample::Outside;
+use beamsight_offsets::ruby::Field;
+use beamsight_unwinder::ruby::{self, Frame, examine};
+use std::sync::Arc;
+
+// `rb_iseq_type`. offsets/src/ruby/probe.c asserts these.
+const METHOD: u64 = 1;
+const BLOCK: u64 = 2;
+const RESCUE: u64 = 4;
+const ENSURE: u64 = 5;
+const EVAL: u64 = 6;
+const PLAIN: u64 = 8;
+/// `BUILTIN_ATTR_C_TRACE`, from 3.4.
+const AS_IF_IN_C: u64 = 8;
+
+const MAX_NESTING: usize = 256;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Code {
+    pub name: Arc<str>,
+    /// `None` for a method in C.
+    pub path: Option<Arc<str>>,
+    pub lines: Lines,
+    /// The address of a method in C.
+    pub function: Option<u64>,
+    /// A `rescue` or `ensure` clause, whose frame stands for the one below it too.
+    pub is_clause: bool,
+    /// A core method that a JIT has in Ruby and the interpreter in C.
+    pub as_if_in_c: bool,
+}
+
+impl Code {
+    /// `None` unless it is still the code that the kernel saw.
+    pub fn read_proved(heap: Heap, layout: &ruby::Code, frame: Frame) -> Option<Self> {
+        // A text can be moved, and its place taken, between reading its address and reading it.
+        let code = Self::read(heap, frame).filter(|first| Self::read(heap, frame).as_ref() == Some(first))?;
+        let now =
+            examine(layout, frame.iseq, frame.method, &mut Default::default(), &Outside::new(heap.memory)).ok()?;
+        (now.fingerprint == frame.fingerprint).then_some(code)
+    }
+
+    pub fn read(heap: Heap, Frame { iseq, method, .. }: Frame) -> Option<Self> {
+        let qualifier =
+            if method == 0 { String::new() } else { heap.qualifier(heap.word(method, Field::EntryOwner)?)? };
+        if iseq == 0 {
+            let function = heap.word(heap.word(method, Field::EntryDefinition)?, Field::DefinitionFunction);
+            let name = printable(&(qualifier + &method_name(heap, method)?)).into();
+            return Some(Self { name, function, ..Self::default() });
+        }
+        let body = heap.word(iseq, Field::IseqBody)?;
+        let paths = heap.word(body, Field::BodyPath)?;
+        let path = heap.text(heap.flags(paths, &[ARRAY]).map_or(Some(paths), |_| heap.element(paths, 0))?)?;
+        Some(Self {
+            name: printable(&label(heap, iseq, &qualifier)?).into(),
+            path: Some(printable(&path).into()),
+            lines: Lines::read(heap, body)?,
+            function: None,
+            is_clause: matches!(heap.half(body, Field::BodyType)?, RESCUE | ENSURE),
+            as_if_in_c: heap.half(body, Field::BodyAttributes).is_some_and(|attributes| attributes & AS_IF_IN_C != 0),
+        })
+    }
+}
+
+/// The name that a method was defined with, whatever it was called by.
+pub(super) fn method_name(heap: Heap, method: u64) -> Option<String> {
+    heap.symbol(heap.word(heap.word(method, Field::EntryDefinition)?, Field::DefinitionName)?)
+}
+
+/// A block is named by its depth and by what it is in. Clauses and evaluated code count as what they are in.
+fn label(heap: Heap, mut iseq: u64, qualifier: &str) -> Option<String> {
+    let (mut levels, mut in_block) = (0, false);
+    for _ in 0..MAX_NESTING {
+        let body = heap.word(iseq, Field::IseqBody)?;
+        let (kind, parent) = (heap.half(body, Field::BodyType)?, heap.word(body, Field::BodyParent)?);
+        if matches!(kind, BLOCK | PLAIN | RESCUE | ENSURE | EVAL) && parent != 0 {
+            (iseq, levels) = (parent, levels + usize::from(kind == BLOCK));
+            in_block |= matches!(kind, BLOCK | PLAIN);
+            continue;
+        }
+        let (own, qualifier) =
+            (heap.text(heap.word(body, Field::BodyLabel)?)?, if kind == METHOD { qualifier } else { "" });
+        return Some(match levels {
+            _ if !in_block => format!("{qualifier}{own}"),
+            0 | 1 => format!("block in {qualifier}{own}"),
+            _ => format!("block ({levels} levels) in {qualifier}{own}"),
+        });
+    }
+    None
+}

@@ -1,0 +1,120 @@
+//! Reading Ruby's objects: strings, arrays, and the names of symbols.
+
+use crate::target::Source;
+use beamsight_offsets::ruby::{Field, Offsets};
+
+// offsets/src/ruby/probe.c asserts these.
+pub(super) const OBJECT: u64 = 1;
+pub(super) const CLASS: u64 = 2;
+pub(super) const MODULE: u64 = 3;
+pub(super) const STRING: u64 = 5;
+pub(super) const ARRAY: u64 = 7;
+pub(super) const DATA: u64 = 12;
+const TYPE_MASK: u64 = 0x1f;
+/// Set in a string that is not embedded, and in an array that is.
+const EMBEDDING: u64 = 1 << 13;
+const ID_SCOPE_BITS: u32 = 4;
+
+/// `ID_ENTRY_UNIT`, in symbol.c.
+const SYMBOLS_PER_CHUNK: u64 = 512;
+/// `RTypedData.data`, and the size and capacity with which that starts.
+const CHUNK_DATA: u32 = 32;
+const CHUNK_HEADER: u64 = 16;
+
+/// Longer texts are cut.
+const MAX_TEXT_BYTES: u64 = 4096;
+
+/// A table's offsets, and what attaching found.
+#[derive(Clone)]
+pub(super) struct Layout {
+    pub offsets: Offsets,
+    /// The address of `ruby_global_symbols.ids`, once that is found.
+    pub symbols: Option<u64>,
+    /// The address of the VM's list of shapes, in 3.2.
+    pub shapes: u64,
+}
+
+impl Layout {
+    pub fn get(&self, field: Field) -> Option<u32> {
+        self.offsets.get(&field).copied()
+    }
+
+    /// 0 for a field that this version lacks.
+    pub fn offset(&self, field: Field) -> u64 {
+        self.get(field).map_or(0, u64::from)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Heap<'a> {
+    pub layout: &'a Layout,
+    pub memory: &'a dyn Source,
+}
+
+/// `nil` is 8 up to 3.1, and 4 from 3.2.
+pub(super) fn is_nil(value: u64) -> bool {
+    matches!(value, 4 | 8)
+}
+
+impl Heap<'_> {
+    pub fn word(self, base: u64, field: Field) -> Option<u64> {
+        self.memory.word(base, self.layout.get(field)?)
+    }
+
+    pub fn half(self, base: u64, field: Field) -> Option<u64> {
+        self.memory.number(base, self.layout.get(field)?, 4)
+    }
+
+    /// Element `index` of the words at `start`.
+    pub fn nth(self, start: u64, index: u64) -> Option<u64> {
+        self.memory.word(start.checked_add(index.checked_mul(8)?)?, 0)
+    }
+
+    /// An object's flags, if it is of one of these types.
+    pub fn flags(self, value: u64, types: &[u64]) -> Option<u64> {
+        (value.is_multiple_of(8) && value > 8).then_some(())?;
+        self.memory.word(value, 0).filter(|flags| types.contains(&(flags & TYPE_MASK)))
+    }
+
+    pub fn class_of(self, value: u64) -> Option<u64> {
+        self.memory.word(value, 8)
+    }
+
+    pub fn text(self, string: u64) -> Option<String> {
+        let flags = self.flags(string, &[STRING])?;
+        let embedded = self.layout.offset(Field::StringEmbedded);
+        let (start, length) = if flags & EMBEDDING != 0 {
+            (self.word(string, Field::StringPointer)?, self.word(string, Field::StringLength)?)
+        } else if embedded == self.layout.offset(Field::StringLength) {
+            (string.checked_add(embedded)?, flags >> 14 & 0x1f)
+        } else {
+            (string.checked_add(embedded)?, self.word(string, Field::StringLength)?)
+        };
+        Some(String::from_utf8_lossy(&self.memory.bytes(start, length.min(MAX_TEXT_BYTES) as usize)?).into())
+    }
+
+    pub fn element(self, array: u64, index: u64) -> Option<u64> {
+        let flags = self.flags(array, &[ARRAY])?;
+        let (start, length) = match flags & EMBEDDING {
+            0 => (self.word(array, Field::ArrayPointer)?, self.word(array, Field::ArrayLength)?),
+            _ => (array.checked_add(self.layout.offset(Field::ArrayEmbedded))?, flags >> 15 & 0x7f),
+        };
+        self.nth(start, (index < length).then_some(index)?)
+    }
+
+    /// The name of an `ID`.
+    pub fn symbol(self, id: u64) -> Option<String> {
+        self.symbol_in(self.memory.word(self.layout.symbols?, 0)?, id)
+    }
+
+    /// `chunks` is an array of them. Up to 3.4 each is an array in which a name comes before its symbol.
+    /// From 4.0 it is C data, in which it comes after.
+    pub fn symbol_in(self, chunks: u64, id: u64) -> Option<String> {
+        let serial = if id <= self.layout.offset(Field::LastOperator) { id } else { id >> ID_SCOPE_BITS };
+        let (chunk, index) = (self.element(chunks, serial / SYMBOLS_PER_CHUNK)?, 2 * (serial % SYMBOLS_PER_CHUNK));
+        self.text(match self.flags(chunk, &[DATA]) {
+            Some(_) => self.nth(self.memory.word(chunk, CHUNK_DATA)?.checked_add(CHUNK_HEADER)?, index + 1)?,
+            None => self.element(chunk, index)?,
+        })
+    }
+}

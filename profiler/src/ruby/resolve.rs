@@ -1,0 +1,257 @@
+//! From a raw record to the Ruby part of its stack.
+
+use super::attach::Attached;
+use super::code::Code;
+use crate::profile::{
+    self, COLLECTION, FrameId, Frames, Kind, Location, Process, RUNTIME, TRUNCATED, UNKNOWN, printable,
+};
+use crate::runtime::{Context, Thread};
+use crate::sample::Raw;
+use crate::target::{Backing, Mappings, Source};
+use beamsight_offsets::ruby::Minor;
+use beamsight_unwinder::Stop;
+use beamsight_unwinder::ruby::{self, Frame, flag};
+use foldhash::HashMap;
+use std::rc::Rc;
+
+/// A cache that grows past this many entries starts again.
+const MAX_CACHED: usize = 100_000;
+
+/// The path of the core methods that are written in Ruby starts so.
+const INTERNAL: &str = "<internal:";
+
+pub(crate) struct Resolver {
+    pub(super) vm: Attached,
+    layout: ruby::Code,
+    /// By a control frame without its pc.
+    code: HashMap<Frame, Rc<Code>>,
+    named: HashMap<Frame, Named>,
+    /// A frame, as it is at the location of another.
+    placed: HashMap<[FrameId; 2], FrameId>,
+    keeps_stale_lines: bool,
+    ignores_fingerprints: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Named {
+    id: FrameId,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Plain,
+    /// See [`Code::is_clause`].
+    Clause,
+    /// It has its caller's location. This is its function.
+    InC(u64),
+    /// From 4.0, a core method in Ruby does too, and stands for those that it calls.
+    Internal,
+    Marker,
+}
+
+impl Resolver {
+    pub fn new(vm: Attached) -> Self {
+        let (code, named, placed) = Default::default();
+        Self {
+            layout: vm.description().code,
+            vm,
+            code,
+            named,
+            placed,
+            keeps_stale_lines: false,
+            ignores_fingerprints: false,
+        }
+    }
+
+    pub(super) fn bound_caches(&mut self) {
+        if self.named.len() + self.placed.len() > MAX_CACHED {
+            (self.code, self.named, self.placed) = Default::default();
+        }
+    }
+
+    fn frames<'a>(&self, raw: &'a Raw) -> impl DoubleEndedIterator<Item = Frame> + use<'a> {
+        let mask = if self.ignores_fingerprints { 0 } else { u32::MAX };
+        let frames = raw.vm.as_chunks().0.iter().map(|&words| Frame::unpack(words));
+        frames.map(move |frame| Frame { fingerprint: frame.fingerprint & mask, ..frame })
+    }
+
+    fn code(&mut self, frame: Frame, memory: &dyn Source) -> Option<Rc<Code>> {
+        let frame = Frame { pc: 0, ..frame };
+        if let Some(code) = self.code.get(&frame) {
+            return Some(code.clone());
+        }
+        let heap = self.vm.heap(memory);
+        let code = if self.ignores_fingerprints {
+            Code::read(heap, frame)
+        } else {
+            Code::read_proved(heap, &self.layout, frame)
+        };
+        Some(self.code.entry(frame).insert_entry(code?.into()).get().clone())
+    }
+
+    fn name(&mut self, frame: Frame, context: &mut Context) -> Result<Named, Stop> {
+        if let Some(&named) = self.named.get(&frame) {
+            return Ok(named);
+        }
+        if frame.iseq | frame.method == 0 {
+            return Err(Stop::RubyFrameUnreadable);
+        }
+        let code = self.code(frame, context.memory).ok_or(Stop::RubyCodeGone)?;
+        let role = match &code.path {
+            None => Role::InC(code.function.unwrap_or(0)),
+            Some(path) if self.vm.banner.minor >= Minor(4, 0) && path.starts_with(INTERNAL) => Role::Internal,
+            Some(_) if code.as_if_in_c => Role::InC(0),
+            Some(_) if code.is_clause => Role::Clause,
+            Some(_) => Role::Plain,
+        };
+        let location = code.path.clone().map(|file| Location { file, line: code.lines.at(frame.pc).unwrap_or(0) });
+        let id = context.frames.intern(profile::Frame { kind: Kind::Ruby, name: code.name.clone(), location });
+        Ok(*self.named.entry(frame).or_insert(Named { id, role }))
+    }
+
+    pub(super) fn thread(&mut self, raw: &Raw, context: &mut Context) -> Thread {
+        let header = &raw.header;
+        let mut stop = Stop::from_code(header.vm_stop);
+        let last = raw.native.last().filter(|_| header.native_stop == Stop::UnknownMapping.code());
+        let in_jit = last.is_some_and(|&address| is_compiled(address, context.mappings));
+        // Compiled code stores its pc only before it calls something that may look.
+        let is_stale = header.native_stop != 0 && !self.keeps_stale_lines;
+        let named = self.named_frames(raw, is_stale, &mut stop, context);
+        if named.is_empty() {
+            let root =
+                if stop.is_some() || header.native_stop == Stop::NoUserRegisters.code() { UNKNOWN } else { RUNTIME };
+            let frames = vec![context.frames.named(Kind::Marker, root)];
+            return Thread { frames, native_frames: raw.native.len(), stop, in_process: false, addresses: Vec::new() };
+        }
+
+        // The innermost method in C is in both stacks. The native frames that led to it belong further down.
+        let native = &raw.native[..raw.native.len() - usize::from(in_jit)];
+        let in_c = named
+            .iter()
+            .enumerate()
+            .find_map(|(depth, it)| if let Role::InC(function) = it.role { Some((depth, function)) } else { None });
+        let own = in_c.filter(|_| !native.is_empty()).and_then(|(depth, function)| {
+            let extent = context.native.function(function)?;
+            Some(native.iter().position(|address| extent.contains(address))? + usize::from(depth == 0))
+        });
+        let collection = header.has(flag::COLLECTING).then(|| context.frames.named(Kind::Collection, COLLECTION));
+        let frames = collection.into_iter().chain(self.place(named, context.frames)).collect();
+        Thread { frames, native_frames: own.unwrap_or(native.len()), stop, in_process: true, addresses: Vec::new() }
+    }
+
+    /// Root first.
+    pub(super) fn saved_stack(&mut self, raw: &Raw, is_stale: bool, context: &mut Context) -> Vec<FrameId> {
+        let named = self.named_frames(raw, is_stale, &mut None, context);
+        self.place(named, context.frames).rev().collect()
+    }
+
+    /// Leaf first, without the frames that a backtrace leaves out.
+    fn named_frames(
+        &mut self,
+        raw: &Raw,
+        is_stale: bool,
+        stop: &mut Option<Stop>,
+        context: &mut Context,
+    ) -> Vec<Named> {
+        let gap = (raw.header.vm_stop == Stop::RubyTooDeep.code()).then_some(raw.header.ruby.leaf_frames as usize);
+        let marker = |name, frames: &mut Frames| Named { id: frames.named(Kind::Marker, name), role: Role::Marker };
+        let mut all: Vec<Named> = Vec::with_capacity(raw.header.ruby.frames as usize + 1);
+        let mut after_clause = false;
+        for (index, frame) in self.frames(raw).enumerate() {
+            if gap == Some(index) {
+                all.push(marker(TRUNCATED, context.frames));
+                after_clause = false;
+            }
+            let frame = if index == 0 && is_stale { Frame { pc: 0, ..frame } } else { frame };
+            let named = self.name(frame, context).unwrap_or_else(|cause| {
+                stop.get_or_insert(cause);
+                marker(UNKNOWN, context.frames)
+            });
+            if named.role == Role::Internal {
+                // At the leaf they are what takes the time, so there they stay.
+                let called = all.iter().rposition(|it| !matches!(it.role, Role::InC(_) | Role::Internal));
+                all.truncate(called.map_or(all.len(), |last| last + 1));
+            }
+            if !std::mem::replace(&mut after_clause, named.role == Role::Clause) {
+                all.push(named);
+            }
+        }
+        let is_cut = gap.is_some_and(|gap| gap as u64 == raw.header.ruby.frames)
+            || raw.header.vm_stop == Stop::RubyThreadUnreadable.code();
+        if is_cut && !all.is_empty() {
+            all.push(marker(TRUNCATED, context.frames));
+        }
+        all
+    }
+
+    /// Gives methods in C the locations of their callers.
+    fn place(
+        &mut self,
+        mut named: Vec<Named>,
+        frames: &mut Frames,
+    ) -> impl DoubleEndedIterator<Item = FrameId> + use<> {
+        let mut caller = None;
+        for Named { id, role } in named.iter_mut().rev() {
+            match (role, caller) {
+                (Role::InC(_) | Role::Internal, Some(caller)) => {
+                    let placed = || {
+                        frames.intern(profile::Frame {
+                            location: frames.get(caller).location.clone(),
+                            ..frames.get(*id).clone()
+                        })
+                    };
+                    *id = *self.placed.entry([*id, caller]).or_insert_with(placed);
+                }
+                (Role::InC(_) | Role::Internal, None) => {}
+                _ => caller = Some(*id),
+            }
+        }
+        named.into_iter().map(|named| named.id)
+    }
+
+    /// A thread with no name is known by where it starts, as in `Thread#inspect`.
+    pub(super) fn identify(&mut self, raw: &Raw, memory: &dyn Source) -> Process {
+        let head = &raw.header.ruby;
+        let name =
+            object::pod::bytes_of_slice(&head.name).get(..head.name_length as usize).filter(|name| !name.is_empty());
+        let root = self.frames(raw).rev().find(|frame| frame.iseq != 0).and_then(|frame| self.code(frame, memory));
+        Process {
+            pid: raw.header.has(flag::THREAD).then(|| format!("#<Thread:{:#018x}>", head.thread).into()),
+            name: name.map(|name| printable(&String::from_utf8_lossy(name)).into()),
+            label: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
+            initial_call: root.and_then(|code| Some(format!("{}:{}", code.path.as_ref()?, code.lines.first()?).into())),
+        }
+    }
+}
+
+/// A JIT reserves its memory with no rights, and makes pages executable as it fills them.
+pub(super) fn is_compiled(address: u64, mappings: &Mappings) -> bool {
+    mappings
+        .find(address)
+        .is_some_and(|region| region.backing == Backing::Anonymous && (region.executable || !region.readable))
+}
+
+/// A deliberate defect, which the harness must notice.
+#[cfg(feature = "proof")]
+#[derive(Clone, Copy, Debug)]
+pub enum Defect {
+    /// This offset is 8 more.
+    Shifted(beamsight_offsets::ruby::Field),
+    /// Compiled code gets the line of whatever its pc is.
+    StaleLines,
+    /// Code is taken for whichever was first seen at its address.
+    StaleNames,
+}
+
+#[cfg(feature = "proof")]
+impl Resolver {
+    pub fn introduce(&mut self, defect: Defect) {
+        match defect {
+            Defect::Shifted(field) => _ = self.vm.threads.layout.offsets.entry(field).and_modify(|offset| *offset += 8),
+            Defect::StaleLines => self.keeps_stale_lines = true,
+            Defect::StaleNames => self.ignores_fingerprints = true,
+        }
+        self.layout = self.vm.description().code;
+    }
+}

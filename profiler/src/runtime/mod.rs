@@ -1,0 +1,122 @@
+//! What the rest of the profiler needs from a runtime. [`crate::beam`] and [`crate::ruby`] each provide it.
+
+mod attach;
+mod glance;
+mod tables;
+
+pub(crate) use attach::{Patience, attach, patiently, try_attach};
+pub(crate) use glance::{Looks, glance, glance_at_process, has_vm_name};
+pub(crate) use tables::Tables;
+
+use crate::error::Result;
+use crate::native::NativeCode;
+use crate::profile::{FrameId, Frames, Process};
+use crate::sample::Raw;
+use crate::target::{Mappings, RestingThread, Source, Target};
+use beamsight_unwinder::{Stop, Subject};
+use std::time::Duration;
+
+/// One VM whose layout has been proved.
+pub(crate) trait Runtime: std::any::Any {
+    fn kind(&self) -> beamsight_unwinder::Runtime;
+
+    /// Such as `OTP 27` or `Ruby 3.4`.
+    fn title(&self) -> String;
+
+    /// The name by which its peers know it.
+    fn node(&self, _target: &Target) -> Option<String> {
+        None
+    }
+
+    fn details(&self, target: &Target) -> Details;
+
+    /// What attaching found that the user should know.
+    fn take_notices(&mut self) -> Vec<String>;
+
+    /// How long it has been a VM, as far as can be told.
+    fn age(&self, target: &Target) -> Duration;
+
+    /// How long a record that has no new code may wait.
+    fn longest_wait(&self) -> Duration;
+
+    /// Fills in its part. The mappings are there already.
+    fn describe(&self, subject: &mut Subject, native: &NativeCode);
+
+    /// Looks for what it lacked when it was younger. Says whether its description has changed.
+    fn catch_up(&mut self, _memory: &dyn Source) -> bool {
+        false
+    }
+
+    /// Drops what it need not keep.
+    fn tidy(&mut self, memory: &dyn Source);
+
+    /// Whether the code at `address`, which is in no file and ended a native walk, is its JIT's.
+    fn has_compiled(&self, _address: u64, _mappings: &Mappings) -> bool {
+        false
+    }
+
+    fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread;
+
+    /// The Erlang process or Ruby thread of a record.
+    fn process(&mut self, raw: &Raw, memory: &dyn Source) -> Process;
+
+    /// Works out what `/proc` does not show of these threads.
+    fn complete(&self, threads: &mut [RestingThread], mappings: &Mappings, memory: &dyn Source);
+
+    fn census(&self, memory: &dyn Source) -> Result<Box<dyn Census>>;
+
+    /// The stack of a process that was walked from its saved state, root first. Empty if that state does not hold.
+    fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId>;
+}
+
+/// What `beamsight info` says of a VM.
+pub(crate) struct Details {
+    pub json: serde_json::Value,
+    pub rows: Vec<(&'static str, String)>,
+}
+
+/// What a record is resolved against.
+pub(crate) struct Context<'a> {
+    pub memory: &'a dyn Source,
+    pub mappings: &'a Mappings,
+    pub native: &'a NativeCode,
+    pub frames: &'a mut Frames,
+}
+
+/// What the VM was doing in one sample.
+#[derive(Clone)]
+pub(crate) struct Thread {
+    /// Leaf first. They go at the root of the stack, under the native frames.
+    pub frames: Vec<FrameId>,
+    /// How many of the native frames, from the leaf, go on top of them. The rest only start the thread.
+    pub native_frames: usize,
+    pub stop: Option<Stop>,
+    /// Whether it is the work of an Erlang process or a Ruby thread.
+    pub in_process: bool,
+    /// The addresses behind the frames of Erlang functions, leaf first.
+    pub addresses: Vec<u64>,
+}
+
+/// Lists a VM's processes or threads, for `dump`.
+pub(crate) trait Census {
+    /// What they are called, and their order.
+    fn heading(&self) -> &'static str;
+
+    fn addresses(&self, memory: &dyn Source) -> Option<Vec<u64>>;
+
+    fn facts(&self, memory: &dyn Source, address: u64) -> Option<Facts>;
+
+    /// See [`Facts::stamp`].
+    fn stamp(&self, memory: &dyn Source, address: u64) -> Option<[u64; 3]>;
+}
+
+pub(crate) struct Facts {
+    pub state: &'static str,
+    /// Whether a thread may be running it, so that its stack is in that thread's registers.
+    pub is_on_a_thread: bool,
+    /// These two are `None` if the runtime has none, or their fields could not be proved.
+    pub message_queue_len: Option<u64>,
+    pub memory: Option<u64>,
+    /// It differs once the process has run.
+    pub stamp: [u64; 3],
+}

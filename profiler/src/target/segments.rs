@@ -1,0 +1,114 @@
+//! The segments of an ELF file, as the target has them in memory.
+
+use super::{Image, Source, Target};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{LittleEndian, elf};
+use std::ops::Range;
+
+/// A VM's segments are under 20 MiB together. A program with one far larger is something else.
+const MAX_SEGMENT_BYTES: u64 = 128 << 20;
+
+/// Segments are searched in pieces of this size, which overlap by more than a banner's length.
+const PIECE: u64 = 256 << 10;
+const OVERLAP: u64 = 512;
+
+type Header = elf::ProgramHeader64<LittleEndian>;
+
+pub(crate) struct Segments {
+    headers: Vec<Header>,
+    /// What to add to the file's own addresses.
+    pub bias: u64,
+}
+
+impl Segments {
+    pub fn of_program(target: &Target) -> Option<Self> {
+        let (address, count) = target.program_headers()?;
+        let headers = Self::headers(target, address, count)?;
+        let own = headers.iter().find(|header| header.p_type(LittleEndian) == elf::PT_PHDR);
+        Some(Self { bias: own.map_or(0, |own| address.wrapping_sub(own.p_vaddr(LittleEndian))), headers })
+    }
+
+    /// Of the file whose first byte is mapped at `start`.
+    pub fn at(memory: &dyn Source, start: u64) -> Option<Self> {
+        let bytes = memory.bytes(start, size_of::<elf::FileHeader64<LittleEndian>>())?;
+        let file = elf::FileHeader64::<LittleEndian>::parse(&bytes[..]).ok()?;
+        let address = start.checked_add(file.e_phoff(LittleEndian))?;
+        let headers = Self::headers(memory, address, file.e_phnum(LittleEndian).into())?;
+        let first = headers.iter().find(|header| header.p_type(LittleEndian) == elf::PT_LOAD)?;
+        Some(Self { bias: start.wrapping_sub(first.p_vaddr(LittleEndian)), headers })
+    }
+
+    fn headers(memory: &dyn Source, address: u64, count: u64) -> Option<Vec<Header>> {
+        let bytes = memory.bytes(address, (count < 256).then_some(count as usize)? * size_of::<Header>())?;
+        object::pod::slice_from_all_bytes(&bytes).ok().map(<[Header]>::to_vec)
+    }
+
+    fn with(&self, wanted: u32, unwanted: u32) -> Vec<Range<u64>> {
+        let fits = |header: &&Header| {
+            let flags = header.p_flags(LittleEndian) & (wanted | unwanted);
+            header.p_type(LittleEndian) == elf::PT_LOAD
+                && flags == wanted
+                && header.p_memsz(LittleEndian) <= MAX_SEGMENT_BYTES
+        };
+        let span = |header: &Header| {
+            let start = self.bias.wrapping_add(header.p_vaddr(LittleEndian));
+            start..start.saturating_add(header.p_memsz(LittleEndian))
+        };
+        self.headers.iter().filter(fits).map(span).collect()
+    }
+
+    pub fn code(&self) -> Vec<Range<u64>> {
+        self.with(elf::PF_X, 0)
+    }
+
+    /// Those that may hold strings. The code comes last: it does only with some linkers, and reading
+    /// it pages all of it in.
+    pub fn with_texts(&self) -> Vec<Range<u64>> {
+        [self.with(0, elf::PF_X), self.with(elf::PF_X, elf::PF_W)].concat()
+    }
+
+    pub fn globals(&self, memory: &dyn Source) -> Option<Globals> {
+        let copy = |segment: &Range<u64>| Image::copy(memory, segment.start.checked_next_multiple_of(8)?, segment.end);
+        self.with(elf::PF_W, 0).iter().map(copy).collect::<Option<_>>().map(Globals)
+    }
+}
+
+/// A part of a segment, and the start of the next.
+pub(crate) struct Piece(Image);
+
+impl Piece {
+    /// Those of `segment`, up to the first that cannot be read.
+    pub fn all(memory: &dyn Source, segment: Range<u64>) -> impl Iterator<Item = Self> {
+        let end = segment.end;
+        let copy = move |start: u64| Image::copy(memory, start, end.min(start.saturating_add(PIECE + OVERLAP)));
+        segment.step_by(PIECE as usize).map_while(copy).map(Self)
+    }
+
+    /// The address of each `text`, and the bytes from there on.
+    pub fn find<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = (u64, &'a [u8])> {
+        let own = memchr::memmem::find_iter(&self.0.bytes, text).filter(|&at| (at as u64) < PIECE);
+        own.map(|at| (self.0.start + at as u64, &self.0.bytes[at..]))
+    }
+}
+
+/// A copy of a file's writable segments. With no symbols, structures are found in it by their shape.
+pub(crate) struct Globals(Vec<Image>);
+
+impl Globals {
+    /// Each word, after its address.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, u64)> {
+        (self.0.iter()).flat_map(|image| {
+            (image.start..).step_by(8).zip(image.bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)))
+        })
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.0.iter().any(|image| image.contains(address))
+    }
+}
+
+impl Source for Globals {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.0.iter().find_map(|image| image.read(address, into))
+    }
+}

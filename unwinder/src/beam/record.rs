@@ -1,0 +1,134 @@
+//! The Erlang VM's part of a record: its [`Head`], and two words for each [`Pointer`].
+
+use crate::record::{ADDRESS_BITS, Header};
+
+pub const MAX_POINTERS: usize = 1280;
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    pub use crate::record::URGENT;
+
+    /// The thread is a normal scheduler.
+    pub const SCHEDULER: u32 = 1 << 0;
+    pub const DIRTY_SCHEDULER: u32 = 1 << 1;
+    /// The native walk ended in JIT code, at [`super::role::JIT_PC`].
+    pub const REACHED_JIT: u32 = 1 << 2;
+    /// The thread was running an Erlang process, and the record has pointers.
+    pub const PROCESS: u32 = 1 << 3;
+    pub const COLLECTING: u32 = 1 << 4;
+    /// The stack was scanned from the process's saved `stop`, or from a register that equals it.
+    pub const FROM_STOP: u32 = 1 << 5;
+    /// The stack was scanned from the register in which the JIT keeps it during calls to C.
+    pub const FROM_REGISTER: u32 = 1 << 6;
+    /// The stack was scanned from rsp.
+    pub const FROM_NATIVE_STACK: u32 = 1 << 7;
+    /// A collection was moving the stack, so its end was not known.
+    pub const OPEN_ENDED: u32 = 1 << 8;
+    /// The dirty scheduler is one for I/O.
+    pub const DIRTY_IO: u32 = 1 << 9;
+    /// The scheduler has no work, and has not yet gone to sleep.
+    pub const WAITING_AWAKE: u32 = 1 << 10;
+    /// The scheduler is running a port.
+    pub const PORT: u32 = 1 << 11;
+    /// The process's name or dictionary could not be read.
+    pub const PARTLY_IDENTIFIED: u32 = 1 << 12;
+    /// The register in which the JIT keeps the stack pointer is not known.
+    pub const REGISTER_LOST: u32 = 1 << 13;
+}
+
+/// What the first pointers of a record are. The rest come from the Erlang stack.
+pub mod role {
+    /// The program counter in JIT code, or the address to which C will return there.
+    pub const JIT_PC: usize = 0;
+    /// The oldest word that JIT code put on the C stack.
+    pub const OUTERMOST_RETURN: usize = 1;
+    /// The process's saved instruction pointer, `i`.
+    pub const SAVED_PC: usize = 2;
+    /// The registers `LINK`, `SPARE_A` and `SPARE_B`.
+    pub const LINK: usize = 3;
+    pub const SPARE_A: usize = 4;
+    pub const SPARE_B: usize = 5;
+    pub const COUNT: usize = 6;
+}
+
+pub const LABEL_WORDS: usize = 10;
+
+/// An Erlang process, in the VM's own terms. What it lacks is 0. Valid with [`flag::PROCESS`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Identity {
+    pub address: u64,
+    pub id: u64,
+    pub name: u64,
+    /// The module, function and arity that it was spawned with.
+    pub initial: [u64; 3],
+    /// The elements of `$initial_call`.
+    pub dictionary_call: [u64; 3],
+    /// `$process_label`. If it is boxed, the first `label_length` words are its own.
+    pub label: u64,
+    pub label_length: u64,
+    pub label_words: [u64; LABEL_WORDS],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Head {
+    pub identity: Identity,
+    /// The reduction count of `erts_code_purger`. Within one value no address changes owner.
+    pub epoch: u64,
+    /// The process's own count, as of when it was scheduled in. 0 if it is not known.
+    pub reductions: u64,
+    /// The module, function and arity of the BIF or NIF that the process last entered.
+    pub current: [u64; 3],
+    /// How far the C stack pointer was below the scheduler's registers, in JIT code.
+    pub machine_depth: u64,
+    /// The same, as saved before a call to C by a JIT without the native stack.
+    pub saved_machine_depth: u64,
+    pub pointers: u32,
+    /// How many of the last pointers come from the scan that starts at the root of a deep stack.
+    pub root_pointers: u32,
+}
+
+impl Header {
+    /// Where the next pointer goes among the words.
+    #[inline(always)]
+    pub fn pointers_end(&self) -> u64 {
+        self.vm_start() + 2 * u64::from(self.beam.pointers)
+    }
+}
+
+/// How many words below the Erlang stack pointer slot 0 is. A return address that has just been
+/// popped is still there.
+pub const SLOTS_BELOW: u16 = 2;
+
+/// A word that may be a code address, placed in its module.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pointer {
+    pub address: u64,
+    /// Its place on the stack, in words, modulo 2^16. Among root pointers, the last word is 65535.
+    pub slot: u16,
+    /// The address of the code header of the module that held it, or 0.
+    pub module: u64,
+    /// Tells that module from others that have been or will be at the same address.
+    pub fingerprint: u32,
+}
+
+impl Pointer {
+    #[inline(always)]
+    pub fn pack(self) -> [u64; 2] {
+        let offset = if self.module == 0 { 0 } else { self.address - self.module + 1 };
+        [self.address | u64::from(self.slot) << ADDRESS_BITS, offset << 32 | u64::from(self.fingerprint)]
+    }
+
+    pub fn unpack([place, owner]: [u64; 2]) -> Self {
+        let address = place & ((1 << ADDRESS_BITS) - 1);
+        let module = (owner >> 32).checked_sub(1).map_or(0, |offset| address.wrapping_sub(offset));
+        Self { address, slot: (place >> ADDRESS_BITS) as u16, module, fingerprint: owner as u32 }
+    }
+}
+
+/// A module's fingerprint, from the first word of its MD5 and the length of its range.
+#[inline(always)]
+pub fn fingerprint(md5: u64, length: u64) -> u32 {
+    (md5 ^ md5 >> 32 ^ length) as u32
+}

@@ -1,0 +1,138 @@
+//! From the sampled thread to its own Ruby thread, whether or not that holds the GVL.
+
+use super::examine::{bytes, copy};
+use super::{Vm, flag};
+use crate::memory::{WORD, read_prefix};
+use crate::native::push_frame;
+use crate::record::LEAVING_CPU;
+use crate::walk::field;
+use crate::{Fault, Memory, Step, Stop, Walk};
+
+/// Without thread-local storage, only this many threads are searched.
+const SEARCHED_THREADS: usize = 128;
+
+/// A `pthread_t` is the thread pointer, or on aarch64 the start of the structure that ends there.
+const MAX_PTHREAD_BYTES: u64 = 4096;
+
+// The first bits of `rb_objspace.flags`, in gc.c.
+const MODE: u64 = 3;
+const MARKING: u64 = 1;
+const DURING_GC: u32 = 5;
+
+#[inline(always)]
+pub(crate) fn enter<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) -> Step {
+    if walk.native.left_native_code != 0 {
+        if vm.interpreter.contains(walk.registers.pc) {
+            walk.record.header.flags |= flag::INTERPRETING;
+        } else {
+            // User space tells a JIT's code from a library that has just been loaded.
+            push_frame::<M>(&mut walk.record, walk.registers.pc);
+            walk.record.header.native_stop = Stop::UnknownMapping.code();
+        }
+    }
+    let result = match own_context(walk, vm, memory) {
+        Ok(0) => Ok(Step::Emit),
+        context => context.and_then(|context| enter_context(walk, vm, context, memory)),
+    };
+    next(walk, result)
+}
+
+pub(crate) fn enter_suspended<M: Memory>(walk: &mut Walk, vm: &Vm, thread: u64, memory: &M) -> Step {
+    let context = memory.read_word(thread.wrapping_add(vm.thread_context));
+    let result = context.and_then(|context| enter_context(walk, vm, context, memory));
+    next(walk, result)
+}
+
+#[inline(always)]
+fn next(walk: &mut Walk, result: Result<Step, Fault>) -> Step {
+    match result {
+        Ok(step) => step,
+        Err(Fault) => {
+            walk.record.header.vm_stop = Stop::RubyThreadUnreadable.code();
+            Step::Emit
+        }
+    }
+}
+
+/// 0 if the thread runs no Ruby.
+#[inline(always)]
+fn own_context<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) -> Result<u64, Fault> {
+    let pointer = memory.thread_pointer()?;
+    if pointer == 0 {
+        return Ok(0);
+    }
+    if vm.context_slot != 0 {
+        return memory.read_word(pointer.wrapping_add(vm.context_slot));
+    }
+    // The list is a ring. Its head is no thread, and has no such id.
+    let first = memory.read_word(memory.read_word(vm.first_context)?.wrapping_add(vm.context_thread))?;
+    walk.ruby.thread = first;
+    for _ in 0..SEARCHED_THREADS {
+        read_prefix(memory, walk.ruby.thread, &mut walk.window, vm.thread_bytes / WORD)?;
+        let id = match vm.thread_native {
+            0 => field::<M>(walk, vm.thread_id),
+            native => memory.read_word(field::<M>(walk, native).wrapping_add(vm.thread_id)).unwrap_or(0),
+        };
+        if pointer.wrapping_sub(id) < MAX_PTHREAD_BYTES {
+            return Ok(field::<M>(walk, vm.thread_context));
+        }
+        walk.ruby.thread = walk.window[0];
+        if walk.ruby.thread == first {
+            return Ok(0);
+        }
+    }
+    Err(Fault)
+}
+
+#[inline(always)]
+fn enter_context<M: Memory>(walk: &mut Walk, vm: &Vm, context: u64, memory: &M) -> Result<Step, Fault> {
+    read_prefix(memory, context, &mut walk.window, vm.context_thread / WORD + 1)?;
+    let (stack, words) = (field::<M>(walk, vm.context_stack), field::<M>(walk, vm.context_stack_size));
+    let (top, thread) = (field::<M>(walk, vm.context_frame), field::<M>(walk, vm.context_thread));
+    // The oldest frame is a dummy.
+    walk.ruby.gather.reset::<M>(stack, top, stack.wrapping_add(words.wrapping_mul(WORD)).wrapping_sub(vm.frame_size));
+
+    read_prefix(memory, thread, &mut walk.window, vm.thread_bytes / WORD)?;
+    walk.record.header.flags |= flag::THREAD | if thread == vm.main_thread { flag::MAIN_THREAD } else { 0 };
+    walk.record.header.ruby.thread = field::<M>(walk, vm.thread_object);
+    note_collector(walk, vm, memory);
+    if copy_name(walk, vm, memory).is_err() {
+        walk.record.header.ruby.name_length = 0;
+    }
+    // A thread or fiber that is starting or ending has no stack.
+    Ok(if stack == 0 || top < stack { Step::Emit } else { Step::Gather })
+}
+
+/// Only a sweep frees objects, and only those that were dead when marking ended. So an epoch is
+/// a collection's marking, or the time from there to the next collection.
+#[inline(always)]
+fn note_collector<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) {
+    (walk.ruby.stamped, walk.ruby.epoch) = (M::opaque(0), walk.record.header.time_ns | 1 << 63);
+    walk.ruby.unsettled = M::opaque(0);
+    let (Ok(count), Ok(flags)) = (memory.read_word(vm.collector_count), memory.read_word(vm.collector_flags)) else {
+        return;
+    };
+    walk.ruby.epoch = count << 1 | u64::from(flags & MODE == MARKING);
+    walk.ruby.unsettled = flags >> DURING_GC & 1;
+    // The flag is the whole VM's. A thread that has let go of the GVL counts as stopped.
+    let is_runnable = field::<M>(walk, vm.thread_status) >> (vm.thread_status % WORD * 8) & 3 == 0;
+    if walk.ruby.unsettled != 0 && is_runnable && !walk.record.header.has(LEAVING_CPU) {
+        walk.record.header.flags |= flag::COLLECTING;
+    }
+}
+
+/// The thread may have another name, or be gone, before user space could look.
+#[inline(always)]
+fn copy_name<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) -> Result<(), Fault> {
+    let name = field::<M>(walk, vm.thread_name);
+    // A read that faults is slow, and `nil` is 4 or 8.
+    if vm.thread_name == 0 || name <= 8 {
+        return Err(Fault);
+    }
+    let scratch = walk.window.first_chunk_mut().ok_or(Fault)?;
+    copy(scratch, name, vm.code.string_pointer, memory)?;
+    let (start, length) = bytes::<M>(&vm.code, scratch)?;
+    let head = &mut walk.record.header.ruby;
+    head.name_length = length.min(size_of_val(&head.name) as u64);
+    read_prefix(memory, start, &mut head.name, head.name_length.div_ceil(WORD))
+}

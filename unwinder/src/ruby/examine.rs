@@ -1,0 +1,141 @@
+//! The fingerprint of a frame's code. The kernel and user space both make it, by this one function.
+//!
+//! A freed method's addresses often all go to the next one. A method is therefore known by its serial
+//! number. Other code has none, and is known by the text of its label and path.
+
+use super::Code;
+use crate::fingerprints::digest;
+use crate::memory::{WORD, read_prefix};
+use crate::{Fault, Memory};
+
+// offsets/src/ruby/probe.c asserts these.
+const TYPE_MASK: u64 = 0x1f;
+const STRING: u64 = 5;
+const ARRAY: u64 = 7;
+/// `T_IMEMO`, with the kind of memo from bit 12.
+const MEMO_MASK: u64 = 0xf01f;
+const SPECIAL_VARIABLES: u64 = 0x201a;
+const METHOD_ENTRY: u64 = 0x601a;
+const ISEQ: u64 = 0x701a;
+const METHOD_TYPE: u32 = 1;
+const NOT_EMBEDDED: u64 = 1 << 13;
+
+/// Of a text only this many words count, from its end.
+const TEXT_WORDS: usize = 8;
+const SCRATCH_WORDS: usize = 32;
+
+pub type Scratch = [u64; SCRATCH_WORDS];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Examined {
+    /// The method entry.
+    pub method: u64,
+    pub fingerprint: u32,
+}
+
+/// `holder` is a method entry, or the special variables that took its place. It or `iseq` may be 0.
+#[inline(always)]
+pub fn examine<M: Memory>(
+    code: &Code,
+    iseq: u64,
+    holder: u64,
+    scratch: &mut Scratch,
+    memory: &M,
+) -> Result<Examined, Fault> {
+    let (mut method, mut sum) = (holder, 0);
+    if holder != 0 {
+        copy(scratch, holder, code.entry_owner, memory)?;
+        if scratch[0] & MEMO_MASK == SPECIAL_VARIABLES {
+            method = scratch[1];
+            copy(scratch, method, code.entry_owner, memory)?;
+        }
+        sum = method_digest(code, scratch, memory)?;
+    }
+    if iseq != 0 {
+        sum = digest(sum, iseq_digest(code, iseq, scratch, memory)?);
+    }
+    Ok(Examined { method, fingerprint: (sum >> 32) as u32 })
+}
+
+/// Of the entry in `scratch`.
+#[inline(always)]
+fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
+    if scratch[0] & MEMO_MASK != METHOD_ENTRY {
+        return Err(Fault);
+    }
+    let owner = field::<M>(scratch, code.entry_owner);
+    copy(scratch, field::<M>(scratch, code.entry_definition), code.definition_name + WORD, memory)?;
+    let serial = match code.definition_serial {
+        0 => memory
+            .read_word(memory.read_word(owner.wrapping_add(code.class_extension))?.wrapping_add(code.class_serial))?,
+        offset => field::<M>(scratch, offset),
+    };
+    Ok(digest(digest(owner, serial), field::<M>(scratch, code.definition_name)))
+}
+
+#[inline(always)]
+fn iseq_digest<M: Memory>(code: &Code, iseq: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
+    copy(scratch, iseq, code.iseq_body, memory)?;
+    if scratch[0] & MEMO_MASK != ISEQ {
+        return Err(Fault);
+    }
+    copy(scratch, field::<M>(scratch, code.iseq_body), code.body_lines, memory)?;
+    // The type's word has the length too.
+    let kind = field::<M>(scratch, code.body_type);
+    let sum = digest(digest(kind, field::<M>(scratch, code.body_code)), field::<M>(scratch, code.body_lines));
+    if kind as u32 == METHOD_TYPE {
+        return Ok(sum);
+    }
+    let path = field::<M>(scratch, code.body_path);
+    copy(scratch, field::<M>(scratch, code.body_label), code.string_pointer, memory)?;
+    let sum = digest(sum, text_digest(code, scratch, memory)?);
+    copy(scratch, path, code.string_pointer, memory)?;
+    // A path and a real path, which an array always embeds.
+    if scratch[0] & TYPE_MASK == ARRAY {
+        copy(scratch, field::<M>(scratch, code.array_embedded), code.string_pointer, memory)?;
+    }
+    Ok(digest(sum, text_digest(code, scratch, memory)?))
+}
+
+/// The address and length of the bytes of the string in `scratch`.
+#[inline(always)]
+pub(super) fn bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u64), Fault> {
+    let (flags, length) = (scratch[0], field::<M>(scratch, code.string_length));
+    if flags & TYPE_MASK != STRING {
+        return Err(Fault);
+    }
+    if flags & NOT_EMBEDDED != 0 {
+        return Ok((field::<M>(scratch, code.string_pointer), length));
+    }
+    let length = if code.string_embedded == code.string_length { flags >> 14 & 0x1f } else { length };
+    Ok((scratch[SCRATCH_WORDS - 1].wrapping_add(code.string_embedded), length))
+}
+
+#[inline(always)]
+fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
+    let (start, length) = bytes::<M>(code, scratch)?;
+    let kept = length.min(TEXT_WORDS as u64 * WORD);
+    let words = kept.div_ceil(WORD);
+    let text = scratch.first_chunk_mut::<TEXT_WORDS>().ok_or(Fault)?;
+    *text = [M::opaque(0); _];
+    // What follows a text may be unmapped, and what comes before it is its object's or its allocator's.
+    read_prefix(memory, start.wrapping_add(length).wrapping_sub(words * WORD), text, words)?;
+    text[0] >>= kept.wrapping_neg() % WORD * 8;
+    let mut sum = length;
+    for word in text {
+        sum = (sum.rotate_left(23) ^ *word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+    Ok(sum)
+}
+
+/// Copies a structure, up to its word at the offset `last`. The scratch's own last word gets the address.
+#[inline(always)]
+pub(super) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) -> Result<(), Fault> {
+    scratch[SCRATCH_WORDS - 1] = address;
+    read_prefix(memory, address, scratch, last / WORD + 1)
+}
+
+#[inline(always)]
+fn field<M: Memory>(scratch: &Scratch, offset: u64) -> u64 {
+    scratch[M::opaque(offset / WORD) as usize % SCRATCH_WORDS]
+}
