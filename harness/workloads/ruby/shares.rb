@@ -25,7 +25,7 @@ module Shares
   # The kernel makes the bytes while the GVL is free.
   def self.outside_the_gvl(seconds)
     start = Driver.cpu_time
-    buffer = String.new
+    buffer = String.new(capacity: 16 << 20)
     File.open('/dev/urandom') { |file| file.sysread(16 << 20, buffer) while Driver.cpu_time - start < seconds }
     Driver.cpu_time - start
   end

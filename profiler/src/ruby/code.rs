@@ -4,6 +4,7 @@ use super::lines::Lines;
 use super::objects::{ARRAY, Heap};
 use crate::profile::printable;
 use crate::sample::Outside;
+use crate::target::Cached;
 use beamsight_offsets::ruby::Field;
 use beamsight_unwinder::ruby::{self, Frame, examine};
 use std::sync::Arc;
@@ -28,6 +29,9 @@ pub(super) struct Code {
     pub lines: Lines,
     /// The address of a method in C.
     pub function: Option<u64>,
+    /// Whether it is the body of a method, and whether that is the frame's own.
+    pub is_method: bool,
+    pub is_own_method: bool,
     /// A `rescue` or `ensure` clause, whose frame stands for the one below it too.
     pub is_clause: bool,
     /// A core method that a JIT has in Ruby and the interpreter in C.
@@ -37,11 +41,13 @@ pub(super) struct Code {
 impl Code {
     /// `None` unless it is still the code that the kernel saw.
     pub fn read_proved(heap: Heap, layout: &ruby::Code, frame: Frame) -> Option<Self> {
+        let is_there = || {
+            let now = examine(layout, frame.iseq, frame.method, &mut Default::default(), &Outside::new(heap.memory));
+            now.is_ok_and(|now| now.fingerprint == frame.fingerprint)
+        };
         // A text can be moved, and its place taken, between reading its address and reading it.
-        let code = Self::read(heap, frame).filter(|first| Self::read(heap, frame).as_ref() == Some(first))?;
-        let now =
-            examine(layout, frame.iseq, frame.method, &mut Default::default(), &Outside::new(heap.memory)).ok()?;
-        (now.fingerprint == frame.fingerprint).then_some(code)
+        let read = || Self::read(Heap { memory: &Cached::new(heap.memory), ..heap }, frame);
+        read().filter(|first| read().as_ref() == Some(first) && is_there())
     }
 
     pub fn read(heap: Heap, Frame { iseq, method, .. }: Frame) -> Option<Self> {
@@ -53,14 +59,18 @@ impl Code {
             return Some(Self { name, function, ..Self::default() });
         }
         let body = heap.word(iseq, Field::IseqBody)?;
-        let paths = heap.word(body, Field::BodyPath)?;
+        let (kind, paths) = (heap.half(body, Field::BodyType)?, heap.word(body, Field::BodyPath)?);
         let path = heap.text(heap.flags(paths, &[ARRAY]).map_or(Some(paths), |_| heap.element(paths, 0))?)?;
         Some(Self {
             name: printable(&label(heap, iseq, &qualifier)?).into(),
             path: Some(printable(&path).into()),
             lines: Lines::read(heap, body)?,
             function: None,
-            is_clause: matches!(heap.half(body, Field::BodyType)?, RESCUE | ENSURE),
+            is_method: kind == METHOD,
+            is_own_method: kind == METHOD
+                && method != 0
+                && method_name(heap, method)? == heap.text(heap.word(body, Field::BodyLabel)?)?,
+            is_clause: matches!(kind, RESCUE | ENSURE),
             as_if_in_c: heap.half(body, Field::BodyAttributes).is_some_and(|attributes| attributes & AS_IF_IN_C != 0),
         })
     }

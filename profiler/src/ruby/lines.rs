@@ -60,6 +60,10 @@ impl Lines {
         Some(u64::from(block[0] as u32) + u64::from(before + (block[2 + word] << (63 - bit)).count_ones()))
     }
 
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
     pub fn holds(&self, pc: u64) -> bool {
         pc.checked_sub(self.start).is_some_and(|bytes| bytes / 8 <= self.length)
     }

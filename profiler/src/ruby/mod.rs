@@ -8,6 +8,7 @@ mod objects;
 mod resolve;
 mod runtime;
 mod threads;
+mod top_frame;
 
 pub(crate) use attach::try_attach;
 #[cfg(feature = "proof")]

@@ -1,5 +1,6 @@
 //! Reading Ruby's objects: strings, arrays, and the names of symbols.
 
+use super::classes::HiddenNames;
 use crate::target::Source;
 use beamsight_offsets::ruby::{Field, Offsets};
 
@@ -10,6 +11,8 @@ pub(super) const MODULE: u64 = 3;
 pub(super) const STRING: u64 = 5;
 pub(super) const ARRAY: u64 = 7;
 pub(super) const DATA: u64 = 12;
+/// The types from here on are the VM's own, such as what a collection leaves where it moved an object.
+const MEMO: u64 = 26;
 const TYPE_MASK: u64 = 0x1f;
 /// Set in a string that is not embedded, and in an array that is.
 const EMBEDDING: u64 = 1 << 13;
@@ -32,6 +35,7 @@ pub(super) struct Layout {
     pub symbols: Option<u64>,
     /// The address of the VM's list of shapes, in 3.2.
     pub shapes: u64,
+    pub hidden_names: HiddenNames,
 }
 
 impl Layout {
@@ -74,6 +78,11 @@ impl Heap<'_> {
     pub fn flags(self, value: u64, types: &[u64]) -> Option<u64> {
         (value.is_multiple_of(8) && value > 8).then_some(())?;
         self.memory.word(value, 0).filter(|flags| types.contains(&(flags & TYPE_MASK)))
+    }
+
+    /// The type of an object that is alive.
+    pub fn kind(self, value: u64) -> Option<u64> {
+        Some(self.memory.word(value, 0)? & TYPE_MASK).filter(|kind| (OBJECT..MEMO).contains(kind))
     }
 
     pub fn class_of(self, value: u64) -> Option<u64> {

@@ -2,11 +2,12 @@
 
 use super::attach::Attached;
 use super::code::Code;
+use super::top_frame;
 use crate::profile::{
     self, COLLECTION, FrameId, Frames, Kind, Location, Process, RUNTIME, TRUNCATED, UNKNOWN, printable,
 };
 use crate::runtime::{Context, Thread};
-use crate::sample::Raw;
+use crate::sample::{Raw, now_ns};
 use crate::target::{Backing, Mappings, Source};
 use beamsight_offsets::ruby::Minor;
 use beamsight_unwinder::Stop;
@@ -17,6 +18,8 @@ use std::rc::Rc;
 /// A cache that grows past this many entries starts again.
 const MAX_CACHED: usize = 100_000;
 
+const RETRYING_NS: u64 = 100_000_000;
+
 /// The path of the core methods that are written in Ruby starts so.
 const INTERNAL: &str = "<internal:";
 
@@ -25,9 +28,12 @@ pub(crate) struct Resolver {
     layout: ruby::Code,
     /// By a control frame without its pc.
     code: HashMap<Frame, Rc<Code>>,
+    /// When code was last found to be gone. Records from before that need not look again.
+    gone: HashMap<Frame, u64>,
     named: HashMap<Frame, Named>,
     /// A frame, as it is at the location of another.
     placed: HashMap<[FrameId; 2], FrameId>,
+    failed_ns: u64,
     keeps_stale_lines: bool,
     ignores_fingerprints: bool,
 }
@@ -50,22 +56,40 @@ enum Role {
     Marker,
 }
 
+/// How far the newest frame can be believed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Top {
+    Exact,
+    /// All but its pc.
+    Stale,
+    Unfinished,
+}
+
 impl Resolver {
     pub fn new(vm: Attached) -> Self {
-        let (code, named, placed) = Default::default();
+        let (code, gone, named, placed) = Default::default();
         Self {
             layout: vm.description().code,
             vm,
             code,
+            gone,
             named,
             placed,
+            failed_ns: 0,
             keeps_stale_lines: false,
             ignores_fingerprints: false,
         }
     }
 
+    /// Whether code could not be named a moment ago. If it was only being moved, it can be now, but
+    /// the kernel will not wake us for it again.
+    pub(super) fn has_just_failed(&self) -> bool {
+        now_ns() < self.failed_ns + RETRYING_NS
+    }
+
     pub(super) fn bound_caches(&mut self) {
-        if self.named.len() + self.placed.len() > MAX_CACHED {
+        self.gone.clear();
+        if self.code.len() + self.named.len() + self.placed.len() > MAX_CACHED {
             (self.code, self.named, self.placed) = Default::default();
         }
     }
@@ -76,28 +100,33 @@ impl Resolver {
         frames.map(move |frame| Frame { fingerprint: frame.fingerprint & mask, ..frame })
     }
 
-    fn code(&mut self, frame: Frame, memory: &dyn Source) -> Option<Rc<Code>> {
+    fn code(&mut self, frame: Frame, raw: &Raw, memory: &dyn Source) -> Option<Rc<Code>> {
         let frame = Frame { pc: 0, ..frame };
         if let Some(code) = self.code.get(&frame) {
             return Some(code.clone());
         }
-        let heap = self.vm.heap(memory);
+        self.gone.get(&frame).is_none_or(|&found| found < raw.header.time_ns).then_some(())?;
+        let (heap, began) = (self.vm.heap(memory), now_ns());
         let code = if self.ignores_fingerprints {
             Code::read(heap, frame)
         } else {
             Code::read_proved(heap, &self.layout, frame)
         };
+        if code.is_none() {
+            self.gone.insert(frame, began);
+            self.failed_ns = began;
+        }
         Some(self.code.entry(frame).insert_entry(code?.into()).get().clone())
     }
 
-    fn name(&mut self, frame: Frame, context: &mut Context) -> Result<Named, Stop> {
+    fn name(&mut self, frame: Frame, raw: &Raw, context: &mut Context) -> Result<Named, Stop> {
         if let Some(&named) = self.named.get(&frame) {
             return Ok(named);
         }
         if frame.iseq | frame.method == 0 {
             return Err(Stop::RubyFrameUnreadable);
         }
-        let code = self.code(frame, context.memory).ok_or(Stop::RubyCodeGone)?;
+        let code = self.code(frame, raw, context.memory).ok_or(Stop::RubyCodeGone)?;
         let role = match &code.path {
             None => Role::InC(code.function.unwrap_or(0)),
             Some(path) if self.vm.banner.minor >= Minor(4, 0) && path.starts_with(INTERNAL) => Role::Internal,
@@ -117,7 +146,22 @@ impl Resolver {
         let in_jit = last.is_some_and(|&address| is_compiled(address, context.mappings));
         // Compiled code stores its pc only before it calls something that may look.
         let is_stale = header.native_stop != 0 && !self.keeps_stale_lines;
-        let named = self.named_frames(raw, is_stale, &mut stop, context);
+        let native = &raw.native[..raw.native.len() - usize::from(in_jit)];
+        let is_unfinished = top_frame::may_be_unfinished(&self.vm, in_jit)
+            && self.frames(raw).next().is_some_and(|top| {
+                let code = self.code(top, raw, context.memory);
+                code.map_or(top.iseq | top.method == 0, |code| {
+                    !top_frame::is_finished(&self.vm, raw, top, &code, native, context)
+                })
+            });
+        let top = if is_unfinished {
+            Top::Unfinished
+        } else if is_stale {
+            Top::Stale
+        } else {
+            Top::Exact
+        };
+        let named = self.named_frames(raw, top, &mut stop, context);
         if named.is_empty() {
             let root =
                 if stop.is_some() || header.native_stop == Stop::NoUserRegisters.code() { UNKNOWN } else { RUNTIME };
@@ -126,7 +170,6 @@ impl Resolver {
         }
 
         // The innermost method in C is in both stacks. The native frames that led to it belong further down.
-        let native = &raw.native[..raw.native.len() - usize::from(in_jit)];
         let in_c = named
             .iter()
             .enumerate()
@@ -142,29 +185,23 @@ impl Resolver {
 
     /// Root first.
     pub(super) fn saved_stack(&mut self, raw: &Raw, is_stale: bool, context: &mut Context) -> Vec<FrameId> {
-        let named = self.named_frames(raw, is_stale, &mut None, context);
+        let named = self.named_frames(raw, if is_stale { Top::Stale } else { Top::Exact }, &mut None, context);
         self.place(named, context.frames).rev().collect()
     }
 
     /// Leaf first, without the frames that a backtrace leaves out.
-    fn named_frames(
-        &mut self,
-        raw: &Raw,
-        is_stale: bool,
-        stop: &mut Option<Stop>,
-        context: &mut Context,
-    ) -> Vec<Named> {
+    fn named_frames(&mut self, raw: &Raw, top: Top, stop: &mut Option<Stop>, context: &mut Context) -> Vec<Named> {
         let gap = (raw.header.vm_stop == Stop::RubyTooDeep.code()).then_some(raw.header.ruby.leaf_frames as usize);
         let marker = |name, frames: &mut Frames| Named { id: frames.named(Kind::Marker, name), role: Role::Marker };
         let mut all: Vec<Named> = Vec::with_capacity(raw.header.ruby.frames as usize + 1);
         let mut after_clause = false;
-        for (index, frame) in self.frames(raw).enumerate() {
+        for (index, frame) in self.frames(raw).enumerate().skip(usize::from(top == Top::Unfinished)) {
             if gap == Some(index) {
                 all.push(marker(TRUNCATED, context.frames));
                 after_clause = false;
             }
-            let frame = if index == 0 && is_stale { Frame { pc: 0, ..frame } } else { frame };
-            let named = self.name(frame, context).unwrap_or_else(|cause| {
+            let frame = if index == 0 && top == Top::Stale { Frame { pc: 0, ..frame } } else { frame };
+            let named = self.name(frame, raw, context).unwrap_or_else(|cause| {
                 stop.get_or_insert(cause);
                 marker(UNKNOWN, context.frames)
             });
@@ -215,7 +252,7 @@ impl Resolver {
         let head = &raw.header.ruby;
         let name =
             object::pod::bytes_of_slice(&head.name).get(..head.name_length as usize).filter(|name| !name.is_empty());
-        let root = self.frames(raw).rev().find(|frame| frame.iseq != 0).and_then(|frame| self.code(frame, memory));
+        let root = self.frames(raw).rev().find(|frame| frame.iseq != 0).and_then(|frame| self.code(frame, raw, memory));
         Process {
             pid: raw.header.has(flag::THREAD).then(|| format!("#<Thread:{:#018x}>", head.thread).into()),
             name: name.map(|name| printable(&String::from_utf8_lossy(name)).into()),

@@ -3,7 +3,7 @@
 //! Frames and the values below them are both copied in bulk. Only an environment that has moved
 //! to the heap costs a read of its own.
 
-use super::{FRAME_WORDS, MAX_FRAMES, Vm, stamp};
+use super::{FRAME_WORDS, MAX_FRAMES, Vm, flag, stamp};
 use crate::memory::{WORD, read_prefix, window};
 use crate::{Chunk, Fault, MAX_PROGRAMS, Memory, Span, Step, Stop, Walk, native};
 
@@ -107,6 +107,16 @@ fn follow<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) {
     }
     let [method, outer, flags] = cursor.words;
     let magic = flags & MAGIC;
+    if walk.record.header.ruby.frames | cursor.level == 0 {
+        let is_mixed = magic == C_METHOD && cursor.pc | cursor.iseq != 0;
+        walk.record.header.flags |= if magic == METHOD {
+            flag::METHOD_ON_TOP
+        } else if is_mixed {
+            flag::MIXED_TOP
+        } else {
+            0
+        };
+    }
     if cursor.level == 0 && (magic == C_BLOCK || (magic == DUMMY && cursor.pc == 0)) {
         cursor.environment = 0;
     } else if flags & (LOCAL | BLOCK_METHOD) == 0 {

@@ -14,6 +14,10 @@ pub mod flag {
     /// This thread is collecting garbage.
     pub const COLLECTING: u32 = 1 << 2;
     pub const MAIN_THREAD: u32 = 1 << 3;
+    /// The newest frame's environment is that of a method in Ruby.
+    pub const METHOD_ON_TOP: u32 = 1 << 4;
+    /// It is that of a method in C, but the frame has code or a pc.
+    pub const MIXED_TOP: u32 = 1 << 5;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

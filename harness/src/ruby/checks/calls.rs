@@ -21,6 +21,8 @@ const PATHS: [&[&str]; 6] = [
 fn is_legal(stack: &Stack) -> bool {
     let mut own = labels(stack);
     own.pop_if(|last| *last == "[gc]");
+    // Older JITs call this method, where the interpreter has an instruction.
+    own.pop_if(|last| *last == "Integer#*");
     let starts = |path: &[&str]| [&DRIVER[..], &["Calls.run", "Calls#round"], path].concat().starts_with(&own);
     own.len() > DRIVER.len() && PATHS.into_iter().any(starts)
 }

@@ -50,7 +50,7 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     let (ours, theirs) = (collections.total() as f64 / own.total() as f64, collecting / total);
     checks.extend([
         Check::share("[gc] is under the code that allocated", &collections, 0.99, |it| is_in(it, "Shares.allocate")),
-        Check::share("[gc] is not on a thread outside the GVL", &free, 0.98, |stack| !stack.has("[gc]")),
+        Check::share("[gc] is not on a thread outside the GVL", &free, 0.995, |stack| !stack.has("[gc]")),
     ]);
     let name = "[gc] is within 3 points of GC.total_time";
     checks.push(match session.version < Minor(3, 1) {

@@ -68,7 +68,8 @@ fn choose_table(pid: u32, banner: &Banner, given: Option<&Table>) -> Result<Tabl
 fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table) -> Result<Attached, &'static str> {
     let memory = &Cached::new(target);
     let pointers = proof::pointers(&program.segments.globals(target).ok_or("its globals")?, mappings);
-    let mut layout = Layout { offsets: table.offsets.clone(), symbols: None, shapes: 0 };
+    let mut layout =
+        Layout { offsets: table.offsets.clone(), symbols: None, shapes: 0, hidden_names: Default::default() };
     let heap = Heap { layout: &layout, memory };
     let (main, first_context) = proof::main_thread(heap, &pointers).ok_or("the main thread")?;
     let shift = proof::thread_shift(heap, main).ok_or("the layout of threads")?;
@@ -102,8 +103,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     (body, vm.instructions) =
         proof::oldest_code(&vm, target, &program.segments.code()).ok_or("the layout of frames and code")?;
     vm.threads.layout.symbols.ok_or("the table of symbols")?;
-    vm.threads.layout.shapes = proof::shapes(vm.heap(memory), main, body).unwrap_or(0);
-    proof::names_classes(vm.heap(memory), body).then_some(()).ok_or("the names of classes")?;
+    vm.threads.layout = proof::with_classes(vm.heap(memory), main, body).ok_or("the names of classes")?;
     proof::names_methods(&vm, target).then_some(()).ok_or("the names of methods")?;
 
     let losses = [

@@ -99,20 +99,19 @@ pub(super) fn oldest_code(vm: &Attached, memory: &dyn Source, code: &[Range<u64>
     code.iter().any(|segment| segment.contains(&instructions[0])).then_some((body, instructions))
 }
 
-/// A label is a `String`, which shows whether classes and singletons are named rightly.
-pub(super) fn names_classes(heap: Heap, body: u64) -> bool {
-    let names = || {
-        let string = heap.class_of(heap.word(body, Field::BodyLabel)?)?;
-        Some([heap.qualifier(string)?, heap.qualifier(heap.class_of(string)?)?])
+/// The layout with what it takes to name classes. A label is a `String`, which shows that they are named rightly.
+pub(super) fn with_classes(heap: Heap, main: u64, body: u64) -> Option<Layout> {
+    let (vm, string) = (heap.word(main, Field::ThreadVm)?, heap.class_of(heap.word(body, Field::BodyLabel)?)?);
+    let fitting = |shapes| {
+        let mut layout = Layout { shapes, ..heap.layout.clone() };
+        layout.hidden_names = Heap { layout: &layout, ..heap }.hidden_names(string).unwrap_or_default();
+        let heap = Heap { layout: &layout, ..heap };
+        ([heap.qualifier(string)?, heap.qualifier(heap.class_of(string)?)?] == ["String#", "String."]).then_some(layout)
     };
-    names().is_some_and(|names| names == ["String#", "String."])
-}
-
-/// In 3.2, the address of the list of shapes.
-pub(super) fn shapes(heap: Heap, main: u64, body: u64) -> Option<u64> {
-    let vm = heap.word(main, Field::ThreadVm)?;
-    let fits = |&shapes: &u64| names_classes(Heap { layout: &Layout { shapes, ..heap.layout.clone() }, ..heap }, body);
-    near(heap.layout.get(Field::VmShapes)?).filter_map(|offset| heap.memory.word(vm, offset)).find(fits)
+    match heap.layout.get(Field::VmShapes) {
+        Some(expected) => near(expected).find_map(|offset| fitting(heap.memory.word(vm, offset)?)),
+        None => fitting(0),
+    }
 }
 
 /// Whether the walk names a method of the main thread as its definition does. One with no method running proves nothing, and passes.
