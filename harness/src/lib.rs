@@ -4,6 +4,7 @@
 //! the walk. [`matrix`] runs those [`checks`] on the host and in guests.
 
 pub mod beam;
+pub mod bench;
 pub mod checks;
 pub mod driven;
 pub mod folded;

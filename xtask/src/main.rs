@@ -1,5 +1,6 @@
 //! The project's own commands, one module each.
 
+mod bench;
 mod demo;
 mod dist;
 mod ebpf;
@@ -27,6 +28,8 @@ enum Command {
     Offsets(offsets::Arguments),
     /// Score the profiler across kernels, archs, libcs and releases
     Matrix(matrix::Arguments),
+    /// Measure what a sample costs, beside another profiler
+    Bench(bench::Arguments),
     /// Make an archive for each arch: a static binary, man pages and shell completions
     Dist,
     /// Check that the profiler works once installed from its packaged crates, and from git
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Ebpf(arguments) => ebpf::run(&arguments),
         Command::Offsets(arguments) => offsets::run(&arguments),
         Command::Matrix(arguments) => matrix::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
         Command::Dist => dist::run(),
         Command::CheckInstall => install::check(),
     };

@@ -21,6 +21,7 @@ fields! {
     /// The status is a bit field, in the byte before.
     ThreadPriority = "rb_thread_struct.priority",
     ThreadInterrupts = "rb_thread_struct.pending_interrupt_queue",
+    ThreadRootFiber = "rb_thread_struct.root_fiber",
     /// Up to 3.1 a thread has its `pthread_t`. From 3.2 it points to a native thread, which has that.
     ThreadId = "rb_thread_struct.thread_id",
     ThreadNative = "rb_thread_struct.nt",
@@ -69,18 +70,22 @@ fields! {
     ShapeParent = "rb_shape.parent_id",
     /// From 3.3 it is a field.
     ClassPath = "rb_classext_struct.classpath",
+    /// Whether the name is permanent is a bit field, in the byte after.
+    ClassVariations = "rb_classext_struct.variation_count",
     ClassAttached = "rb_classext_struct.as.singleton_class.attached_object",
     SingletonFlag = "RUBY_FL_SINGLETON",
+
+    /// fl_type.h. An object with all of these bits is old.
+    OldFlags = "RUBY_FL_PROMOTED",
 
     /// rstring.h. Where the bytes start at the length's offset, an embedded string has its length in its flags.
     StringLength = "RString.len" | "RString.as.heap.len",
     StringPointer = "RString.as.heap.ptr",
     StringEmbedded = "RString.as.embed.ary" | "RString.as.ary",
 
-    /// rarray.h
+    /// rarray.h. Embedded elements start where the length would be.
     ArrayLength = "RArray.as.heap.len",
     ArrayPointer = "RArray.as.heap.ptr",
-    ArrayEmbedded = "RArray.as.ary",
 
     /// id.h
     LastOperator = "tLAST_OP_ID",
@@ -95,7 +100,7 @@ pub(super) const FORMS: [&[&[Field]]; 5] = {
         &[&[BodyAttributes], &[]],
         &[&[DefinitionSerial], &[ClassSerial, ClassExtension]],
         &[
-            &[ClassSize, ClassPath, ClassAttached],
+            &[ClassSize, ClassPath, ClassVariations, ClassAttached],
             &[ClassSize, ClassVariables, VmShapes, ShapeSize, ShapeName, ShapeCount, ShapeParent],
             &[ClassExtension, ClassVariableTable, TableEntries, TableBound],
         ],

@@ -26,3 +26,4 @@ _Static_assert(RUBY_T_OBJECT == 1 && RUBY_T_CLASS == 2 && RUBY_T_MODULE == 3 && 
 _Static_assert(RUBY_T_ARRAY == 7 && RUBY_T_DATA == 12 && RUBY_T_IMEMO == 26, "types");
 _Static_assert(RSTRING_NOEMBED == 1 << 13 && RARRAY_EMBED_FLAG == 1 << 13, "embedding");
 _Static_assert(RARRAY_EMBED_LEN_SHIFT == 15 && RUBY_ID_SCOPE_SHIFT == 4, "shifts");
+_Static_assert(offsetof(struct RArray, as.ary) == offsetof(struct RArray, as.heap.len), "array");

@@ -235,6 +235,7 @@ impl Recorder {
         self.enter_open_blocks(index..index + 1, Duration::ZERO);
         let vm = self.vms.remove(index);
         self.blocks.forget(&vm);
+        self.watch.iter_mut().for_each(|watch| watch.look_again(&vm.target));
         self.news.push(format!("The VM exited ({})", vm.os_process.details()));
     }
 

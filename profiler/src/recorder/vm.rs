@@ -11,8 +11,10 @@ use beamsight_unwinder::{Stop, Subject};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How often the mappings are read again in any case.
-const MAPPINGS_INTERVAL: Duration = Duration::from_secs(2);
+/// How often a VM is looked after. Its mappings are then read if the size of its code has changed...
+const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
+/// ...and this often in any case.
+const MAPPINGS_INTERVAL: Duration = Duration::from_secs(30);
 /// Reading them sooner takes at most one part in this many of a core.
 const MAPPINGS_SHARE: u32 = 20;
 
@@ -27,6 +29,8 @@ pub(crate) struct Vm {
     /// See [`Subject::serial`].
     pub serial: u64,
     young_until: Instant,
+    looked_after: Instant,
+    code_size: Option<u64>,
     mappings_read: Instant,
     /// How long that took.
     mappings_cost: Duration,
@@ -54,6 +58,8 @@ impl Vm {
             resolver,
             os_process: os_process.into(),
             serial,
+            looked_after: Instant::now(),
+            code_size: None,
             mappings_read: Instant::now(),
             mappings_cost: Duration::ZERO,
             strangers: Strangers::default(),
@@ -79,7 +85,7 @@ impl Vm {
 
     /// Says whether its native code has changed.
     pub fn read_mappings(&mut self, libraries: &mut Libraries) -> bool {
-        self.mappings_read = Instant::now();
+        (self.code_size, self.mappings_read) = (self.target.code_size(), Instant::now());
         // An exiting process has none, while its last samples still need naming.
         let Some(mappings) = self.target.mappings().ok().filter(|mappings| !mappings.0.is_empty()) else {
             return false;
@@ -92,12 +98,14 @@ impl Vm {
     pub fn refresh(&mut self, libraries: &mut Libraries) -> bool {
         self.read_foreign_files = false;
         let waited = self.mappings_read.elapsed();
-        let routine = waited >= MAPPINGS_INTERVAL;
+        let routine = self.looked_after.elapsed() >= ROUTINE_INTERVAL;
         let mut changed = (routine || self.is_young()) && self.resolver.runtime.catch_up(&self.target);
         if routine {
             self.resolver.runtime.tidy(&self.target);
+            self.looked_after = Instant::now();
         }
-        if routine || (waited >= self.mappings_cost * MAPPINGS_SHARE && self.strangers.take_alarm()) {
+        let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.target.code_size() != self.code_size);
+        if is_due || (waited >= self.mappings_cost * MAPPINGS_SHARE && self.strangers.take_alarm()) {
             changed |= self.read_mappings(libraries);
         }
         changed

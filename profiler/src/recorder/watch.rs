@@ -24,7 +24,7 @@ const SCAN_SHARE: u32 = 20;
 const LAUNCHING: Duration = Duration::from_millis(500);
 
 /// A child that is going to become another program has done so by then.
-const FORKING: Duration = Duration::from_millis(10);
+const FORKING: Duration = Duration::from_millis(4);
 
 const MAX_ANCESTORS: usize = 256;
 const MAX_PROGRAMS: usize = 4096;
@@ -68,7 +68,8 @@ pub(super) struct Watch {
     may_be_vm: HashMap<ProgramId, Option<Kind>>,
     starting: Vec<Starting>,
     refusals: Vec<Error>,
-    began: Instant,
+    /// When it began, or last saw a VM start. More often follow, as when a server forks for each job.
+    stirred: Instant,
     next_scan: Instant,
 }
 
@@ -76,11 +77,11 @@ impl Watch {
     pub fn new(roots: Option<Vec<Target>>) -> Self {
         let (known, may_be_vm, now) = (HashMap::default(), HashMap::default(), Instant::now());
         let mut watch =
-            Self { roots, known, may_be_vm, starting: Vec::new(), refusals: Vec::new(), began: now, next_scan: now };
+            Self { roots, known, may_be_vm, starting: Vec::new(), refusals: Vec::new(), stirred: now, next_scan: now };
         // The first scan looks at every process, and is not to slow those that follow.
         watch.scan();
         watch.known.values_mut().filter(|known| !known.is_wanted).for_each(|known| known.due = None);
-        Self { began: Instant::now(), ..watch }
+        Self { stirred: Instant::now(), ..watch }
     }
 
     /// How long [`Self::look`] can wait.
@@ -102,7 +103,7 @@ impl Watch {
         let start = Instant::now();
         if start >= self.next_scan {
             self.scan();
-            let interval = (self.began.elapsed() / 50).clamp(SOONEST, SLOWEST_SCAN);
+            let interval = (self.stirred.elapsed() / 50).clamp(SOONEST, SLOWEST_SCAN);
             self.next_scan = start + interval.max((start.elapsed() * SCAN_SHARE).min(SLOWEST_CHECK));
         }
         let mut results = Vec::from_iter(self.refusals.drain(..).map(Err));
@@ -115,8 +116,11 @@ impl Watch {
                 Kind::Ruby => (vm.patience.began.elapsed() > FORKING, Duration::ZERO),
             };
             match is_own.then(|| runtime::try_attach(&vm.target, vm.kind, tables)) {
-                _ if vm.target.is_gone() => {}
-                Some(Ok(Some(attached))) => results.push(Ok((vm.target, attached))),
+                _ if vm.target.is_gone() => self.look_again(&vm.target),
+                Some(Ok(Some(attached))) => {
+                    self.stirred = Instant::now();
+                    results.push(Ok((vm.target, attached)));
+                }
                 // Only a Ruby can be in a library that is yet to be mapped.
                 Some(Ok(None)) if vm.kind == Kind::Beam || vm.patience.began.elapsed() > LAUNCHING => {}
                 Some(Err(error)) if !error.may_pass() => results.push(Err(error)),
@@ -125,6 +129,15 @@ impl Watch {
             }
         }
         results
+    }
+
+    /// For a VM that is gone. It may have run `exec` on the same program, as Bundler does, and as servers do to restart.
+    pub fn look_again(&mut self, target: &Target) {
+        if let Some(known) = self.known.get_mut(&target.pid).filter(|_| !target.has_exited()) {
+            let now = Instant::now();
+            (known.taken, known.found, known.due) = (None, now, Some(now));
+            (self.stirred, self.next_scan) = (now, now);
+        }
     }
 
     fn scan(&mut self) {

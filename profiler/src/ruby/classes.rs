@@ -24,13 +24,18 @@ impl Heap<'_> {
         let is_singleton = flags & self.layout.offset(Field::SingletonFlag) != 0 && self.kind(owner)? == CLASS;
         let (holder, mark) =
             if is_singleton { (self.hidden(owner, Field::ClassAttached, names.attached)?, '.') } else { (owner, '#') };
-        let path = if matches!(self.kind(holder)?, CLASS | MODULE) {
+        let path = if matches!(self.kind(holder)?, CLASS | MODULE) && self.is_permanent(holder)? {
             self.hidden(holder, Field::ClassPath, names.path)?
         } else {
             0
         };
-        let path = if path == 0 { String::new() } else { self.text(path)? };
-        Some(if is_constant_path(&path) { format!("{path}{mark}") } else { String::new() })
+        Some(if path == 0 { String::new() } else { format!("{}{mark}", self.text(path)?) })
+    }
+
+    /// Before 3.3 a temporary name is in another variable.
+    fn is_permanent(self, class: u64) -> Option<bool> {
+        let Some(offset) = self.layout.get(Field::ClassVariations) else { return Some(true) };
+        Some(self.memory.number(self.extension(class)?, offset + 1, 1)? & 1 == 1)
     }
 
     /// From a class that has a name and a singleton.
@@ -87,23 +92,5 @@ impl Heap<'_> {
             id = self.half(shape, Field::ShapeParent)?;
         }
         None
-    }
-}
-
-/// A temporary name never is one: it is `#<Class:0x...>::Inner`, or what `set_temporary_name` allows.
-fn is_constant_path(path: &str) -> bool {
-    let is_constant = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_uppercase() || !first.is_ascii())
-            && name.chars().all(|it| it == '_' || it.is_ascii_alphanumeric() || !it.is_ascii())
-    };
-    path.split("::").all(is_constant)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_permanent_names_are_constant_paths() {
-        assert!(["A", "Shop::Cart_2", "Ärger::Größe"].into_iter().all(super::is_constant_path));
-        assert!(!["", "#<Module:0x1>::A", "fake", "A::", "Foo(bar)", "A::b"].into_iter().any(super::is_constant_path));
     }
 }

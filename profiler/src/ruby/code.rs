@@ -77,7 +77,7 @@ impl Code {
 }
 
 /// The name that a method was defined with, whatever it was called by.
-pub(super) fn method_name(heap: Heap, method: u64) -> Option<String> {
+fn method_name(heap: Heap, method: u64) -> Option<String> {
     heap.symbol(heap.word(heap.word(method, Field::EntryDefinition)?, Field::DefinitionName)?)
 }
 

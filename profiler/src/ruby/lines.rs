@@ -12,6 +12,10 @@ const DIRECT_WORDS: usize = 6;
 const BLOCK_POSITIONS: u64 = 512;
 const BLOCK_WORDS: usize = 10;
 
+/// Those of tracing and of coverage.
+const EVENTS: u32 = 0x3_ffff;
+const CALL_EVENT: u32 = 8;
+
 /// Longer code has no lines.
 const MAX_POSITIONS: u64 = 1 << 22;
 
@@ -22,6 +26,8 @@ pub(super) struct Lines {
     length: u64,
     lines: Vec<i32>,
     index: Vec<u64>,
+    /// The union of the events with which each entry ends.
+    events: u32,
 }
 
 impl Lines {
@@ -44,6 +50,10 @@ impl Lines {
             start,
             length,
             lines: lines.collect(),
+            events: entries
+                .chunks(size as usize)
+                .filter_map(|entry| entry.last_chunk())
+                .fold(0, |all, &own| all | u32::from_le_bytes(own)),
             index: heap.memory.words(heap.word(body, Field::BodyLineIndex)?, words)?,
         })
     }
@@ -79,10 +89,16 @@ impl Lines {
         self.at(self.start)
     }
 
-    /// Whether the index counts all entries, which shows that it was read from the right place.
+    /// As the body of every method does.
+    pub fn has_call(&self) -> bool {
+        self.events & CALL_EVENT != 0
+    }
+
+    /// Whether the index counts all entries and each has only real events, which shows that both were read rightly.
     pub fn is_whole(&self) -> bool {
-        self.lines.len() == 1
-            || self.length.checked_sub(1).and_then(|last| self.rank(last)) == Some(self.lines.len() as u64)
+        let counted =
+            if self.lines.len() == 1 { Some(1) } else { self.length.checked_sub(1).and_then(|last| self.rank(last)) };
+        counted == Some(self.lines.len() as u64) && self.events & !EVENTS == 0
     }
 }
 
@@ -102,7 +118,7 @@ mod tests {
             };
             index.extend([count(first - 1) | 0xdead << 32, 0].into_iter().chain((0..8).map(bits)));
         }
-        Lines { start: 0x1000, length, lines: (1..=starts.len() as i32).collect(), index }
+        Lines { start: 0x1000, length, lines: (1..=starts.len() as i32).collect(), index, events: 1 }
     }
 
     proptest! {

@@ -106,7 +106,7 @@ impl Heap<'_> {
         let flags = self.flags(array, &[ARRAY])?;
         let (start, length) = match flags & EMBEDDING {
             0 => (self.word(array, Field::ArrayPointer)?, self.word(array, Field::ArrayLength)?),
-            _ => (array.checked_add(self.layout.offset(Field::ArrayEmbedded))?, flags >> 15 & 0x7f),
+            _ => (array.checked_add(self.layout.offset(Field::ArrayLength))?, flags >> 15 & 0x7f),
         };
         self.nth(start, (index < length).then_some(index)?)
     }

@@ -147,7 +147,7 @@ impl Resolver {
         // Compiled code stores its pc only before it calls something that may look.
         let is_stale = header.native_stop != 0 && !self.keeps_stale_lines;
         let native = &raw.native[..raw.native.len() - usize::from(in_jit)];
-        let is_unfinished = top_frame::may_be_unfinished(&self.vm, in_jit)
+        let is_unfinished = top_frame::may_be_unfinished(&self.vm, in_jit, native)
             && self.frames(raw).next().is_some_and(|top| {
                 let code = self.code(top, raw, context.memory);
                 code.map_or(top.iseq | top.method == 0, |code| {

@@ -52,7 +52,7 @@ impl Runtime for Resolver {
 
     /// A record needs nothing from the VM but the names of new code.
     fn longest_wait(&self) -> Duration {
-        Duration::from_millis(if self.has_just_failed() { 2 } else { 200 })
+        Duration::from_millis(if self.has_just_failed() { 2 } else { 500 })
     }
 
     fn describe(&self, subject: &mut Subject, native: &NativeCode) {
@@ -63,6 +63,10 @@ impl Runtime for Resolver {
             subject.ruby.interpreter = Span { start: interpreter.start, end: interpreter.end };
             subject.mappings.leave_out(subject.ruby.interpreter);
         }
+    }
+
+    fn catch_up(&mut self, memory: &dyn Source) -> bool {
+        self.vm.find_major_count(memory)
     }
 
     fn tidy(&mut self, _: &dyn Source) {

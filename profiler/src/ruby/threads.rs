@@ -19,11 +19,10 @@ pub(super) struct Threads {
 }
 
 impl Heap<'_> {
-    /// The thread that is running this execution context.
+    /// The thread of this execution context, which may have gone on to another fiber.
     pub(super) fn thread_of(self, context: u64) -> Option<u64> {
         let thread = self.word(context, Field::ContextThread)?;
-        (self.word(thread, Field::ThreadContext)? == context).then_some(())?;
-        // A thread and its context point to each other from the same offset, so the links alone do not tell which is which.
+        self.is_thread(thread, self.word(thread, Field::ThreadVm)?).then_some(())?;
         let used = self.word(context, Field::ContextFrame)?.checked_sub(self.word(context, Field::ContextStack)?)?;
         (used / 8 <= self.word(context, Field::ContextStackSize)?.min(1 << 32)).then_some(thread)
     }

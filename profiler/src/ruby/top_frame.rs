@@ -20,11 +20,12 @@ const STORES_CODE: &[u8] = b"\x49\x89\x45\x10";
 /// The two are no further apart.
 const PUSH_BYTES: usize = 56;
 
-pub(super) fn may_be_unfinished(vm: &Attached, in_jit: bool) -> bool {
-    vm.banner.minor < Minor(3, 0) || (vm.banner.minor == Minor(3, 1) && in_jit)
+/// `native` is what runs above the interpreter or the JIT's code. A thread that waits is in libc, and makes no call.
+pub(super) fn may_be_unfinished(vm: &Attached, in_jit: bool, native: &[u64]) -> bool {
+    let in_vm = native.first().is_none_or(|leaf| vm.code.iter().any(|segment| segment.contains(leaf)));
+    if vm.banner.minor == Minor(3, 1) { in_jit && native.is_empty() } else { vm.banner.minor < Minor(3, 0) && in_vm }
 }
 
-/// `native` is what runs above the interpreter or the JIT's code.
 pub(super) fn is_finished(
     vm: &Attached,
     raw: &Raw,
@@ -39,12 +40,13 @@ pub(super) fn is_finished(
     if let Some(function) = code.function {
         // The function may have made a tail call, and then it lies deeper than what fills in a frame.
         let is_in_it = |address: &u64| context.native.function(*address).is_some_and(|it| it.contains(&function));
-        let is_mixed = raw.header.has(flag::MIXED_TOP) && vm.banner.minor < Minor(3, 0);
+        let is_mixed = raw.header.has(flag::MIXED_TOP);
         return !is_mixed && (native.len() > 2 || native.iter().any(is_in_it));
     }
     // Compiled code has no pc to go by, but shows what it is doing.
     if vm.banner.minor >= Minor(3, 0) {
-        let before = raw.native.first().filter(|_| native.is_empty()).and_then(|pc| context.memory.bytes(pc.checked_sub(PUSH_BYTES as u64)?, PUSH_BYTES));
+        let before =
+            raw.native.first().and_then(|pc| context.memory.bytes(pc.checked_sub(PUSH_BYTES as u64)?, PUSH_BYTES));
         let pushed = before.as_ref().and_then(|code| Some(&code[memmem::rfind(code, MOVES_POINTER)?..]));
         return pushed.is_none_or(|since| memmem::find(since, STORES_CODE).is_some());
     }

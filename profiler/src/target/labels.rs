@@ -21,6 +21,11 @@ impl Target {
         container(&self.text("cgroup"))
     }
 
+    /// How many KiB of libraries and compiled code it has mapped.
+    pub fn code_size(&self) -> Option<u64> {
+        self.text("status").split_once("VmLib:")?.1.split_whitespace().next()?.parse().ok()
+    }
+
     /// Its pid in its own namespace.
     pub fn own_pid(&self) -> u32 {
         let nested = self.folder.status().ok().and_then(|status| status.nspid?.pop());

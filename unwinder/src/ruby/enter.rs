@@ -103,20 +103,18 @@ fn enter_context<M: Memory>(walk: &mut Walk, vm: &Vm, context: u64, memory: &M) 
     Ok(if stack == 0 || top < stack { Step::Emit } else { Step::Gather })
 }
 
-/// Only a sweep frees objects, and only those that were dead when marking ended. So an epoch is
-/// a collection's marking, or the time from there to the next collection.
 #[inline(always)]
 fn note_collector<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) {
-    (walk.ruby.stamped, walk.ruby.epoch) = (M::opaque(0), walk.record.header.time_ns | 1 << 63);
-    walk.ruby.unsettled = M::opaque(0);
+    walk.ruby.stamped = M::opaque(0);
     let (Ok(count), Ok(flags)) = (memory.read_word(vm.collector_count), memory.read_word(vm.collector_flags)) else {
-        return;
+        return walk.ruby.epochs.set::<M>(&walk.record.header, None, None, false, false);
     };
-    walk.ruby.epoch = count << 1 | u64::from(flags & MODE == MARKING);
-    walk.ruby.unsettled = flags >> DURING_GC & 1;
+    let majors = if vm.collector_majors == 0 { None } else { memory.read_word(vm.collector_majors).ok() };
+    let is_collecting = flags >> DURING_GC & 1 != 0;
+    walk.ruby.epochs.set::<M>(&walk.record.header, Some(count), majors, flags & MODE == MARKING, is_collecting);
     // The flag is the whole VM's. A thread that has let go of the GVL counts as stopped.
     let is_runnable = field::<M>(walk, vm.thread_status) >> (vm.thread_status % WORD * 8) & 3 == 0;
-    if walk.ruby.unsettled != 0 && is_runnable && !walk.record.header.has(LEAVING_CPU) {
+    if is_collecting && is_runnable && !walk.record.header.has(LEAVING_CPU) {
         walk.record.header.flags |= flag::COLLECTING;
     }
 }

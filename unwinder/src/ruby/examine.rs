@@ -31,6 +31,8 @@ pub struct Examined {
     /// The method entry.
     pub method: u64,
     pub fingerprint: u32,
+    /// Whether both objects are old.
+    pub is_old: bool,
 }
 
 /// `holder` is a method entry, or the special variables that took its place. It or `iseq` may be 0.
@@ -42,22 +44,27 @@ pub fn examine<M: Memory>(
     scratch: &mut Scratch,
     memory: &M,
 ) -> Result<Examined, Fault> {
-    let (mut method, mut sum) = (holder, 0);
+    let (mut method, mut sum, mut flags, mut own_iseq) = (holder, 0, u64::MAX, 0);
     if holder != 0 {
         copy(scratch, holder, code.entry_owner, memory)?;
         if scratch[0] & MEMO_MASK == SPECIAL_VARIABLES {
             method = scratch[1];
             copy(scratch, method, code.entry_owner, memory)?;
         }
+        flags = scratch[0];
         sum = method_digest(code, scratch, memory)?;
+        own_iseq = field::<M>(scratch, code.definition_iseq);
     }
-    if iseq != 0 {
-        sum = digest(sum, iseq_digest(code, iseq, scratch, memory)?);
+    // A method's own code lives as long as the method does.
+    if iseq != 0 && iseq != own_iseq {
+        copy(scratch, iseq, code.iseq_body, memory)?;
+        flags &= scratch[0];
+        sum = digest(sum, iseq_digest(code, scratch, memory)?);
     }
-    Ok(Examined { method, fingerprint: (sum >> 32) as u32 })
+    Ok(Examined { method, fingerprint: (sum >> 32) as u32, is_old: flags & code.old_flags == code.old_flags })
 }
 
-/// Of the entry in `scratch`.
+/// Of the entry in `scratch`, where it leaves the definition.
 #[inline(always)]
 fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     if scratch[0] & MEMO_MASK != METHOD_ENTRY {
@@ -73,9 +80,9 @@ fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> R
     Ok(digest(digest(owner, serial), field::<M>(scratch, code.definition_name)))
 }
 
+/// Of the iseq in `scratch`.
 #[inline(always)]
-fn iseq_digest<M: Memory>(code: &Code, iseq: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
-    copy(scratch, iseq, code.iseq_body, memory)?;
+fn iseq_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     if scratch[0] & MEMO_MASK != ISEQ {
         return Err(Fault);
     }

@@ -47,7 +47,7 @@ pub(super) struct Cursor {
     /// How many frames the record may have.
     limit: u64,
 
-    /// The frame in hand. Its environment is 0 when there is none.
+    /// The frame in hand. Its environment has a tag in the low bits, and is 0 when there is none.
     pc: u64,
     iseq: u64,
     environment: u64,
@@ -92,8 +92,8 @@ fn take_frame<M: Memory>(walk: &mut Walk, vm: &Vm, chunk: &Chunk) -> bool {
     let at = cursor.frames.start.wrapping_sub(cursor.copied.start);
     let field = |offset: u64| chunk[M::opaque(at.wrapping_add(offset) / WORD) as usize % FRAMES_WORDS];
     (cursor.pc, cursor.iseq) = (field(vm.frame_pc), field(vm.frame_iseq));
-    (cursor.environment, cursor.level) = (field(vm.frame_environment), 0);
-    cursor.frames.start += vm.frame_size;
+    (cursor.environment, cursor.level) = (field(vm.frame_environment) | 1, 0);
+    cursor.frames.start = cursor.frames.start.wrapping_add(vm.frame_size);
     true
 }
 
@@ -120,8 +120,7 @@ fn follow<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) {
     if cursor.level == 0 && (magic == C_BLOCK || (magic == DUMMY && cursor.pc == 0)) {
         cursor.environment = 0;
     } else if flags & (LOCAL | BLOCK_METHOD) == 0 {
-        // It is never 0, which would drop the frame.
-        (cursor.environment, cursor.level) = ((outer & !3).max(WORD), cursor.level + 1);
+        (cursor.environment, cursor.level) = (outer | 1, cursor.level + 1);
     } else if magic == C_METHOD && cursor.level == 0 {
         // A JIT leaves whatever was there in such a frame's pc.
         cursor.pc = 0;
@@ -134,13 +133,14 @@ fn follow<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) {
 
 #[inline(always)]
 fn load<M: Memory>(cursor: &mut Cursor, chunk: &mut Chunk, memory: &M) -> Result<(), Fault> {
-    let start = cursor.environment.wrapping_sub(2 * WORD);
-    if start < cursor.values.start || cursor.environment >= cursor.values.end {
+    let environment = cursor.environment & !7;
+    let start = environment.wrapping_sub(2 * WORD);
+    if start < cursor.values.start || environment >= cursor.values.end {
         if cursor.level != 0 || start < cursor.stack || start >= cursor.frames.end {
             return memory.read_words(start, &mut cursor.words);
         }
         // The callers' own environments are just below.
-        let end = cursor.environment + WORD;
+        let end = environment.wrapping_add(WORD);
         let words = ((end - cursor.stack) / WORD).min(VALUES_WORDS);
         cursor.values = Span { start: end - words * WORD, end };
         read_prefix(memory, cursor.values.start, &mut chunk[FRAMES_WORDS..], words)?;

@@ -23,10 +23,7 @@ pub(crate) struct Cursor {
     gather: gather::Cursor,
     /// How many frames have their fingerprints.
     stamped: u64,
-    /// Within one value, no address of a live object passes to another.
-    epoch: u64,
-    /// 1 while a collection runs, and may be moving objects.
-    unsettled: u64,
+    epochs: stamp::Epochs,
     /// In the search through the list of threads.
     thread: u64,
 }

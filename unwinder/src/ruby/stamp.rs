@@ -3,11 +3,59 @@
 use super::{Code, Examined, FRAME_WORDS, Frame, MAX_FRAMES, examine};
 use crate::fingerprints::digest;
 use crate::memory::window;
-use crate::record::{ADDRESS_BITS, URGENT};
+use crate::record::{Header, URGENT};
 use crate::{Fault, Fingerprints, Memory, Step, Walk};
 
 const FRAMES_PER_PROGRAM: usize = 146;
 pub(super) const PROGRAMS: u64 = MAX_FRAMES.div_ceil(FRAMES_PER_PROGRAM) as u64;
+
+/// Digests of the spans of time within which no live object's address passes to another.
+///
+/// Only a sweep frees objects, and only those that were dead when marking ended. So an epoch is a
+/// collection's marking, or the time from there to the next collection. For old objects only major
+/// collections count.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Epochs {
+    /// For young and for old objects: the epoch that a cached fingerprint must have.
+    valid: [u64; 2],
+    /// And the one that a new fingerprint gets.
+    given: [u64; 2],
+}
+
+impl Epochs {
+    /// Without a count, each sample is an epoch of its own.
+    #[inline(always)]
+    pub fn set<M: Memory>(
+        &mut self,
+        header: &Header,
+        count: Option<u64>,
+        majors: Option<u64>,
+        is_marking: bool,
+        is_collecting: bool,
+    ) {
+        let own = |span: u64, kind: u64| digest(span << 2 | kind, header.serial) >> 32;
+        let sample = own(header.time_ns, 3);
+        let young = match count {
+            Some(count) => own(count, is_marking.into()),
+            None => sample,
+        };
+        let old = match majors {
+            Some(majors) => own(majors, 2),
+            None => young,
+        };
+        self.valid = [young, old];
+        // What is seen while objects may be moving holds for no other sample.
+        let never = M::opaque(sample);
+        self.given = if is_collecting {
+            [never; 2]
+        } else if is_marking {
+            [young; 2]
+        } else {
+            [young, old]
+        };
+    }
+}
 
 #[inline(always)]
 pub(crate) fn stamp<M: Memory>(walk: &mut Walk, code: &Code, fingerprints: &mut Fingerprints, memory: &M) -> Step {
@@ -17,7 +65,7 @@ pub(crate) fn stamp<M: Memory>(walk: &mut Walk, code: &Code, fingerprints: &mut 
         }
         let Some(&mut [pc, iseq, holder]) = next_words::<M>(walk) else { return Step::Emit };
         let frame = match look_up(walk, code, fingerprints, iseq, holder, memory) {
-            Ok(Examined { method, fingerprint }) => Frame { pc, iseq, method, fingerprint }.pack(),
+            Ok(Examined { method, fingerprint, .. }) => Frame { pc, iseq, method, fingerprint }.pack(),
             Err(Fault) => [M::opaque(0); FRAME_WORDS],
         };
         let Some(words) = next_words::<M>(walk) else { return Step::Emit };
@@ -42,19 +90,19 @@ fn look_up<M: Memory>(
     holder: u64,
     memory: &M,
 ) -> Result<Examined, Fault> {
-    let place = |walk: &Walk, method| digest(iseq ^ walk.record.header.serial << ADDRESS_BITS, method);
-    let stamp = |walk: &Walk, place| digest(place, walk.ruby.epoch) >> 32 | 1;
-    let cached = *fingerprints.slot::<M>(place(walk, holder));
-    if cached >> 32 == stamp(walk, place(walk, holder)) {
-        return Ok(Examined { method: holder, fingerprint: cached as u32 });
+    let place = digest(iseq, holder);
+    let cached = *fingerprints.slot::<M>(place);
+    let epoch = cached >> 32 ^ u64::from(place as u32);
+    if epoch == walk.ruby.epochs.valid[1] || epoch == walk.ruby.epochs.valid[0] {
+        return Ok(Examined { method: holder, fingerprint: cached as u32, is_old: false });
     }
 
     let examined = examine(code, iseq, holder, walk.window.first_chunk_mut().ok_or(Fault)?, memory)?;
-    let place = place(walk, examined.method);
-    let slot = fingerprints.slot::<M>(place);
-    if *slot as u32 != examined.fingerprint {
+    let place = digest(iseq, examined.method);
+    let epoch = walk.ruby.epochs.given[M::opaque(examined.is_old.into()) as usize % 2];
+    *fingerprints.slot::<M>(place) = (epoch ^ u64::from(place as u32)) << 32 | u64::from(examined.fingerprint);
+    if fingerprints.is_new::<M>(digest(place ^ walk.record.header.serial, examined.fingerprint.into())) {
         walk.record.header.flags |= URGENT;
     }
-    *slot = (stamp(walk, place) & walk.ruby.unsettled.wrapping_sub(1)) << 32 | u64::from(examined.fingerprint);
     Ok(examined)
 }

@@ -16,9 +16,10 @@ pub struct Vm {
     pub main_thread: u64,
     /// `vm_exec_core`
     pub interpreter: Span,
-    /// The addresses of the collector's flags and of its count, or 0 if they are not known.
+    /// The addresses of the collector's flags, and of its counts of all and of major collections. 0 if not known.
     pub collector_flags: u64,
     pub collector_count: u64,
+    pub collector_majors: u64,
 
     pub context_stack: u64,
     pub context_stack_size: u64,
@@ -48,6 +49,8 @@ pub struct Vm {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Code {
+    /// The flags of an object that only a major collection frees.
+    pub old_flags: u64,
     pub iseq_body: u64,
     pub body_type: u64,
     pub body_code: u64,
@@ -56,6 +59,7 @@ pub struct Code {
     pub body_lines: u64,
     pub entry_definition: u64,
     pub entry_owner: u64,
+    pub definition_iseq: u64,
     pub definition_name: u64,
     /// 0 before 2.7, and then the owner's extension has a serial number.
     pub definition_serial: u64,

@@ -13,6 +13,7 @@ use beamsight_offsets::Arch;
 use beamsight_offsets::ruby::{Banner, Field, Table};
 use beamsight_unwinder::ruby::{Code, Vm};
 use program::Program;
+use std::ops::Range;
 
 pub(crate) struct Attached {
     pub(super) banner: Banner,
@@ -28,8 +29,12 @@ pub(crate) struct Attached {
     thread_name: Option<u32>,
     /// The addresses of the collector's flags and count.
     collector: Option<[u64; 2]>,
+    /// The address of its count of major collections.
+    major_count: Option<u64>,
     /// Addresses in the interpreter.
     pub(super) instructions: [u64; 2],
+    /// The machine code of the file that holds the VM.
+    pub(super) code: Vec<Range<u64>>,
 }
 
 /// One attempt, which does not wait. `None` if it is no Ruby.
@@ -70,19 +75,19 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     let pointers = proof::pointers(&program.segments.globals(target).ok_or("its globals")?, mappings);
     let mut layout =
         Layout { offsets: table.offsets.clone(), symbols: None, shapes: 0, hidden_names: Default::default() };
+    proof::has_whole_containers(&layout).then_some(()).ok_or("the layout of strings and arrays")?;
     let heap = Heap { layout: &layout, memory };
     let (main, first_context) = proof::main_thread(heap, &pointers).ok_or("the main thread")?;
     let shift = proof::thread_shift(heap, main).ok_or("the layout of threads")?;
     let has_local_storage = layout.get(Field::VmRactors).is_some();
     let local_storage = has_local_storage.then(|| local_storage::find(Arch::HOST, heap, main)).flatten();
-    let has_native_thread = heap.native_thread(main).is_some_and(|id| mappings.is_readable(id));
-    let has_object =
-        heap.word(main, Field::ThreadObject).and_then(|it| heap.flags(it, &[super::objects::DATA])).is_some();
-    (has_native_thread && has_object).then_some(()).ok_or("the layout of threads")?;
     layout.symbols = proof::symbols(heap, &pointers);
-    for field in [Field::ThreadPriority, Field::ThreadInterrupts] {
+    for field in [Field::ThreadPriority, Field::ThreadRootFiber] {
         layout.offsets.entry(field).and_modify(|offset| *offset = offset.saturating_add_signed(shift));
     }
+    proof::is_whole_thread(Heap { layout: &layout, memory }, main, mappings)
+        .then_some(())
+        .ok_or("the layout of threads")?;
 
     let follow = |function| accessor::last_load(Arch::HOST, function, memory);
     let collector = program.accessors.and_then(|[flags, count]| Some([follow(flags)?, follow(count)?]));
@@ -97,11 +102,12 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
         pthread_size: local_storage.map_or(0, |storage| storage.pthread_size),
         // Both are fields of one structure, the flags early in it.
         collector: collector.filter(|[flags, count]| (1..16 << 10).contains(&count.wrapping_sub(*flags))),
+        major_count: None,
         instructions: [0; 2],
+        code: program.segments.code(),
     };
     let body;
-    (body, vm.instructions) =
-        proof::oldest_code(&vm, target, &program.segments.code()).ok_or("the layout of frames and code")?;
+    (body, vm.instructions) = proof::oldest_code(&vm, target).ok_or("the layout of frames and code")?;
     vm.threads.layout.symbols.ok_or("the table of symbols")?;
     vm.threads.layout = proof::with_classes(vm.heap(memory), main, body).ok_or("the names of classes")?;
     proof::names_methods(&vm, target).then_some(()).ok_or("the names of methods")?;
@@ -123,6 +129,13 @@ impl Attached {
         Heap { layout: &self.threads.layout, memory }
     }
 
+    /// Says whether it has found the count of major collections, which shows only once there have been some.
+    pub(super) fn find_major_count(&mut self, memory: &dyn Source) -> bool {
+        let Some([_, count]) = self.collector.filter(|_| self.major_count.is_none()) else { return false };
+        self.major_count = proof::major_count(memory, count);
+        self.major_count.is_some()
+    }
+
     /// What the walk needs to know, but for the interpreter's extent.
     pub(super) fn description(&self) -> Vm {
         let offset = |field| self.threads.layout.offset(field);
@@ -135,6 +148,7 @@ impl Attached {
             interpreter: Default::default(),
             collector_flags,
             collector_count,
+            collector_majors: self.major_count.unwrap_or(0),
             context_stack: offset(Field::ContextStack),
             context_stack_size: offset(Field::ContextStackSize),
             context_frame: offset(Field::ContextFrame),
@@ -152,6 +166,8 @@ impl Attached {
             frame_iseq: offset(Field::FrameIseq),
             frame_environment: offset(Field::FrameEnvironment),
             code: Code {
+                // A class gets a new serial number with each new method, so in 2.6 no fingerprint is kept for long.
+                old_flags: if offset(Field::DefinitionSerial) == 0 { u64::MAX } else { offset(Field::OldFlags) },
                 iseq_body: offset(Field::IseqBody),
                 body_type: offset(Field::BodyType),
                 body_code: offset(Field::BodyCode),
@@ -160,6 +176,8 @@ impl Attached {
                 body_lines: offset(Field::BodyLines),
                 entry_definition: offset(Field::EntryDefinition),
                 entry_owner: offset(Field::EntryOwner),
+                // Both are the first word of a union.
+                definition_iseq: offset(Field::DefinitionFunction),
                 definition_name: offset(Field::DefinitionName),
                 definition_serial: offset(Field::DefinitionSerial),
                 class_extension: offset(Field::ClassExtension),
@@ -167,7 +185,7 @@ impl Attached {
                 string_length: offset(Field::StringLength),
                 string_pointer: offset(Field::StringPointer),
                 string_embedded: offset(Field::StringEmbedded),
-                array_embedded: offset(Field::ArrayEmbedded),
+                array_embedded: offset(Field::ArrayLength),
             },
         }
     }

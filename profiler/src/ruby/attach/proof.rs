@@ -1,25 +1,33 @@
 //! Finds a Ruby's structures by their shapes, which also proves its table.
 
 use super::Attached;
-use crate::ruby::code::{Code, method_name};
-use crate::ruby::objects::{ARRAY, Heap, Layout, OBJECT, STRING, is_nil};
+use crate::ruby::code::Code;
+use crate::ruby::objects::{ARRAY, DATA, Heap, Layout, OBJECT, STRING, is_nil};
 use crate::sample::{Outside, Walker};
 use crate::target::{Globals, Mappings, Source};
 use beamsight_offsets::ruby::Field;
 use beamsight_unwinder::ruby::{Frame, MAX_THREAD_BYTES, examine};
-use beamsight_unwinder::{Runtime, Subject};
-use std::ops::Range;
+use beamsight_unwinder::{Runtime, Stop, Subject};
 
 /// How far a patch release, an architecture or a libc may move a field that follows its own.
 const MAX_SHIFT: u32 = 256;
 /// How many of the oldest frames are searched for one with code.
-const ROOT_FRAMES: u64 = 8;
+const ROOT_FRAMES: u64 = 16;
+/// `ISEQ_TYPE_PLAIN`
+const LAST_TYPE: u64 = 8;
 /// The stack changes while it is read, so it is walked up to this often.
 const WALKS: usize = 64;
 
 /// The words of the VM's globals that point to the heap, each after its address.
 pub(super) fn pointers(globals: &Globals, mappings: &Mappings) -> Vec<(u64, u64)> {
     globals.iter().filter(|&(_, word)| word % 8 == 0 && !globals.contains(word) && mappings.is_readable(word)).collect()
+}
+
+/// Whether a string's pointer follows its length, and an array's its length and capacity. A young VM may
+/// have none that is not embedded, so this is all that can be checked.
+pub(super) fn has_whole_containers(layout: &Layout) -> bool {
+    let follows = |pointer, length, distance| layout.offset(pointer) == layout.offset(length) + distance;
+    follows(Field::StringPointer, Field::StringLength, 8) && follows(Field::ArrayPointer, Field::ArrayLength, 16)
 }
 
 /// The main thread, and the address of a word that holds a context of its Ractor.
@@ -60,8 +68,16 @@ pub(super) fn thread_shift(heap: Heap, main: u64) -> Option<i32> {
     near(expected).find(|&offset| is_array(offset) && is_array(offset + 8)).map(|found| found as i32 - expected as i32)
 }
 
+/// It has an object and a native thread. The word with its status has flags that are set from the start, and no pointer.
+pub(super) fn is_whole_thread(heap: Heap, main: u64, mappings: &Mappings) -> bool {
+    let status = heap.memory.word(main, heap.layout.offset(Field::ThreadPriority) as u32 / 8 * 8);
+    heap.word(main, Field::ThreadObject).and_then(|object| heap.flags(object, &[DATA])).is_some()
+        && heap.native_thread(main).is_some_and(|id| mappings.is_readable(id))
+        && status.is_some_and(|word| word != 0 && !mappings.is_readable(word))
+}
+
 /// A thread's name follows a mutex and a `jmp_buf`, whose sizes differ. It is the first field after
-/// them that is `nil` or a string, but from 3.0 comes after a scheduler and a small count.
+/// its root fiber that is `nil` or a string, but from 3.0 comes after a scheduler and a small count.
 pub(super) fn thread_name(heap: Heap, main: u64) -> Option<u32> {
     let holds =
         |offset, kind| heap.memory.word(main, offset).is_some_and(|it| is_nil(it) || heap.flags(it, &[kind]).is_some());
@@ -69,13 +85,13 @@ pub(super) fn thread_name(heap: Heap, main: u64) -> Option<u32> {
         holds(offset - 16, OBJECT) && heap.memory.number(main, offset - 8, 4).is_some_and(|count| count <= 1)
     };
     let has_scheduler = heap.layout.get(Field::VmRactors).is_some();
-    let mut offsets = (heap.layout.get(Field::ThreadInterrupts)? + 16..MAX_THREAD_BYTES as u32).step_by(8);
+    let mut offsets = (heap.layout.get(Field::ThreadRootFiber)?.max(16)..MAX_THREAD_BYTES as u32).step_by(8);
     offsets.find(|&offset| holds(offset, STRING) && (!has_scheduler || follows_scheduler(offset)))
 }
 
 /// The body of the oldest code on the main thread's stack, which no longer changes, and the addresses
 /// of its first and last instructions, which are in the interpreter.
-pub(super) fn oldest_code(vm: &Attached, memory: &dyn Source, code: &[Range<u64>]) -> Option<(u64, [u64; 2])> {
+pub(super) fn oldest_code(vm: &Attached, memory: &dyn Source) -> Option<(u64, [u64; 2])> {
     let heap = vm.heap(memory);
     let (context, size) = (heap.word(vm.threads.main, Field::ThreadContext)?, heap.layout.offset(Field::FrameSize));
     let end = heap
@@ -83,20 +99,23 @@ pub(super) fn oldest_code(vm: &Attached, memory: &dyn Source, code: &[Range<u64>
         .checked_add(heap.word(context, Field::ContextStackSize)?.checked_mul(8)?)?;
     let bytes =
         end.checked_sub(heap.word(context, Field::ContextFrame)?).filter(|bytes| bytes.checked_rem(size) == Some(0))?;
-    let frame = (1..=ROOT_FRAMES.min(bytes / size))
-        .map(|index| end - index * size)
-        .find(|&frame| heap.word(frame, Field::FrameIseq) != Some(0))?;
-
-    let iseq = heap.word(frame, Field::FrameIseq)?;
-    examine(&vm.description().code, iseq, 0, &mut Default::default(), &Outside::new(memory)).ok()?;
+    // A method in C has no code, and a block in C has something else in its place.
+    let is_code = |iseq| {
+        iseq != 0 && examine(&vm.description().code, iseq, 0, &mut Default::default(), &Outside::new(memory)).is_ok()
+    };
+    let frames = (1..=ROOT_FRAMES.min(bytes / size)).map(|index| end - index * size);
+    let (frame, iseq) = frames
+        .filter_map(|frame| Some((frame, heap.word(frame, Field::FrameIseq)?)))
+        .find(|&(_, iseq)| is_code(iseq))?;
     let lines = Code::read(heap, Frame { iseq, ..Frame::default() })?.lines;
     let has_flags = memory.word(heap.word(frame, Field::FrameEnvironment)?, 0)? & 1 == 1;
     (lines.is_whole() && lines.holds(heap.word(frame, Field::FramePc)?) && has_flags).then_some(())?;
 
     let body = heap.word(iseq, Field::IseqBody)?;
+    (heap.half(body, Field::BodyType)? <= LAST_TYPE && heap.word(body, Field::BodyParent)? != iseq).then_some(())?;
     let (start, length) = (heap.word(body, Field::BodyCode)?, heap.half(body, Field::BodyLength)?);
     let instructions = [heap.nth(start, 0)?, heap.nth(start, length.checked_sub(1)?)?];
-    code.iter().any(|segment| segment.contains(&instructions[0])).then_some((body, instructions))
+    vm.code.iter().any(|segment| segment.contains(&instructions[0])).then_some((body, instructions))
 }
 
 /// The layout with what it takes to name classes. A label is a `String`, which shows that they are named rightly.
@@ -114,22 +133,42 @@ pub(super) fn with_classes(heap: Heap, main: u64, body: u64) -> Option<Layout> {
     }
 }
 
-/// Whether the walk names a method of the main thread as its definition does. One with no method running proves nothing, and passes.
+/// Whether the walk gives the oldest frames of the main thread whole lines, and a method the name of its
+/// definition. With no method running that proves less, and passes.
 pub(super) fn names_methods(vm: &Attached, memory: &dyn Source) -> bool {
     let (heap, ruby) = (vm.heap(memory), vm.description());
     let mut walker = Walker::new(Box::new(Subject { runtime: Runtime::Ruby, ruby, ..Subject::default() }));
-    let is_right = |frame: Frame| {
-        let (code, name) = Code::read_proved(heap, &ruby.code, frame).zip(method_name(heap, frame.method))?;
-        // A method that `define_method` made is named as its block.
-        (code.lines.is_whole() || frame.iseq == 0)
-            .then_some(code.name.ends_with(&crate::profile::printable(&name)) || code.name.starts_with("block "))
-    };
     (0..WALKS).any(|_| {
         let raw = walker.process(memory, vm.threads.main);
-        let frames = raw.vm.as_chunks().0.iter().rev().map(|&words| Frame::unpack(words));
-        let mut methods = frames.filter(|frame| frame.method != 0 || frame.iseq == 0).peekable();
-        raw.header.vm_stop != beamsight_unwinder::Stop::RubyThreadUnreadable.code()
-            && (methods.peek().is_none()
-                || methods.take(ROOT_FRAMES as usize).any(|frame| is_right(frame) == Some(true)))
+        let frames = raw.vm.as_chunks().0.iter().rev().take(ROOT_FRAMES as usize).map(|&words| Frame::unpack(words));
+        let all = Vec::from_iter(frames.map(|frame| (frame, Code::read_proved(heap, &ruby.code, frame))));
+        let has_methods = all.iter().any(|(frame, _)| frame.method != 0 || frame.iseq == 0);
+        let named = Vec::from_iter(all.iter().filter_map(|(frame, code)| Some((frame, code.as_ref()?))));
+        let in_ruby = || named.iter().map(|(_, code)| code).filter(|code| code.is_method);
+        let is_right = |code: &&Code| {
+            code.is_own_method
+                && code.lines.has_call()
+                && code.path.as_ref().is_some_and(|path| !code.name.ends_with(&**path))
+        };
+        raw.header.vm_stop != Stop::RubyThreadUnreadable.code()
+            && named.iter().all(|(_, code)| code.path.is_none() || code.lines.is_whole())
+            && (!has_methods || named.iter().any(|(frame, _)| frame.method != 0))
+            && (in_ruby().any(is_right) || (in_ruby().count() == 0 && all.iter().all(|(_, code)| code.is_some())))
     })
+}
+
+/// The counts of minor and of major collections stand in a row, shortly before their sum and just after a time in seconds.
+pub(super) fn major_count(memory: &dyn Source, count: u64) -> Option<u64> {
+    const BEFORE: usize = 32;
+    let start = count.checked_sub(8 * BEFORE as u64)?;
+    let words = memory.words(start, BEFORE + 1)?;
+    let is_it = |&[time, minor, major]: &[u64; 3]| {
+        (time == 0 || (1e-7..1e9).contains(&f64::from_bits(time)))
+            && minor != 0
+            && minor.checked_add(major) == Some(words[BEFORE])
+    };
+    let mut found = (0..).zip(words[..BEFORE].array_windows()).filter(|(_, three)| is_it(three));
+    // With only major collections so far, their count would pass for that of the minor ones, but for the time before it.
+    let (index, _) = found.next().filter(|(_, [time, _, major])| *time != 0 || *major != 0)?;
+    found.next().is_none().then_some(start + 8 * (index + 2))
 }

@@ -1,0 +1,4 @@
+//! Benchmarks. Each figure stands beside a peer's from the same run, and all need root.
+
+mod cost;
+pub mod ruby;

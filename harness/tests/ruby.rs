@@ -1,0 +1,297 @@
+//! Rubies as users start them: as commands, as forking servers, renamed, embedded, and beside an Erlang VM.
+
+mod support;
+
+use beamsight_harness::driven::Node;
+use beamsight_harness::folded::{Folded, Stack};
+use beamsight_harness::ruby::{Ruby, workloads};
+use beamsight_harness::supply::scratch;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use support::*;
+
+const RECORD: &str = "record -F 997 -f folded -o -";
+
+/// `spin(SECONDS)` uses that much CPU time.
+const SPIN: &str = "$stdout.sync = true
+    def spin(time); clock = -> { Process.clock_gettime(Process::CLOCK_THREAD_CPUTIME_ID) }; time += clock.(); nil while clock.() < time; end
+    ";
+
+fn script(ruby: &Ruby, text: &str) -> Command {
+    let mut command = ruby.command();
+    command.arg("-e").arg(format!("{SPIN}{text}"));
+    command
+}
+
+fn folded(command: &mut Command) -> Folded {
+    Folded::parse(&succeeds(command).0).unwrap()
+}
+
+fn starts(stack: &Stack, frames: &[&str]) -> bool {
+    stack.0.len() >= frames.len() && stack.0[..frames.len()] == *frames
+}
+
+fn library(ruby: &Ruby) -> PathBuf {
+    ruby.0[0].parent().unwrap().join("../lib/libruby.so")
+}
+
+/// A Ruby 3.4.8 whose program and library have other names, and which says that it is `version`.
+fn disguised(folder: &Path, version: &str) -> Node {
+    let (ruby, program, copy) = (ruby("ruby-34"), folder.join("server"), folder.join("engine.bin"));
+    let mut bytes = std::fs::read(library(&ruby)).unwrap();
+    let banners = Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"ruby 3.4.8 (")));
+    banners.into_iter().for_each(|at| bytes[at + 5..][..5].copy_from_slice(version.as_bytes()));
+    std::fs::write(&copy, bytes).unwrap();
+    std::fs::copy(&ruby.0[0], &program).unwrap();
+    let mut command = script(&Ruby(vec![program]), "puts 'ready'; spin(100)");
+    command.env("LD_PRELOAD", copy).env("LD_LIBRARY_PATH", library(&ruby).parent().unwrap());
+    Node::spawn(command).unwrap()
+}
+
+fn assert_spins(node: &Node, options: &str) {
+    let (profile, _) = record(node, options);
+    let right = profile.count(|stack| starts(stack, &["<main>", "Object#spin"]));
+    assert!(right >= 30 && right == profile.total(), "{:#?}", profile.examples());
+}
+
+#[test]
+fn a_command_is_sampled_from_its_start_and_keeps_its_status() {
+    // Debian's runs through its own dynamic loader.
+    for name in ["ruby-26", "ruby-debian-31", "ruby-40"] {
+        let command = script(&ruby(name), "def first; spin(0.3); end; def last; spin(0.1); end; first; last; exit 3");
+        let wrapper = [&program(), "record", "-F997", "-ffolded", "-o-", "--", "sh", "-c", "\"$@\"; exit $?", "sh"];
+        let output = wrapped(&wrapper, &command).output().unwrap();
+        let profile = Folded::parse(str::from_utf8(&output.stdout).unwrap()).unwrap();
+        let counts = ["Object#first", "Object#last"].map(|method| profile.count(|it| starts(it, &["<main>", method])));
+        assert!(
+            output.status.code() == Some(3) && counts.iter().all(|&count| count >= 40),
+            "{name}: {}",
+            errors(&output)
+        );
+    }
+}
+
+#[test]
+fn a_ruby_that_becomes_another_by_exec_is_followed() {
+    let ruby = ruby("ruby-34");
+    let second = format!("{SPIN}def second; spin(0.3); end; second");
+    let mut command = script(&ruby, "def first; spin(0.3); end; first; exec(*ARGV)");
+    command.arg(&ruby.0[0]).args(["--disable-gems", "-e", &second]);
+    let profile = folded(&mut wrapped(&[&program(), "record", "-F997", "-ffolded", "-o-", "--"], &command));
+    let counts = ["Object#first", "Object#second"].map(|method| profile.count(|it| starts(it, &["<main>", method])));
+    assert!(counts.iter().all(|&count| count >= 100), "{counts:?}");
+}
+
+#[test]
+fn a_main_thread_that_switches_between_fibers_all_the_time() {
+    let text = "numbers = Enumerator.new { |out| (spin(0.00002); out << 1) while true }; puts 'ready'; numbers.next while true";
+    for name in ["ruby-27", "ruby-33"] {
+        let node = Node::spawn(script(&ruby(name), text)).unwrap();
+        for _ in 0..10 {
+            let (_, notes) = succeeds(&mut beamsight(&format!("info -p {}", node.pid())));
+            assert_eq!(notes, "", "{name}");
+        }
+        let (profile, _) = record(&node, "--frames vm");
+        let fiber = ["Enumerator#each", "Enumerator::Generator#each", "block in <main>", "Object#spin"];
+        assert!(
+            profile.count(|it| starts(it, &fiber)) * 2 >= profile.total().max(60),
+            "{name}: {:#?}",
+            profile.examples()
+        );
+    }
+}
+
+#[test]
+fn only_a_permanent_name_qualifies_a_method() {
+    let text = "require 'stringio'
+        nested = Module.new.const_set(:Inner, Class.new { def nested(it) = StringIO.new.tap { |io| def io.gets(*) = @it.named; io.instance_variable_set(:@it, it) }.readline })
+        temporary = Class.new { def named = (puts 'ready'; sleep) }.set_temporary_name('fake')
+        nested.new.nested(temporary.new)";
+    for name in ["ruby-33", "ruby-40"] {
+        let node = Node::spawn(script(&ruby(name), text)).unwrap();
+        let dump: serde_json::Value =
+            serde_json::from_str(&succeeds(&mut beamsight(&format!("dump --json -p {}", node.pid()))).0).unwrap();
+        let expected = ["<main>", "nested", "IO::generic_readable#readline", "gets", "named", "Kernel#sleep"];
+        assert_eq!(dump["processes"][0]["stack"], serde_json::json!(expected), "{name}");
+    }
+}
+
+#[test]
+fn the_workers_of_a_forking_server_and_their_later_threads() {
+    let server = "
+        def worker(name); fork { spin(0.3); sleep 0.7; Thread.new { Thread.current.name = name; spin(0.4) }.join; exit! }; end
+        worker('first'); puts 'ready'; sleep 1
+        worker('second'); Thread.new { worker('from a thread') }.join
+        20.times { system('true') }; Process.waitall";
+    for name in ["ruby-27", "ruby-debian-31", "ruby-34"] {
+        let mut command = script(&ruby(name), server);
+        command.env("PATH", "/usr/bin:/bin");
+        let node = Node::spawn(command).unwrap();
+        let (text, said) = succeeds(&mut beamsight(&format!("{RECORD} --frames vm -g process -s -p {}", node.pid())));
+        let profile = Folded::parse(&text).unwrap();
+        for thread in ["first", "second", "from a thread"] {
+            let own = profile.count(|it| starts(it, &[thread, "block (2 levels) in Object#worker", "Object#spin"]));
+            assert!(own >= 200, "{name}, {thread}: {:#?}", profile.examples());
+        }
+        assert!(
+            profile.count(|it| it.0[0] == "main" && it.has("Object#spin")) >= 100,
+            "{name}: {:#?}",
+            profile.examples()
+        );
+        assert!(said.matches("Attached to Ruby").count() == 4 && !said.contains("left out"), "{name}: {said}");
+    }
+}
+
+#[test]
+fn native_frames_stand_above_their_method_without_the_interpreter() {
+    let text = "require 'zlib'; data = Random.bytes(1 << 20); puts 'ready'; Zlib::Deflate.deflate(data) while true";
+    let node = Node::spawn(script(&ruby("ruby-34"), text)).unwrap();
+    let (profile, _) = record(&node, "");
+    let deflating = profile.filter(|stack| stack.has("deflate"));
+    let right = deflating.count(|it| starts(it, &["<main>", "Zlib::Deflate.deflate"]) && !it.has("vm_exec_core"));
+    assert!(right >= 30 && right == deflating.total(), "{:#?}", profile.examples());
+}
+
+#[test]
+fn off_cpu_time_is_under_the_method_that_waits() {
+    let text = "def short; sleep 0.01; end; def long; sleep 0.03; end
+        Thread.new { Fiber.new { Queue.new.pop }.resume }; sleep 0.1; puts 'ready'; (short; long) while true";
+    for name in ["ruby-27", "ruby-34"] {
+        let node = Node::spawn(script(&ruby(name), text)).unwrap();
+        let profile =
+            folded(&mut beamsight(&format!("record --off-cpu -d 1s -f folded -o - --frames vm -p {}", node.pid())));
+        let seconds = |frames: &[&str]| profile.count(|stack| stack.0 == frames) as f64 / 1e6;
+        let [short, long] = ["Object#short", "Object#long"].map(|method| seconds(&["<main>", method, "Kernel#sleep"]));
+        let stuck = seconds(&["block (2 levels) in <main>", "Thread::Queue#pop"]);
+        assert!(short > 0.1 && (long - 3.0 * short).abs() < 0.12 && stuck > 0.99, "{name}: {:#?}", profile.examples());
+    }
+}
+
+#[test]
+fn a_dump_of_a_stopped_ruby_has_the_threads_of_every_ractor() {
+    let text = "Ractor.new { Thread.new { Thread.current.name = 'inner'; sleep }; sleep }
+        Thread.new { Thread.current.name = 'busy'; nil while true }; sleep 0.3; puts 'ready'; sleep";
+    for name in ["ruby-debian-31", "ruby-40"] {
+        let node = Node::spawn(script(&ruby(name), text)).unwrap();
+        succeeds(Command::new("kill").args(["-STOP", &node.pid().to_string()]));
+        let (text, _) = succeeds(&mut beamsight(&format!("dump -p {}", node.pid())));
+        let titles = text.lines().filter_map(|line| Some(line.strip_prefix("#<Thread:0x")?.split_once('>')?.1));
+        let states = ["main: ", "busy: run, started as -e:4", ": sleep", "inner: sleep"];
+        assert!(
+            titles.zip(states).filter(|(title, state)| title.trim_start().starts_with(state)).count() == 4,
+            "{text}"
+        );
+        assert!(text.contains("4 threads") && text.contains("\n    block (2 levels) in <main> (-e:3)\n"), "{text}");
+    }
+}
+
+#[test]
+fn a_new_patch_release_works_whatever_its_files_are_called() {
+    let folder = scratch().unwrap();
+    let node = disguised(folder.path(), "3.4.9");
+    assert_spins(&node, "-s");
+    let info: serde_json::Value =
+        serde_json::from_str(&succeeds(&mut beamsight(&format!("info --json -p {}", node.pid()))).0).unwrap();
+    assert_eq!(["runtime", "version", "table"].map(|field| &info["vm"][field]), ["ruby", "3.4.9", "ruby-3.4"]);
+}
+
+#[test]
+fn an_unknown_minor_version_is_refused_until_it_has_a_table() {
+    let (old, new) = (scratch().unwrap(), scratch().unwrap());
+    let node = disguised(old.path(), "2.5.9");
+    let line = fails(&mut beamsight(&format!("{RECORD} -p {}", node.pid())));
+    assert!(line.contains("runs Ruby 2.5.9, and beamsight supports Ruby 2.6 and later"), "{line}");
+
+    let node = disguised(new.path(), "4.9.0");
+    let line = fails(&mut beamsight(&format!("{RECORD} -p {}", node.pid())));
+    assert!(line.contains("runs Ruby 4.9.0") && line.contains("`cargo xtask offsets --ruby "), "{line}");
+    let tables = beamsight_harness::repository().join("offsets/tables");
+    let with = |name| fails(beamsight(&format!("{RECORD} -p {} --offsets", node.pid())).arg(tables.join(name)));
+    assert!(with("ruby-3.4.json").contains("the given offset table is for 3.4"));
+
+    let table = new.path().join("table.json");
+    std::fs::write(
+        &table,
+        std::fs::read_to_string(tables.join("ruby-3.4.json")).unwrap().replace("\"3.4\"", "\"4.9\""),
+    )
+    .unwrap();
+    assert_spins(&node, &format!("--offsets {}", table.display()));
+}
+
+#[test]
+fn a_table_of_the_other_runtime_is_refused() {
+    let tables = beamsight_harness::repository().join("offsets/tables");
+    let ruby = ruby("ruby-34").start(&workloads().unwrap(), &[]).unwrap();
+    for (node, table, runs) in
+        [(ruby, "otp-25-x86_64.json", "Ruby 3.4"), (node("debian-25", ""), "ruby-3.4.json", "OTP 25")]
+    {
+        let line = fails(beamsight(&format!("{RECORD} -p {} --offsets", node.pid())).arg(tables.join(table)));
+        assert!(line.contains("for another runtime") && line.contains(runs), "{line}");
+    }
+}
+
+#[test]
+fn a_table_with_any_wrong_offset_is_refused_or_changes_no_frame() {
+    let folder = scratch().unwrap();
+    let path = folder.path().join("table.json");
+    let nodes = [("ruby-26", "2.6"), ("ruby-32", "3.2"), ("ruby-40", "4.0")].map(|(name, version)| {
+        let mut node = ruby(name).start(&workloads().unwrap(), &[]).unwrap();
+        node.run("parked sleeping in_a_fiber").unwrap();
+        (node, beamsight_harness::repository().join(format!("offsets/tables/ruby-{version}.json")))
+    });
+    // A younger VM is waited for.
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    let mut unnoticed = Vec::new();
+    for (node, table) in nodes {
+        let dump = |table: &Path| beamsight(&format!("dump -p {} --offsets", node.pid())).arg(table).output().unwrap();
+        let (right, original) = (dump(&table).stdout, std::fs::read(&table).unwrap());
+        let original: serde_json::Value = serde_json::from_slice(&original).unwrap();
+        let mut refused = 0;
+        for (field, offset) in original["offsets"].as_object().unwrap() {
+            let mut wrong = original.clone();
+            wrong["offsets"][field] = (offset.as_u64().unwrap() + 8).into();
+            std::fs::write(&path, wrong.to_string()).unwrap();
+            let output = dump(&path);
+            let is_refused = output.status.code() == Some(1) && errors(&output).contains("could not be proved");
+            unnoticed
+                .extend((!is_refused && output.stdout != right).then(|| format!("{field} in {}", table.display())));
+            refused += usize::from(is_refused);
+        }
+        assert!(refused >= 30 && String::from_utf8_lossy(&right).contains("Parked.sleeping"), "{refused}");
+    }
+    assert!(unnoticed.is_empty(), "{unnoticed:#?}");
+}
+
+#[test]
+fn a_ruby_that_was_loaded_by_dlopen() {
+    let folder = scratch().unwrap();
+    let (source, host) = (folder.path().join("host.c"), folder.path().join("host"));
+    let text = "#include <dlfcn.h>
+        int main(int count, char **words) {
+            void *ruby = dlopen(words[1], RTLD_NOW | RTLD_GLOBAL);
+            ((void (*)(void))dlsym(ruby, \"ruby_init\"))();
+            void *node = ((void *(*)(int, char **))dlsym(ruby, \"ruby_options\"))(count - 1, words + 1);
+            return ((int (*)(void *))dlsym(ruby, \"ruby_run_node\"))(node);
+        }";
+    std::fs::write(&source, text).unwrap();
+    succeeds(Command::new("gcc").arg(&source).arg("-o").arg(&host).arg("-ldl"));
+    let embedded = Ruby(vec![host, library(&ruby("ruby-34"))]);
+    let node = Node::spawn(script(&embedded, "Thread.new { puts 'ready'; spin(100) }; sleep")).unwrap();
+    let (profile, _) = record(&node, "");
+    let right = profile.count(|stack| starts(stack, &["block in <main>", "Object#spin"]));
+    assert!(right >= 30 && right == profile.total(), "{:#?}", profile.examples());
+}
+
+#[test]
+fn both_runtimes_go_into_one_capture() {
+    let folder = scratch().unwrap();
+    let (erlang, ruby) =
+        (node("debian-25", "calls"), Node::spawn(script(&ruby("ruby-34"), "puts 'ready'; spin(100)")).unwrap());
+    let capture = folder.path().join("both.beamsight");
+    succeeds(beamsight(&format!("record -d 700ms -F 499 -p {},{} -o", erlang.pid(), ruby.pid())).arg(&capture));
+    let profile = folded(beamsight("report -f folded -o - --frames vm --lines").arg(&capture));
+    let roots = BTreeSet::from_iter(profile.0.iter().filter_map(|(stack, _)| stack.0[0].split(':').next()));
+    assert!(roots.contains("calls") && roots.contains("<main> (-e"), "{roots:?}");
+    assert!(succeeds(beamsight("report -f svg -o -").arg(&capture)).0.contains("&lt;main&gt;"));
+}

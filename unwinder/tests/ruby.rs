@@ -1,0 +1,254 @@
+//! Ruby's walk, over synthetic memory.
+
+use beamsight_unwinder::beam::Ranges;
+use beamsight_unwinder::native::TableChunk;
+use beamsight_unwinder::record::{Header, URGENT};
+use beamsight_unwinder::ruby::{Code, Frame, LEAF_FRAMES, ROOT_FRAMES, Vm, flag};
+use beamsight_unwinder::{Fault, Fingerprints, MAX_PROGRAMS, Memory, Runtime, Span, Stop, Subject, Walk, Workspace};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use std::cell::Cell;
+
+const THREAD_POINTER: u64 = 0x1100;
+const CONTEXT: u64 = 0x1200;
+const THREAD: u64 = 0x1300;
+const COLLECTOR: u64 = 0x1400;
+const TEXT: u64 = 0x1500;
+/// Each method's entry, definition, iseq and body, 64 bytes apart, and then a block's iseq and body.
+const METHODS: u64 = 0x2000;
+const METHOD_COUNT: u64 = 50;
+const ESCAPED: u64 = 0x9000;
+const STACK: Span = Span { start: 0x1_0000, end: 0x8_0000 };
+const INTERPRETER: u64 = 0x10_0000;
+const FRAME_BYTES: u64 = 56;
+
+const OLD: u64 = 0x20;
+const METHOD_FLAGS: u64 = 0x1111_0003;
+const BLOCK_FLAGS: u64 = 0x2222_0001;
+const C_BLOCK_FLAGS: u64 = 0x6666_0081;
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Method,
+    /// Of the last method, and within the last block of that.
+    Block,
+    CBlock,
+}
+
+struct Machine {
+    words: Vec<u64>,
+    reads: Cell<usize>,
+}
+
+impl Memory for Machine {
+    fn read_words(&self, address: u64, into: &mut [u64]) -> Result<(), Fault> {
+        self.reads.set(self.reads.get() + 1);
+        let from = self.words.get((address / 8) as usize..).filter(|_| address >= 0x1000);
+        into.copy_from_slice(from.and_then(|words| words.get(..into.len())).ok_or(Fault)?);
+        Ok(())
+    }
+
+    fn table_chunk(&self, _: u32) -> Option<&TableChunk> {
+        None
+    }
+
+    fn thread_pointer(&self) -> Result<u64, Fault> {
+        Ok(THREAD_POINTER)
+    }
+}
+
+fn entry(index: u64) -> u64 {
+    METHODS + index % METHOD_COUNT * 0x200
+}
+
+impl Machine {
+    /// Returns it, and each shown frame's iseq and method from the leaf. `kinds` are from the root.
+    fn new(kinds: &[Kind]) -> (Self, Vec<(u64, u64)>) {
+        let mut machine = Self { words: vec![0; STACK.end as usize / 8], reads: Cell::new(0) };
+        machine.write(THREAD_POINTER - 8, &[CONTEXT]);
+        machine.write(TEXT, &[5, 0, 8, u64::from_le_bytes(*b"block in")]);
+        for at in (0..METHOD_COUNT).map(entry) {
+            machine.write(at, &[0x601a, 0, at + 0x40, 0, 0x40]);
+            machine.write(at + 0x40, &[at + 0x80, at, at]);
+            for (iseq, kind) in [(at + 0x80, 1), (at + 0x100, 2)] {
+                machine.write(iseq, &[0x701a, 0, iseq + 0x40]);
+                machine.write(iseq + 0x40, &[kind, iseq, TEXT, TEXT, iseq]);
+            }
+        }
+        let (mut frame, mut environment, mut outer, mut method) = (STACK.end - FRAME_BYTES, STACK.start, 0, 0);
+        let mut shown = Vec::new();
+        for (index, kind) in (0..).zip([Kind::Method].iter().chain(kinds)) {
+            (frame, environment) = (frame - FRAME_BYTES, environment + 40);
+            let (iseq, words) = match kind {
+                Kind::Method => {
+                    method = entry(index);
+                    (method + 0x80, [method, 0, METHOD_FLAGS])
+                }
+                Kind::Block => (method + 0x100, [0, outer | 1, BLOCK_FLAGS]),
+                Kind::CBlock => (1, [0, 0, C_BLOCK_FLAGS]),
+            };
+            machine.write(frame, &[index, 0, iseq, 0, environment]);
+            machine.write(environment - 16, &words);
+            if !matches!(kind, Kind::CBlock) {
+                shown.insert(0, (iseq, method));
+                outer = environment;
+            }
+        }
+        machine.write(CONTEXT, &[STACK.start, (STACK.end - STACK.start) / 8, frame, THREAD]);
+        (machine, shown)
+    }
+
+    fn write(&mut self, address: u64, words: &[u64]) {
+        self.words[address as usize / 8..][..words.len()].copy_from_slice(words);
+    }
+
+    /// Where the frame at this depth has its environment's address.
+    fn environment_field(&self, depth: u64) -> u64 {
+        self.words[CONTEXT as usize / 8 + 2] + depth * FRAME_BYTES + 32
+    }
+}
+
+struct Kernel(Box<Subject>, Box<Ranges>, Box<Fingerprints>);
+
+impl Kernel {
+    fn new() -> Self {
+        let code = Code {
+            old_flags: OLD,
+            definition_name: 8,
+            iseq_body: 16,
+            body_code: 8,
+            body_path: 16,
+            body_label: 24,
+            body_lines: 32,
+            entry_definition: 16,
+            entry_owner: 32,
+            definition_serial: 16,
+            string_length: 16,
+            string_pointer: 24,
+            string_embedded: 24,
+            ..Code::default()
+        };
+        let ruby = Vm {
+            context_slot: 8u64.wrapping_neg(),
+            interpreter: Span { start: INTERPRETER, end: INTERPRETER + 1 },
+            collector_flags: COLLECTOR,
+            collector_count: COLLECTOR + 8,
+            collector_majors: COLLECTOR + 16,
+            context_stack_size: 8,
+            context_frame: 16,
+            context_thread: 24,
+            thread_status: 9,
+            thread_bytes: 16,
+            frame_size: FRAME_BYTES,
+            frame_iseq: 16,
+            frame_environment: 32,
+            code,
+            ..Vm::default()
+        };
+        let subject = Subject { runtime: Runtime::Ruby, ruby, ..Subject::default() };
+        Self(subject.into(), Box::new(Ranges::EMPTY), Box::new(Fingerprints::EMPTY))
+    }
+
+    fn sample(&mut self, machine: &Machine) -> (Header, Vec<Frame>) {
+        let (mut walk, Self(subject, ranges, fingerprints)) = (Walk::new(), self);
+        walk.registers.pc = INTERPRETER;
+        machine.reads.set(0);
+        let first = walk.begin::<Machine>(0, 0, 0);
+        let programs =
+            Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);
+        assert!(programs <= MAX_PROGRAMS, "{programs} programs");
+        let header = walk.record.header;
+        let words = &walk.record.words[header.vm_start() as usize..header.words() as usize];
+        (header, words.as_chunks().0.iter().map(|&words| Frame::unpack(words)).collect())
+    }
+}
+
+fn code(frames: &[Frame]) -> Vec<(u64, u64)> {
+    frames.iter().map(|frame| (frame.iseq, frame.method)).collect()
+}
+
+#[test]
+fn known_code_costs_no_read_until_a_collection_that_could_free_it() {
+    let ((mut machine, _), mut kernel) = (Machine::new(&[Kind::Method; 49]), Kernel::new());
+    (0..40).for_each(|index| machine.write(entry(index), &[0x601a | OLD]));
+    assert!(kernel.sample(&machine).0.has(URGENT));
+    // How many methods are read, with the collector's flags and its two counts at these values.
+    let mut examined = |collector: [u64; 3]| {
+        machine.write(COLLECTOR, &collector);
+        assert!(!kernel.sample(&machine).0.has(URGENT));
+        (machine.reads.get() - 8) / 2
+    };
+    assert_eq!([[0, 0, 0], [2, 1, 0], [0, 1, 0]].map(&mut examined), [0, 10, 0], "a minor collection");
+    assert_eq!(
+        [[1, 2, 1], [1, 2, 1], [2, 2, 1], [2, 2, 1]].map(&mut examined),
+        [50, 0, 50, 0],
+        "a major one, in steps"
+    );
+}
+
+#[test]
+fn other_code_at_the_same_addresses_has_another_fingerprint() {
+    let ((mut machine, _), mut kernel) = (Machine::new(&[Kind::Method, Kind::Block]), Kernel::new());
+    let mut changed = |machine: &mut Machine, address, word| {
+        let before = kernel.sample(machine).1;
+        machine.write(address, &[word]);
+        machine.write(COLLECTOR + 8, &[address, address]);
+        Vec::from_iter(before.iter().zip(kernel.sample(machine).1).map(|(old, new)| *old != new))
+    };
+    assert_eq!(changed(&mut machine, entry(1) + 0x50, 7), [true, true, false], "a serial number");
+    assert_eq!(changed(&mut machine, TEXT + 24, u64::from_le_bytes(*b"other.rb")), [true, false, false], "a path");
+}
+
+#[test]
+fn only_a_runnable_thread_is_collecting() {
+    let ((mut machine, _), mut kernel) = (Machine::new(&[]), Kernel::new());
+    let mut collects = |flags, status: u64| {
+        machine.write(COLLECTOR, &[flags]);
+        machine.write(THREAD + 8, &[status << 8]);
+        kernel.sample(&machine).0.has(flag::COLLECTING)
+    };
+    assert_eq!([collects(0x22, 0x50), collects(0x22, 0x51), collects(0x02, 0x50)], [true, false, false]);
+}
+
+#[test]
+fn an_environment_on_the_heap_is_followed_and_a_lost_one_costs_only_its_frame() {
+    let (mut machine, mut shown) = Machine::new(&[Kind::Method; 4]);
+    // Special variables have taken the method's place.
+    machine.write(ESCAPED, &[ESCAPED + 0x40, 0, METHOD_FLAGS]);
+    machine.write(ESCAPED + 0x40, &[0x201a, shown[1].1]);
+    machine.write(machine.environment_field(1), &[ESCAPED + 16]);
+    machine.write(machine.environment_field(2), &[0x18]);
+    machine.write(machine.environment_field(3), &[0]);
+    (shown[2], shown[3]) = ((0, 0), (0, 0));
+    assert_eq!(code(&Kernel::new().sample(&machine).1), shown);
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_stack_is_whole_or_has_both_ends(
+        kinds in prop::collection::vec(prop_oneof![4 => Just(Kind::Method), 3 => Just(Kind::Block), 1 => Just(Kind::CBlock)], 0..2500),
+    ) {
+        let (machine, shown) = Machine::new(&kinds);
+        let (header, frames) = Kernel::new().sample(&machine);
+        if header.vm_stop == 0 {
+            prop_assert_eq!(code(&frames), shown);
+        } else {
+            let (leaf, root) = frames.split_at(header.ruby.leaf_frames as usize);
+            prop_assert_eq!(header.vm_stop, Stop::RubyTooDeep.code());
+            prop_assert!(leaf.len() as u64 == LEAF_FRAMES && root.len() as u64 >= ROOT_FRAMES / 2);
+            prop_assert!(shown.starts_with(&code(leaf)) && shown.ends_with(&code(root)));
+        }
+    }
+
+    #[test]
+    fn damaged_memory_ends_the_walk_in_time(
+        damage in prop::collection::vec((prop_oneof![0x1000..0x2400u64, STACK.start..STACK.start + 400, STACK.end - 600..STACK.end], prop_oneof![any::<u64>(), 0..STACK.end, Just(u64::MAX)]), 1..60),
+    ) {
+        let (mut machine, _) = Machine::new(&[Kind::Block, Kind::Method, Kind::Block, Kind::Block, Kind::CBlock, Kind::Method]);
+        damage.iter().for_each(|&(address, word)| machine.write(address, &[word]));
+        let (header, frames) = Kernel::new().sample(&machine);
+        prop_assert_eq!(frames.len() as u64, header.ruby.frames);
+    }
+}
