@@ -90,7 +90,7 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
     }
     // SAFETY: the helper has no preconditions.
     let now = unsafe { helpers::bpf_ktime_get_ns() };
-    let first = walk.begin::<Current>(now, id as u32, kernel_frames);
+    let first = walk.begin::<Current>(subject, now, id as u32, kernel_frames);
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
         blocks::begin(walk, now, id as u32)?;
         walk.record.header.flags = LEAVING_CPU;

@@ -34,10 +34,10 @@ pub struct Subject {
     pub serial: u64,
     /// Which [`beam::Ranges`] is its own.
     pub ranges_copy: u64,
-    pub mappings: Mappings,
     /// Which of the two descriptions is filled in.
     pub runtime: Runtime,
     pub ruby: ruby::Vm,
+    pub mappings: Mappings,
     pub beam: beam::Vm,
 }
 

@@ -79,7 +79,7 @@ impl Walk {
 
     /// Starts over from `self.registers`, after `kernel_frames` words of the record.
     #[inline(always)]
-    pub fn begin<M: Memory>(&mut self, time_ns: u64, thread: u32, kernel_frames: u32) -> Step {
+    pub fn begin<M: Memory>(&mut self, subject: &Subject, time_ns: u64, thread: u32, kernel_frames: u32) -> Step {
         // Adjacent stores of a known 0 would be merged into a call to `memset`.
         let zero = M::opaque(0);
         let header = &mut self.record.header;
@@ -103,6 +103,11 @@ impl Walk {
         if self.registers.in_kernel() {
             header.native_stop = Stop::NoUserRegisters.code();
             return Step::Emit;
+        }
+        // A program that is not run stays out of the caches.
+        if subject.ruby.interpreter.contains(self.registers.pc) {
+            self.native.left_native_code = 1;
+            return Step::Enter;
         }
         Step::Native
     }
@@ -154,7 +159,7 @@ impl Workspace<'_> {
     /// Walks the Erlang process or Ruby thread at `address` from its saved state alone.
     pub fn walk_suspended<M: Memory>(&mut self, address: u64, memory: &M) {
         self.walk.registers = Registers::default();
-        self.walk.begin::<M>(self.walk.record.header.time_ns, 0, 0);
+        self.walk.begin::<M>(self.subject, self.walk.record.header.time_ns, 0, 0);
         let Self { walk, subject, ranges, .. } = self;
         let step = match subject.runtime {
             Runtime::Beam => beam::locate_suspended(walk, &subject.beam.structures, ranges, address, memory),

@@ -168,7 +168,7 @@ impl Kernel {
     fn sample(&mut self, machine: &Machine, registers: Registers) -> (Header, Vec<Pointer>) {
         let mut walk = Walk::new();
         walk.registers = registers;
-        let first = walk.begin::<Machine>(0, 0, 0);
+        let first = walk.begin::<Machine>(&self.subject, 0, 0, 0);
         let Self { subject, ranges, fingerprints } = self;
         let programs =
             Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);

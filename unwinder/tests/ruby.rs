@@ -153,7 +153,7 @@ impl Kernel {
         let (mut walk, Self(subject, ranges, fingerprints)) = (Walk::new(), self);
         walk.registers.pc = INTERPRETER;
         machine.reads.set(0);
-        let first = walk.begin::<Machine>(0, 0, 0);
+        let first = walk.begin::<Machine>(subject, 0, 0, 0);
         let programs =
             Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");

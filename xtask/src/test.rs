@@ -10,9 +10,10 @@ use beamsight_harness::supply::{cached, conda, root, scratch};
 use clap::Parser;
 use xshell::cmd;
 
-/// Each deliberate defect, with the checks that must notice it.
-const FAULTS: [(&str, &[&str]); 3] = [
+/// A cell, a deliberate defect, and the checks that must notice it.
+const FAULTS: [(&str, &str, &[&str]); 6] = [
     (
+        "host-stripped-29",
         "wrong-offset",
         &[
             "legal stacks: calls",
@@ -24,8 +25,11 @@ const FAULTS: [(&str, &[&str]); 3] = [
             "names against",
         ],
     ),
-    ("broken-walk", &["legal stacks: wide", "single-step"]),
-    ("stale-names", &["hot loading: none misnamed"]),
+    ("host-stripped-29", "broken-walk", &["legal stacks: wide", "single-step"]),
+    ("host-stripped-29", "stale-names", &["hot loading: none misnamed"]),
+    ("host-ruby-40-yjit", "wrong-offset", &["own backtrace", "classes", "legal stacks", "deep", "shares", "[gc]"]),
+    ("host-ruby-40-yjit", "broken-walk", &["lines: of a loop"]),
+    ("host-ruby-40-yjit", "stale-names", &["churn: none misnamed"]),
 ];
 
 const CHECKED_ERLANG: &str = "erlang=27.3.4";
@@ -65,6 +69,9 @@ fn lint() -> Result<()> {
     let work = work.path();
     cmd!(shell, "clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir {work} -D warnings -D clippy::undocumented_unsafe_blocks harness/nif/lib.rs").run()?;
 
+    let rubocop = host::require("rubocop", "rubocop")?;
+    cmd!(shell, "{rubocop} --lint --cache false --config harness/workloads/rubocop.yml harness/workloads/ruby").run()?;
+
     let environment = conda::environment(&[CHECKED_ERLANG])?;
     let (dialyzer, modules) =
         (environment.join("bin/dialyzer"), workloads::compiled(&Erlang(environment.join("lib/erlang")))?);
@@ -80,12 +87,12 @@ fn lint() -> Result<()> {
 
 /// A check that cannot fail proves nothing.
 fn faults_turn_the_matrix_red() -> Result<()> {
-    for (fault, checks) in FAULTS {
+    for (cell, fault, checks) in FAULTS {
         println!("With the fault {fault}, this cell must fail:");
         let reports = matrix::reports(&matrix::Arguments::parse_from([
             "matrix",
             "--filter",
-            "host-stripped-29",
+            cell,
             "--fault",
             fault,
         ]))?;

@@ -68,7 +68,7 @@ pub(super) fn run(Arguments { targets, duration, off_cpu, output }: Arguments) -
 fn sample(session: &mut Session, duration: Duration, bar: &ProgressBar, capture: &mut Option<Growing>) -> Outcome {
     let (start, mut appended) = (Instant::now(), Instant::now());
     while start.elapsed() < duration && !matches!(capture, Some(Err(_))) {
-        let longest = if capture.is_some() { CAPTURE_INTERVAL / 4 } else { Duration::MAX };
+        let longest = if capture.is_some() || !bar.is_hidden() { CAPTURE_INTERVAL / 4 } else { Duration::MAX };
         let goes_on = session.poll(duration.saturating_sub(start.elapsed()).min(longest));
         let recorder = &mut session.recorder;
         recorder.take_news().into_iter().for_each(|line| bar.suspend(|| say(line)));

@@ -52,7 +52,7 @@ impl Runtime for Resolver {
 
     /// A record needs nothing from the VM but the names of new code.
     fn longest_wait(&self) -> Duration {
-        Duration::from_millis(if self.has_just_failed() { 2 } else { 500 })
+        Duration::from_millis(if self.has_just_failed() { 2 } else { 1000 })
     }
 
     fn describe(&self, subject: &mut Subject, native: &NativeCode) {

@@ -33,7 +33,7 @@ impl Walker {
         thread_pointer: u64,
     ) -> Raw {
         self.walk.registers = registers;
-        let first = self.walk.begin::<Outside>(now_ns(), 0, 0);
+        let first = self.walk.begin::<Outside>(&self.subject, now_ns(), 0, 0);
         self.workspace().finish(first, &Outside { memory, libraries: Some(libraries), thread_pointer });
         self.record()
     }
