@@ -103,6 +103,22 @@ fn a_main_thread_that_switches_between_fibers_all_the_time() {
 }
 
 #[test]
+fn a_method_that_is_bound_anew_for_each_call_keeps_its_name() {
+    let text = "module Route; def get = Array.new(200) { [] }; end
+        route = Route.instance_method(:get); puts 'ready'; route.bind(Object.new).call while true";
+    let node = Node::spawn(script(&ruby("ruby-debian-31"), text)).unwrap();
+    let profile = record(&node, "--frames vm").0.filter(|stack| stack.has("Method#call") && stack.0.len() > 3);
+    let named = profile.count(|stack| starts(stack, &["<main>", "Method#call", "Route#get"]));
+    assert!(named >= 100 && named + 20 >= profile.total(), "{:#?}", profile.examples());
+}
+
+#[test]
+fn a_master_is_told_from_its_workers() {
+    let node = Node::spawn(script(&ruby("ruby-34"), "fork { puts 'ready'; $stdin.read }; sleep")).unwrap();
+    assert!(record(&node, "").1.contains("add --subprocesses"));
+}
+
+#[test]
 fn only_a_permanent_name_qualifies_a_method() {
     let text = "require 'stringio'
         nested = Module.new.const_set(:Inner, Class.new { def nested(it) = StringIO.new.tap { |io| def io.gets(*) = @it.named; io.instance_variable_set(:@it, it) }.readline })

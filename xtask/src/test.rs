@@ -70,7 +70,8 @@ fn lint() -> Result<()> {
     cmd!(shell, "clippy-driver --edition 2024 --crate-type cdylib -Cpanic=abort --emit metadata --out-dir {work} -D warnings -D clippy::undocumented_unsafe_blocks harness/nif/lib.rs").run()?;
 
     let rubocop = host::require("rubocop", "rubocop")?;
-    cmd!(shell, "{rubocop} --lint --cache false --config harness/workloads/rubocop.yml harness/workloads/ruby").run()?;
+    cmd!(shell, "{rubocop} --lint --cache false --config harness/workloads/rubocop.yml harness/workloads/ruby")
+        .run()?;
 
     let environment = conda::environment(&[CHECKED_ERLANG])?;
     let (dialyzer, modules) =
@@ -89,13 +90,7 @@ fn lint() -> Result<()> {
 fn faults_turn_the_matrix_red() -> Result<()> {
     for (cell, fault, checks) in FAULTS {
         println!("With the fault {fault}, this cell must fail:");
-        let reports = matrix::reports(&matrix::Arguments::parse_from([
-            "matrix",
-            "--filter",
-            cell,
-            "--fault",
-            fault,
-        ]))?;
+        let reports = matrix::reports(&matrix::Arguments::parse_from(["matrix", "--filter", cell, "--fault", fault]))?;
         ensure!(reports.iter().all(|report| report.is_red()), "the matrix stayed green with the fault {fault}");
         let failed: Vec<_> = reports
             .iter()

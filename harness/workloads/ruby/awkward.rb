@@ -25,7 +25,7 @@ module Awkward
   class Base
     def inherited_method
       [1].each_with_index do
-        { a: 1 }.each_pair { 1.times { tap { rescuing } } }
+        { a: 1 }.each_pair { 2.times { tap { rescuing } } }
       end
     end
   end

@@ -3,8 +3,10 @@
 use super::launch::{Launched, Streams};
 use super::{Outcome, say};
 use crate::recorder::Scope;
+use crate::runtime::glance_at_process;
 use crate::target::Target;
 use crate::{Options, Profile, Recorder};
+use beamsight_unwinder::Runtime;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -71,6 +73,9 @@ impl Session {
             None => (Scope::Pids(pid.clone()), None),
         };
         let recorder = Recorder::start(&scope, &Options { frequency: *frequency, offsets: offsets.clone(), off_cpu })?;
+        if matches!(scope, Scope::Pids(_)) {
+            recorder.vms.iter().for_each(|vm| mention_workers(&vm.target, pid));
+        }
         let each = recorder.vms.iter().map(|vm| format!("{} ({})", vm.os_process.runtime, vm.os_process.details()));
         let subject = subject.unwrap_or_else(|| Vec::from_iter(each).join(", "));
         let is_wanted = !command.is_empty() && !interrupted.load(Ordering::Relaxed);
@@ -116,6 +121,14 @@ impl Aftermath {
             None if self.attached == 0 && self.left_out > 0 => Err("every VM was left out".into()),
             None => Ok(ExitCode::SUCCESS),
         }
+    }
+}
+
+/// The pid that a forking server writes down is that of its master, which does no work.
+fn mention_workers(target: &Target, chosen: &[u32]) {
+    let is_ruby = |&pid: &u32| glance_at_process(pid) == Some(Runtime::Ruby);
+    if is_ruby(&target.pid) && target.descendants().into_iter().any(|pid| !chosen.contains(&pid) && is_ruby(&pid)) {
+        say(format!("note: other Rubies run below pid {}: add --subprocesses to take them too", target.pid));
     }
 }
 

@@ -26,7 +26,7 @@ const INTERNAL: &str = "<internal:";
 pub(crate) struct Resolver {
     pub(super) vm: Attached,
     layout: ruby::Code,
-    /// By a control frame without its pc.
+    /// By a control frame's key, without its pc.
     code: HashMap<Frame, Rc<Code>>,
     /// When code was last found to be gone. Records from before that need not look again.
     gone: HashMap<Frame, u64>,
@@ -102,7 +102,7 @@ impl Resolver {
 
     fn code(&mut self, frame: Frame, raw: &Raw, memory: &dyn Source) -> Option<Rc<Code>> {
         let frame = Frame { pc: 0, ..frame };
-        if let Some(code) = self.code.get(&frame) {
+        if let Some(code) = self.code.get(&frame.key()) {
             return Some(code.clone());
         }
         self.gone.get(&frame).is_none_or(|&found| found < raw.header.time_ns).then_some(())?;
@@ -116,11 +116,11 @@ impl Resolver {
             self.gone.insert(frame, began);
             self.failed_ns = began;
         }
-        Some(self.code.entry(frame).insert_entry(code?.into()).get().clone())
+        Some(self.code.entry(frame.key()).insert_entry(code?.into()).get().clone())
     }
 
     fn name(&mut self, frame: Frame, raw: &Raw, context: &mut Context) -> Result<Named, Stop> {
-        if let Some(&named) = self.named.get(&frame) {
+        if let Some(&named) = self.named.get(&frame.key()) {
             return Ok(named);
         }
         if frame.iseq | frame.method == 0 {
@@ -136,7 +136,7 @@ impl Resolver {
         };
         let location = code.path.clone().map(|file| Location { file, line: code.lines.at(frame.pc).unwrap_or(0) });
         let id = context.frames.intern(profile::Frame { kind: Kind::Ruby, name: code.name.clone(), location });
-        Ok(*self.named.entry(frame).or_insert(Named { id, role }))
+        Ok(*self.named.entry(frame.key()).or_insert(Named { id, role }))
     }
 
     pub(super) fn thread(&mut self, raw: &Raw, context: &mut Context) -> Thread {

@@ -45,6 +45,13 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// What tells its code from all other. Each `bind` makes a new method entry, which soon dies, so that
+    /// counts only where there is no iseq.
+    #[inline(always)]
+    pub fn key(self) -> Self {
+        Self { method: if self.iseq == 0 { self.method } else { 0 }, ..self }
+    }
+
     #[inline(always)]
     pub fn pack(self) -> [u64; FRAME_WORDS] {
         let fingerprint = u64::from(self.fingerprint);

@@ -101,7 +101,10 @@ fn look_up<M: Memory>(
     let place = digest(iseq, examined.method);
     let epoch = walk.ruby.epochs.given[M::opaque(examined.is_old.into()) as usize % 2];
     *fingerprints.slot::<M>(place) = (epoch ^ u64::from(place as u32)) << 32 | u64::from(examined.fingerprint);
-    if fingerprints.is_new::<M>(digest(place ^ walk.record.header.serial, examined.fingerprint.into())) {
+    let key = Frame { pc: 0, iseq, method: examined.method, fingerprint: examined.fingerprint }.key();
+    if fingerprints
+        .is_new::<M>(digest(key.iseq | key.method, walk.record.header.serial << 32 | u64::from(key.fingerprint)))
+    {
         walk.record.header.flags |= URGENT;
     }
     Ok(examined)
