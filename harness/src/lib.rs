@@ -11,6 +11,7 @@ pub mod folded;
 pub mod matrix;
 pub mod ruby;
 pub mod supply;
+pub mod tracing;
 
 use std::path::Path;
 

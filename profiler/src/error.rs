@@ -77,6 +77,12 @@ pub(crate) enum Cause {
     Verifier { program: &'static str, reason: String, log: String },
     #[error("the processes of this VM cannot be listed, since {0} could not be proved: {NEW_TABLE}")]
     NoInventory(&'static str),
+    #[error("cannot trace that in process {pid}: {why}")]
+    Untraceable { pid: u32, why: String },
+    #[error(
+        "before Linux 6.6 a hardware breakpoint can hang a thread on aarch64, so only C functions can be traced on this kernel"
+    )]
+    BreakpointsHang,
     #[error("cannot {action}: {reason}")]
     System { action: &'static str, reason: String },
 }

@@ -37,6 +37,7 @@ mod ruby;
 mod runtime;
 mod sample;
 mod target;
+mod trace;
 
 pub use error::Error;
 pub use output::{Format, GroupBy, View};

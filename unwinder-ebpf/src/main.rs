@@ -11,6 +11,7 @@ mod blocks;
 mod learn;
 mod maps;
 mod memory;
+mod probes;
 mod targets;
 
 use aya_ebpf::EbpfContext;
@@ -21,35 +22,17 @@ use aya_ebpf::programs::PerfEventContext;
 use beamsight_unwinder::interface::{Counter, WAKE_AT_BYTES};
 use beamsight_unwinder::record::{Header, LEAVING_CPU, MAX_KERNEL_FRAMES, MAX_WORDS, Record, URGENT};
 use beamsight_unwinder::registers::{AARCH64_WORDS, Registers, X86_64_WORDS};
-use beamsight_unwinder::{Memory, Step, Walk};
+use beamsight_unwinder::{Memory, Step, Subject, Walk};
 use memory::Current;
 
 #[perf_event]
 fn sample_x86_64(context: PerfEventContext) {
-    begin::<X86_64_WORDS>(
-        &context,
-        #[inline(always)]
-        |word| {
-            Registers::from_x86_64(
-                #[inline(always)]
-                |index| word.get(index),
-            )
-        },
-    );
+    begin::<X86_64_WORDS>(&context, Words::x86_64);
 }
 
 #[perf_event]
 fn sample_aarch64(context: PerfEventContext) {
-    begin::<AARCH64_WORDS>(
-        &context,
-        #[inline(always)]
-        |word| {
-            Registers::from_aarch64(
-                #[inline(always)]
-                |index| word.get(index),
-            )
-        },
-    );
+    begin::<AARCH64_WORDS>(&context, Words::aarch64);
 }
 
 /// A `struct pt_regs`: the start of a program's context, or a copy.
@@ -63,18 +46,40 @@ impl Words {
         // because the verifier allows only whole, separate loads from a context.
         unsafe { self.0.add(index).read_volatile() }
     }
+
+    #[inline(always)]
+    fn x86_64(self) -> Registers {
+        Registers::from_x86_64(
+            #[inline(always)]
+            |index| self.get(index),
+        )
+    }
+
+    #[inline(always)]
+    fn aarch64(self) -> Registers {
+        Registers::from_aarch64(
+            #[inline(always)]
+            |index| self.get(index),
+        )
+    }
+}
+
+/// Notes whose walk it is.
+#[inline(always)]
+fn introduce(walk: &mut Walk, slot: u32, subject: &Subject) {
+    walk.subject = u64::from(slot);
+    walk.record.header.serial = subject.serial;
+    let name = &mut walk.record.header.thread_name;
+    // SAFETY: the helper writes at most the array.
+    unsafe { helpers::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32) };
 }
 
 #[inline(always)]
 fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Words) -> Registers) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
     let (slot, subject) = maps::subject((id >> 32) as u32)?;
-    let walk = maps::walk()?;
-    walk.subject = u64::from(slot);
-    walk.record.header.serial = subject.serial;
-    let name = &mut walk.record.header.thread_name;
-    // SAFETY: the helper writes at most the array.
-    unsafe { helpers::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32) };
+    let walk = maps::walk(0)?;
+    introduce(walk, slot, subject);
     walk.registers = registers(Words(context.as_ptr().cast()));
 
     let mut kernel_frames = 0;
@@ -83,7 +88,7 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
         // SAFETY: the record has room for `MAX_KERNEL_FRAMES` words, and is this CPU's alone.
         let bytes = unsafe { helpers::bpf_get_stack(context.as_ptr(), frames.cast(), MAX_KERNEL_FRAMES as u32 * 8, 0) };
         kernel_frames = bytes.max(0) as u32 / 8;
-        let copy = maps::chunk()?.first_chunk_mut::<WORDS>()?;
+        let copy = maps::chunk(0)?.first_chunk_mut::<WORDS>()?;
         if memory::read_user_registers(copy).is_ok() {
             walk.registers = registers(Words(copy.as_ptr()));
         }
@@ -114,6 +119,7 @@ macro_rules! steps {
 steps! {
     native => Native,
     locate => Locate,
+    suspended => Suspended,
     identify => Identify,
     scan => Scan,
     place => Place,
@@ -132,7 +138,7 @@ fn bytes(walk: &mut Walk) -> (*mut Record, u64) {
 /// Linux 5.8 and later. User space drains on a timer, and is woken only when it cannot wait.
 #[perf_event]
 fn emit_ring_buffer(_context: PerfEventContext) {
-    let Some(walk) = maps::walk() else { return };
+    let Some(walk) = maps::walk(maps::own_walk()) else { return };
     // SAFETY: user space loads this program only after making the map a ring buffer.
     let waiting = unsafe { helpers::bpf_ringbuf_query(maps::samples(), u64::from(BPF_RB_AVAIL_DATA)) };
     let wake = walk.record.header.has(URGENT) || waiting > WAKE_AT_BYTES;
@@ -142,11 +148,12 @@ fn emit_ring_buffer(_context: PerfEventContext) {
     if unsafe { helpers::bpf_ringbuf_output(maps::samples(), record.cast(), size, u64::from(flags)) } == 0 {
         maps::count(Counter::Sent);
     }
+    walk.owner = 0;
 }
 
 #[perf_event]
 fn emit_perf_buffer(context: PerfEventContext) {
-    let Some(walk) = maps::walk() else { return };
+    let Some(walk) = maps::walk(maps::own_walk()) else { return };
     let (record, size) = bytes(walk);
     // SAFETY: the map is a perf event array unless user space changed it, and `size` is within the record.
     if unsafe {
@@ -155,6 +162,7 @@ fn emit_perf_buffer(context: PerfEventContext) {
     {
         maps::count(Counter::Sent);
     }
+    walk.owner = 0;
 }
 
 #[panic_handler]

@@ -1,17 +1,21 @@
 //! The maps, and references into them.
 
+use crate::memory::Current;
+use crate::probes::Pending;
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerfEventByteArray, ProgramArray};
-use aya_ebpf::programs::PerfEventContext;
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap, PerfEventByteArray, ProgramArray};
 use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::interface::{Counter, Settings, TaskProbe};
 use beamsight_unwinder::native::TableChunk;
+use beamsight_unwinder::probe::{Point, Tally, WALKS_PER_CPU};
 use beamsight_unwinder::record::Block;
-use beamsight_unwinder::{COPY_PER_CPU, Chunk, Fingerprints, Step, Subject, Walk, Workspace};
+use beamsight_unwinder::{COPY_PER_CPU, Chunk, Fingerprints, Memory, Step, Subject, Walk, Workspace};
 use core::ffi::c_void;
 
-// User space sets the sizes of these six.
+// User space sets the sizes of these.
 /// From a process id, as the initial PID namespace has it, to an index in `CURRENT`.
 #[map]
 pub static TARGETS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
@@ -27,6 +31,20 @@ pub static TABLES: Array<TableChunk> = Array::with_max_entries(1, 0);
 /// Each thread's last block, by the address of its task.
 #[map]
 pub static BLOCKS: LruHashMap<u64, Block> = LruHashMap::with_max_entries(1, 0);
+#[map]
+static WALKS: PerCpuArray<Walk> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static CHUNKS: PerCpuArray<Chunk> = PerCpuArray::with_max_entries(1, 0);
+#[map]
+static POINTS: HashMap<u64, Point> = HashMap::with_max_entries(1, 0);
+/// By a thread or a process, and a place on its stack.
+#[map]
+pub static PENDING: LruHashMap<[u64; 2], Pending> = LruHashMap::with_max_entries(1, 0);
+/// How many calls came from each return address, by its key and the function.
+#[map]
+pub static CALLERS: PerCpuHashMap<[u64; 2], u64> = PerCpuHashMap::with_max_entries(1, 0);
+#[map]
+static TALLIES: PerCpuArray<Tally> = PerCpuArray::with_max_entries(1, 0);
 
 #[map]
 static FINGERPRINTS: Array<Fingerprints> = Array::with_max_entries(1, 0);
@@ -34,10 +52,6 @@ static FINGERPRINTS: Array<Fingerprints> = Array::with_max_entries(1, 0);
 pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map]
 pub static TASK_PROBE: Array<TaskProbe> = Array::with_max_entries(1, 0);
-#[map]
-static WALKS: PerCpuArray<Walk> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-static CHUNKS: PerCpuArray<Chunk> = PerCpuArray::with_max_entries(1, 0);
 #[map]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::COUNT, 0);
 #[map]
@@ -60,20 +74,58 @@ pub fn subject(pid: u32) -> Option<(u32, &'static Subject)> {
 }
 
 #[inline(always)]
-pub fn walk() -> Option<&'static mut Walk> {
-    // SAFETY: the value is this CPU's, perf programs do not nest, and each takes it once.
-    WALKS.get_ptr_mut(0).map(|walk| unsafe { &mut *walk })
+pub fn point(key: u64) -> Option<&'static Point> {
+    // SAFETY: as for the targets.
+    unsafe { POINTS.get(key) }
 }
 
 #[inline(always)]
-pub fn chunk() -> Option<&'static mut Chunk> {
+pub fn tally(function: u64) -> Option<&'static mut Tally> {
+    // SAFETY: the value is this CPU's, and holds only counts.
+    TALLIES.get_ptr_mut(function as u32).map(|tally| unsafe { &mut *tally })
+}
+
+#[inline(always)]
+pub fn walk(index: u32) -> Option<&'static mut Walk> {
+    // SAFETY: the value is this CPU's. Timers do not nest, a probe has claimed it, and each program takes it once.
+    WALKS.get_ptr_mut(index).map(|walk| unsafe { &mut *walk })
+}
+
+#[inline(always)]
+pub fn chunk(index: u32) -> Option<&'static mut Chunk> {
     // SAFETY: as for `walk`.
-    CHUNKS.get_ptr_mut(0).map(|chunk| unsafe { &mut *chunk })
+    CHUNKS.get_ptr_mut(index).map(|chunk| unsafe { &mut *chunk })
+}
+
+/// A walk that no preempted probe has. One that is a second old was given up half way.
+#[inline(always)]
+pub fn claim_walk(thread: u32, now: u64) -> Option<&'static mut Walk> {
+    for index in 0..WALKS_PER_CPU {
+        let walk = walk(index)?;
+        if walk.owner == 0 || walk.owner == thread.into() || now.wrapping_sub(walk.record.header.time_ns) >> 30 != 0 {
+            (walk.record.header.time_ns, walk.owner) = (now, thread.into());
+            return Some(walk);
+        }
+    }
+    None
+}
+
+/// The index of the walk that this thread has claimed. A sampler has only one, which has no owner.
+#[inline(always)]
+pub fn own_walk() -> u32 {
+    let mut own = 0;
+    for index in 1..WALKS_PER_CPU {
+        let Some(walk) = walk(index) else { break };
+        let differs = walk.owner ^ u64::from(bpf_get_current_pid_tgid() as u32);
+        own += u64::from(index) * (Current::opaque(differs.wrapping_sub(1)) >> 63);
+    }
+    own as u32
 }
 
 #[inline(always)]
 pub fn workspace() -> Option<Workspace<'static>> {
-    let walk = walk()?;
+    let index = own_walk();
+    let (walk, chunk) = (walk(index)?, chunk(index)?);
     let subject = SUBJECTS.get(walk.subject as u32)?;
     let copy = match subject.ranges_copy {
         // SAFETY: the helper has no preconditions.
@@ -83,7 +135,7 @@ pub fn workspace() -> Option<Workspace<'static>> {
     // SAFETY: other CPUs write these too, but they hold only plain words, the verifier bounds every
     // access whatever those are, and both types are designed for such races.
     let (ranges, fingerprints) = unsafe { (&mut *RANGES.get_ptr_mut(copy)?, &mut *FINGERPRINTS.get_ptr_mut(0)?) };
-    Some(Workspace { walk, chunk: chunk()?, subject, ranges, fingerprints })
+    Some(Workspace { walk, chunk, subject, ranges, fingerprints })
 }
 
 #[inline(always)]
@@ -96,7 +148,7 @@ pub fn count(counter: Counter) {
 
 /// Returns only if the tail call failed, which user space sees as a sample taken and not sent.
 #[inline(always)]
-pub fn go_to(context: &PerfEventContext, step: Step) {
+pub fn go_to(context: &impl EbpfContext, step: Step) {
     // SAFETY: nothing on the stack needs dropping.
     unsafe { STEPS.tail_call(context, step as u32) }
 }

@@ -40,6 +40,8 @@ pub struct Settings {
     pub task: TaskLayout,
     /// 1 if samples are taken as threads leave their CPU.
     pub off_cpu: u64,
+    /// In a trace, events of a smaller value are not sent.
+    pub least: u64,
 }
 
 /// A system call that the loader makes to be seen by the probe. No kernel implements it.

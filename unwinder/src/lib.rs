@@ -12,6 +12,7 @@ mod fingerprints;
 pub mod interface;
 mod memory;
 pub mod native;
+pub mod probe;
 pub mod record;
 pub mod registers;
 pub mod ruby;

@@ -3,6 +3,7 @@
 //! A record is a [`Header`] and then words: the kernel frames, the native frames, and the VM's own.
 //! Frames are in order from the leaf to the root.
 
+use crate::probe::Event;
 use crate::{beam, ruby};
 
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -42,6 +43,8 @@ pub struct Header {
     pub thread_name: [u8; 16],
     /// In an off-CPU recording, the thread's last block before this one.
     pub previous: Block,
+    /// In a trace, what happened.
+    pub event: Event,
     pub thread: u32,
     pub flags: u32,
     /// [`crate::Stop::code`]s.

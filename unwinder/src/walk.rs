@@ -3,7 +3,7 @@
 use crate::beam::{self, Ranges};
 use crate::memory::WORD;
 use crate::record::Record;
-use crate::registers::Registers;
+use crate::registers::{PROCESS, Registers};
 use crate::{Fingerprints, Memory, Runtime, Stop, Subject, native, ruby};
 
 /// A sample may chain this many programs: the first, and 32 tail calls.
@@ -17,6 +17,8 @@ pub enum Step {
     Native,
     /// Find the Erlang process and its stack.
     Locate,
+    /// Start from the saved state of the process that is in its register.
+    Suspended,
     /// Read that process's name and dictionary.
     Identify,
     /// Pick the continuation pointers out of one chunk of that stack.
@@ -47,6 +49,8 @@ pub struct Walk {
     pub(crate) programs: u64,
     /// Where its [`Subject`] is kept.
     pub subject: u64,
+    /// In a trace, the thread whose walk it is, or 0.
+    pub owner: u64,
     pub(crate) identity: beam::IdentityCursor,
     pub(crate) native: native::Cursor,
     pub(crate) scan: beam::ScanCursor,
@@ -67,6 +71,7 @@ impl Walk {
             first_sp: 0,
             programs: 0,
             subject: 0,
+            owner: 0,
             identity: Default::default(),
             native: Default::default(),
             scan: Default::default(),
@@ -146,6 +151,9 @@ impl Workspace<'_> {
             Step::Native if subject.runtime == Runtime::Ruby => Step::Enter,
             Step::Native => Step::Locate,
             Step::Locate => beam::locate(walk, vm, ranges, memory),
+            Step::Suspended => {
+                beam::locate_suspended(walk, &vm.structures, ranges, walk.registers.tracked[PROCESS], memory)
+            }
             Step::Identify => beam::identify(walk, &vm.structures, memory),
             Step::Scan => beam::scan(walk, chunk, memory),
             Step::Place => beam::place(walk, vm, ranges, fingerprints, memory),

@@ -10,6 +10,8 @@ mod offsets;
 mod test;
 
 use anyhow::Result;
+use beamsight_harness::supply::programs;
+use beamsight_offsets::Arch;
 use clap::Parser;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -62,6 +64,11 @@ fn release_binary() -> Result<PathBuf> {
     let shell = shell()?;
     cmd!(shell, "cargo build --quiet --release --locked").quiet().run()?;
     Ok(target_folder()?.join("release/beamsight"))
+}
+
+/// The build that the matrix runs. Checks share it, since each build takes minutes.
+fn checked_binary() -> Result<PathBuf> {
+    Ok(programs::build_for_cells(Arch::HOST)?.join("beamsight"))
 }
 
 fn target_folder() -> Result<PathBuf> {

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use beamsight_harness::beam::node::Erlang;
 use beamsight_harness::beam::workloads;
 use beamsight_harness::checks::Verdict;
+use beamsight_harness::matrix::{Declarations, prefetch};
 use beamsight_harness::supply::host::{self, quietly};
 use beamsight_harness::supply::{cached, conda, root, scratch};
 use clap::Parser;
@@ -35,14 +36,18 @@ const FAULTS: [(&str, &str, &[&str]); 6] = [
 const CHECKED_ERLANG: &str = "erlang=27.3.4";
 
 pub fn run() -> Result<()> {
+    // What the cells need is fetched and built meanwhile, and is done before any test that keeps time.
+    let cells = Declarations::of_repository()?.cells;
+    let supplies = std::thread::spawn(move || cells.iter().filter(|cell| cell.default).for_each(prefetch));
     lint()?;
     ebpf::run(&ebpf::Arguments { check: true })?;
     offsets::run(&offsets::Arguments::check())?;
+    supplies.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 
     let shell = crate::shell()?;
     // The end-to-end tests sample VMs, which needs root.
     let mut runner =
-        vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::release_binary()?.display())];
+        vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::checked_binary()?.display())];
     runner.extend([format!("BEAMSIGHT_CACHE={}", root().display()), format!("PATH={}", std::env::var("PATH")?)]);
     let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
     cmd!(shell, "cargo test {runner} --locked --workspace").run()?;

@@ -53,13 +53,15 @@ pub struct Job<V> {
     pub peer: bool,
     /// Also run the binary off CPU and across namespaces, which is slow under emulation.
     pub thorough: bool,
+    /// Also run `trace`, which is slow to start under emulation.
+    pub trace: bool,
     pub fault: Option<Fault>,
 }
 
 impl Job<Vm> {
     fn with<V>(&self, vm: V) -> Job<V> {
-        let Job { flags, workloads, beamsight, emulated, peer, thorough, fault, .. } = self.clone();
-        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, fault }
+        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, fault, .. } = self.clone();
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, fault }
     }
 }
 

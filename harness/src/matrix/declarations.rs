@@ -92,6 +92,7 @@ pub struct Cell {
     pub offline_cpu: bool,
     pub peer: bool,
     pub thorough: bool,
+    pub trace: bool,
     pub default: bool,
 }
 
@@ -117,6 +118,8 @@ struct DeclaredCell {
     peer: bool,
     #[serde(default)]
     thorough: bool,
+    #[serde(default)]
+    trace: bool,
 }
 
 #[derive(Deserialize)]
@@ -202,6 +205,7 @@ impl Declarations {
                 offline_cpu: false,
                 peer: false,
                 thorough: false,
+                trace: false,
                 default: false,
             })
         };
@@ -211,7 +215,7 @@ impl Declarations {
             .into_iter()
             .flat_map(|(default, cells)| cells.into_iter().map(move |cell| (default, cell)))
         {
-            let DeclaredCell { arch, kernel, runtime, variant, flags, offline_cpu, peer, thorough } = cell;
+            let DeclaredCell { arch, kernel, runtime, variant, flags, offline_cpu, peer, thorough, trace } = cell;
             file.look_up("kernel", &kernel, &kernels)?;
             file.look_up("runtime", &runtime, &runtimes)?;
             let cell = Cell {
@@ -220,6 +224,7 @@ impl Declarations {
                 offline_cpu,
                 peer,
                 thorough,
+                trace,
                 default,
                 ..plain(*arch.get_ref(), kernel.get_ref(), runtime.get_ref())?
             };

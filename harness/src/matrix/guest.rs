@@ -43,7 +43,7 @@ pub(super) fn disk(
 }
 
 /// The host's QEMU, or else Debian's, run with its own libraries.
-fn program(arch: Arch) -> Result<Command> {
+pub(super) fn program(arch: Arch) -> Result<Command> {
     let name = format!("qemu-system-{arch}");
     if let Some(installed) = host::find(&name) {
         return Ok(Command::new(installed));

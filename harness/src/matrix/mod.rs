@@ -6,6 +6,7 @@ pub mod report;
 mod run;
 
 pub use declarations::{Cell, Declarations, Kernel, Runtime};
+pub use run::prefetch;
 
 use crate::checks::{Fault, Outcome, Verdict};
 use crate::supply::programs::{self, Programs};

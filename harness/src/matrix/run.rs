@@ -6,7 +6,7 @@ use super::{OUTCOME_MARK, Options, Place, STARTED_MARK, guest};
 use crate::checks::{Job, Outcome, Verdict, Vm};
 use crate::ruby;
 use crate::supply::debian::Suite;
-use crate::supply::programs::Programs;
+use crate::supply::programs::{Programs, Toolchain};
 use crate::supply::{host, scratch};
 use anyhow::{Context, Result};
 use beamsight_offsets::Arch;
@@ -22,6 +22,20 @@ pub(super) struct Prepared {
     _work: tempfile::TempDir,
 }
 
+/// Fills the cache with what a cell needs. What fails here fails again when the cell runs, and is reported then.
+pub fn prefetch(cell: &Cell) {
+    let _ = match &cell.runtime {
+        Runtime::Beam(runtime) => runtime.prefix(cell.arch).and_then(|_| runtime.workloads()).map(drop),
+        Runtime::Ruby(runtime) if matches!(cell.kernel, Kernel::Host) => runtime.on_host().map(drop),
+        Runtime::Ruby(_) => Ok(()),
+    };
+    if let (Kernel::Debian(kernel), Some(root)) = (&cell.kernel, &cell.root) {
+        let _ = Suite::open(&kernel.suite, cell.arch).and_then(|suite| suite.kernel());
+        let _ = Suite::open(&root.suite, cell.arch).and_then(|suite| suite.unpack(&root.packages, true));
+        let _ = (guest::program(cell.arch), Toolchain::for_arch(cell.arch).and_then(|toolchain| toolchain.linker()));
+    }
+}
+
 pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Result<Prepared> {
     let work = scratch()?;
     let emulated = !matches!(cell.kernel, Kernel::Host);
@@ -33,8 +47,8 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
-        let Cell { flags, peer, thorough, .. } = cell.clone();
-        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, fault: options.fault })
+        let Cell { flags, peer, thorough, trace, .. } = cell.clone();
+        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, fault: options.fault })
     };
     let kernel = match &cell.kernel {
         Kernel::Host => {

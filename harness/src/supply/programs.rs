@@ -86,9 +86,13 @@ pub fn build_static(arch: Arch, profile: &str, packages: &[&str]) -> Result<Path
     quietly(build).map(|_| output.join(&target).join(profile))
 }
 
+pub fn build_for_cells(arch: Arch) -> Result<PathBuf> {
+    build_static(arch, "cell", &["beamsight", "beamsight-harness"])
+}
+
 /// Builds them, and copies them to `into`, out of reach of later builds.
 pub fn build(arch: Arch, into: &std::path::Path) -> Result<Programs> {
-    let folder = build_static(arch, "cell", &["beamsight", "beamsight-harness"])?;
+    let folder = build_for_cells(arch)?;
     let copy = |name: &str| {
         let path = into.join(format!("{name}-{arch}"));
         std::fs::copy(folder.join(name), &path).map(|_| path)

@@ -4,6 +4,7 @@ mod attach;
 mod code;
 mod inventory;
 mod names;
+mod probes;
 mod record;
 mod resolve;
 mod runtime;

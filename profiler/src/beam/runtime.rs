@@ -3,12 +3,14 @@
 use super::inventory::Inventory;
 use super::record::Record;
 use super::resolve::Resolver;
+use super::terms::Terms;
 use crate::error::Result;
 use crate::native::NativeCode;
 use crate::profile::{FrameId, Process, printable};
 use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
+use crate::trace::{Callee, Code, Probe, Probed};
 use beamsight_offsets::Table;
 use beamsight_unwinder::Subject;
 use std::time::Duration;
@@ -95,5 +97,23 @@ impl Runtime for Resolver {
 
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
         if is_on_a_thread { Vec::new() } else { self.parked(&Record::new(raw), context) }
+    }
+
+    fn probes(&self, probe: &Probe, code: Code) -> Result<Vec<Probed>> {
+        super::probes::probes(probe, code)
+    }
+
+    fn callees(&mut self, name: &str, code: Code) -> Result<Vec<Callee>> {
+        self.callees(name, code)
+    }
+
+    fn has_new_code(&mut self, memory: &dyn Source) -> bool {
+        let now = self.code_version(memory);
+        std::mem::replace(&mut self.traced_version, now) != now
+    }
+
+    fn receiver(&self, term: u64, memory: &dyn Source) -> Option<String> {
+        let terms = Terms { memory, vm: &self.vm };
+        terms.pid(term).or_else(|| terms.atom(term)).as_deref().map(printable)
     }
 }

@@ -11,6 +11,7 @@ mod report;
 mod session;
 mod summary;
 mod top;
+mod trace;
 
 use crate::profile::printable;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -35,6 +36,9 @@ enum Command {
     Top(top::Arguments),
     /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
     Dump(dump::Arguments),
+    /// Follow calls, messages, collections or system calls. Unlike sampling, this interrupts the VM
+    #[command(subcommand)]
+    Trace(trace::Arguments),
     /// Say what this kernel, and a given VM, support
     Info(info::Arguments),
     /// Infer a running Erlang VM's offset table and print it
@@ -55,6 +59,7 @@ pub fn main() -> ExitCode {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments).map(done),
         Command::Top(arguments) => top::run(arguments),
+        Command::Trace(arguments) => trace::run(arguments),
         Command::Dump(arguments) => dump::run(arguments).map(done),
         Command::Info(arguments) => info::run(arguments).map(done),
         Command::Offsets(arguments) => offsets::run(arguments).map(done),
@@ -72,6 +77,11 @@ pub fn main() -> ExitCode {
 /// Writes a line to standard error. A terminal that has gone away must not cost the profile.
 fn say(line: impl AsRef<str>) {
     let _ = writeln!(std::io::stderr(), "{}", printable(line.as_ref()));
+}
+
+/// Exits as the parser does.
+fn wrong_usage(message: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).exit()
 }
 
 /// The user and group that ran `sudo`.

@@ -2,7 +2,6 @@
 
 use crate::{Format, GroupBy, View};
 use clap::ValueEnum;
-use clap::error::ErrorKind;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
@@ -26,9 +25,9 @@ pub(super) struct Output {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Frames {
-    /// Erlang, JIT, native and kernel frames
+    /// The VM's own, JIT, native and kernel frames
     All,
-    /// Only Erlang functions, BIFs, NIFs and markers
+    /// Only Erlang functions, BIFs, NIFs, Ruby frames and markers
     Vm,
 }
 
@@ -37,9 +36,13 @@ impl Output {
         let format = self.format.or_else(|| self.output.as_deref().map_or(Some(Format::Svg), format_of));
         format.unwrap_or_else(|| {
             let endings = Vec::from_iter(Format::value_variants().iter().map(|format| format.endings()[0])).join(", ");
-            let message = format!("no format goes with that name: end it in one of {endings}, or give --format\n");
-            clap::Error::raw(ErrorKind::ValueValidation, message).exit()
+            super::wrong_usage(&format!("no format goes with that name: end it in one of {endings}, or give --format"))
         })
+    }
+
+    /// `None` if no file was asked for.
+    pub fn chosen_format(&self) -> Option<Format> {
+        (self.output.is_some() || self.format.is_some()).then(|| self.format())
     }
 
     /// `stem` starts the default name.

@@ -3,14 +3,15 @@
 use super::destination::Destination;
 use super::launch::Streams;
 use super::output::Output;
-use super::session::{Session, Targets};
+use super::session::{Rate, Session, Targets};
 use super::{Outcome, say, summary};
 use crate::Format;
 use crate::output::capture::Writer;
+use crate::recorder::Mode;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// The most that a capture lags behind its recording.
 const CAPTURE_INTERVAL: Duration = Duration::from_millis(200);
@@ -20,6 +21,8 @@ const CAPTURE_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct Arguments {
     #[command(flatten)]
     targets: Targets,
+    #[command(flatten)]
+    rate: Rate,
     /// How long to record, such as 30s or 5m [default: until Ctrl-C or the target's exit]
     #[arg(short, long, value_parser = duration)]
     duration: Option<Duration>,
@@ -33,17 +36,20 @@ pub(super) struct Arguments {
 /// A capture that is being written, or why that failed.
 type Growing = io::Result<Writer<Box<dyn Write>>>;
 
-pub(super) fn run(Arguments { targets, duration, off_cpu, output }: Arguments) -> Outcome<ExitCode> {
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+pub(super) fn run(Arguments { targets, rate, duration, off_cpu, output }: Arguments) -> Outcome<ExitCode> {
     let (format, view) = (output.format(), output.view());
-    let destination = Destination::check(output.path(&format!("beamsight-{}-{time}", targets.stem())))?;
+    if format == Format::Chrome {
+        super::wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
+    }
+    let destination = Destination::check(output.path(&targets.stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
-    let mut session = Session::start(&targets, off_cpu, streams)?;
+    let mut session =
+        Session::start(&targets, if off_cpu { Mode::OffCpu } else { Mode::Cpu }(rate.frequency), streams)?;
     let profile = &mut session.recorder.profile;
     profile.keeps_timeline = format.shows_time();
     let mut capture = (format == Format::Capture).then(|| Writer::start(destination.open()?, profile));
 
-    let how = if off_cpu { "off CPU".into() } else { format!("at {} Hz", targets.frequency) };
+    let how = if off_cpu { "off CPU".into() } else { format!("at {} Hz", rate.frequency) };
     let until = duration.map_or("until Ctrl-C".into(), |time| format!("for {}", humantime::format_duration(time)));
     say(format!("Recording {} {how} {until}", session.subject));
     // A command may be using the terminal.
@@ -99,7 +105,7 @@ fn progress_bar(duration: Option<Duration>) -> ProgressBar {
 }
 
 /// A bare number is seconds, as in py-spy and rbspy.
-fn duration(text: &str) -> Result<Duration, String> {
+pub(super) fn duration(text: &str) -> Result<Duration, String> {
     let parsed = match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),

@@ -1,8 +1,8 @@
-//! What `record` and `top` share: choosing targets, and sampling them until something ends that.
+//! What `record`, `top` and `trace` share: choosing targets, and sampling them until something ends that.
 
 use super::launch::{Launched, Streams};
 use super::{Outcome, say};
-use crate::recorder::Scope;
+use crate::recorder::{Mode, Scope};
 use crate::runtime::glance_at_process;
 use crate::target::Target;
 use crate::{Options, Profile, Recorder};
@@ -13,7 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -28,9 +28,6 @@ pub(super) struct Targets {
     /// Take every VM, also those that start later
     #[arg(short, long)]
     all: bool,
-    /// Samples for each second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = Options::default().frequency, value_parser = clap::value_parser!(u32).range(1..))]
-    pub frequency: u32,
     /// Use this offset table in place of the built-in ones
     #[arg(long, value_name = "FILE")]
     offsets: Option<PathBuf>,
@@ -39,11 +36,23 @@ pub(super) struct Targets {
     command: Vec<OsString>,
 }
 
+#[derive(clap::Args)]
+pub(super) struct Rate {
+    /// Samples for each second of CPU time
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = Options::default().frequency, value_parser = clap::value_parser!(u32).range(1..))]
+    pub frequency: u32,
+}
+
 impl Targets {
-    /// For the name of a file.
+    /// How the name of a new file starts.
     pub fn stem(&self) -> String {
         let program = self.command.first().and_then(|program| std::path::Path::new(program).file_name());
-        self.pid.first().map_or_else(|| program.map_or("all".into(), |name| name.display().to_string()), u32::to_string)
+        let own = self
+            .pid
+            .first()
+            .map_or_else(|| program.map_or("all".into(), |name| name.display().to_string()), u32::to_string);
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+        format!("beamsight-{own}-{time}")
     }
 }
 
@@ -56,13 +65,13 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn start(targets: &Targets, off_cpu: bool, streams: Streams) -> Outcome<Self> {
+    pub fn start(targets: &Targets, mode: Mode, streams: Streams) -> Outcome<Self> {
         let interrupted = Arc::new(AtomicBool::new(false));
         // Under `nohup`, a hangup is not meant to end anything.
         for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
             signal_hook::flag::register(signal, interrupted.clone())?;
         }
-        let Targets { pid, subprocesses, all, frequency, offsets, command } = targets;
+        let Targets { pid, subprocesses, all, offsets, command } = targets;
         let pids = Vec::from_iter(pid.iter().map(u32::to_string)).join(", ");
         let (scope, subject) = match command.first() {
             Some(program) => {
@@ -72,7 +81,7 @@ impl Session {
             None if *subprocesses => (Scope::Below(pid.clone()), Some(format!("the VMs at and below pid {pids}"))),
             None => (Scope::Pids(pid.clone()), None),
         };
-        let recorder = Recorder::start(&scope, &Options { frequency: *frequency, offsets: offsets.clone(), off_cpu })?;
+        let recorder = Recorder::start(&scope, mode, offsets.as_deref())?;
         if matches!(scope, Scope::Pids(_)) {
             recorder.vms.iter().for_each(|vm| mention_workers(&vm.target, pid));
         }

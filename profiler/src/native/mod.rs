@@ -91,6 +91,20 @@ impl NativeCode {
         Some(function.start.wrapping_add(placed.bias)..function.end.wrapping_add(placed.bias))
     }
 
+    /// The functions whose names `matches` takes, each with its addresses.
+    pub fn functions(&self, matches: &dyn Fn(&str) -> bool) -> Vec<(String, Range<u64>)> {
+        let mut all = Vec::new();
+        for Placed { region, bias, file } in &self.regions {
+            let own =
+                file.iter().filter(|_| region.backing != Backing::Vdso).flat_map(|file| file.binary.symbols.all());
+            let placed = own.map(|(name, code)| (name, code.start.wrapping_add(*bias)..code.end.wrapping_add(*bias)));
+            all.extend(placed.filter(|(name, code)| {
+                (region.start..region.end).contains(&code.start) && !code.is_empty() && matches(name)
+            }));
+        }
+        all
+    }
+
     /// The symbol of the function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<String> {
         let placed = self.find(address)?;

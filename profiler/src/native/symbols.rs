@@ -54,6 +54,11 @@ impl Symbols {
         self.symbols.iter().map(|symbol| symbol.start)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (String, std::ops::Range<u64>)> {
+        let extent = |symbol: &Symbol| symbol.start..symbol.start.saturating_add(symbol.size.into());
+        self.symbols.iter().filter_map(move |symbol| Some((self.name(symbol.start)?, extent(symbol))))
+    }
+
     /// Only a symbol that covers `address` names it: in a stripped file the nearest is another function's.
     pub fn name(&self, address: u64) -> Option<String> {
         let symbol = &self.symbols[self.symbols.partition_point(|symbol| symbol.start <= address).checked_sub(1)?];

@@ -39,8 +39,12 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
         let thread = *threads.entry((vm, origin.thread)).or_insert_with(|| {
             let thread = document.add_thread(process, origin.thread, zero, false);
             document.set_thread_name(thread, &origin.thread_name);
-            if heading.measure == Measure::Blocked {
-                document.set_thread_samples_weight_type(thread, WeightType::TracingMs);
+            match heading.measure {
+                Measure::Blocked | Measure::Duration => {
+                    document.set_thread_samples_weight_type(thread, WeightType::TracingMs)
+                }
+                Measure::Bytes => document.set_thread_samples_weight_type(thread, WeightType::Bytes),
+                Measure::Cpu | Measure::Count => {}
             }
             thread
         });
@@ -49,8 +53,9 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
         });
         let (cpu, weight) = match heading.measure {
             Measure::Cpu => (sample.weight, sample.count),
+            Measure::Bytes | Measure::Count => (0, sample.weight),
             // Weights are whole milliseconds. Counting those that a block spans keeps sums true.
-            Measure::Blocked => (0, (sample.time_ns % 1_000_000 + sample.weight) / 1_000_000),
+            Measure::Blocked | Measure::Duration => (0, (sample.time_ns % 1_000_000 + sample.weight) / 1_000_000),
         };
         let time = Timestamp::from_nanos_since_reference(sample.time_ns);
         document.add_sample(thread, time, stack, CpuDelta::from_nanos(cpu), weight.try_into().unwrap_or(i32::MAX));

@@ -1,6 +1,7 @@
 //! Writing a profile: one file for each format.
 
 pub(crate) mod capture;
+mod chrome;
 mod firefox;
 mod folded;
 mod pprof;
@@ -31,6 +32,8 @@ pub enum Format {
     Firefox,
     /// All that was recorded, for `beamsight report`.
     Capture,
+    /// Chrome's trace events, for a trace of durations.
+    Chrome,
 }
 
 impl Format {
@@ -42,12 +45,13 @@ impl Format {
             Format::Pprof => &[".pb.gz", ".pprof"],
             Format::Speedscope => &[".speedscope.json"],
             Format::Firefox => &[".json.gz"],
+            Format::Chrome => &[".trace.json"],
             Format::Capture => &[".beamsight"],
         }
     }
 
     pub(crate) fn shows_time(self) -> bool {
-        matches!(self, Format::Speedscope | Format::Firefox | Format::Capture)
+        matches!(self, Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome)
     }
 }
 
@@ -60,6 +64,7 @@ impl Profile {
             Format::Pprof => compressed(out, |out| pprof::write(self, view, out)),
             Format::Speedscope => speedscope::write(self, view, out),
             Format::Firefox => compressed(out, |out| firefox::write(self, view, out)),
+            Format::Chrome => chrome::write(self, out),
             Format::Capture => capture::Writer::start(out, self)?.finish(self, &self.in_order()),
         }
     }

@@ -124,11 +124,14 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     });
     let samples = samples.collect();
 
-    let (counted, timed) = match heading.measure {
-        Measure::Cpu => ("samples", "cpu"),
-        Measure::Blocked => ("blocks", "off_cpu"),
+    let (counted, weighed, unit) = match heading.measure {
+        Measure::Cpu => ("samples", "cpu", "nanoseconds"),
+        Measure::Blocked => ("blocks", "off_cpu", "nanoseconds"),
+        Measure::Duration => ("events", "duration", "nanoseconds"),
+        Measure::Bytes => ("events", "space", "bytes"),
+        Measure::Count => ("events", "calls", "count"),
     };
-    let time = ValueType { name: text(timed), unit: text("nanoseconds") };
+    let time = ValueType { name: text(weighed), unit: text(unit) };
     let file = text(profile.os_processes().first().map_or("", |first| &first.name));
     let document = Document {
         sample_types: vec![ValueType { name: text(counted), unit: text("count") }, time],

@@ -1,7 +1,7 @@
 //! speedscope's own format. Its first profile has all samples, and each thread then has one.
 
 use super::view::{Shown, View};
-use crate::profile::{Profile, Sample};
+use crate::profile::{Measure, Profile, Sample};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -47,7 +47,11 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
         profile.sums().iter().map(|sum| (sum.place, shown.stack(sum.place).collect())).collect();
     let sampled = |name, samples: &[Sample]| Sampled {
         name,
-        unit: "nanoseconds",
+        unit: match profile.heading.measure {
+            Measure::Bytes => "bytes",
+            Measure::Count => "none",
+            _ => "nanoseconds",
+        },
         start_value: 0,
         end_value: samples.iter().map(|sample| sample.weight).sum(),
         samples: samples.iter().map(|sample| &stacks[&sample.place][..]).collect(),

@@ -32,9 +32,13 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     // Body recursion makes thin towers of a thousand frames. With the root at the bottom, they would fill the first screen.
     options.direction = Direction::Inverted;
     options.title = profile.title();
-    if profile.heading.measure == Measure::Blocked {
-        options.count_name = "µs".into();
+    options.count_name = match profile.heading.measure {
+        Measure::Cpu => "samples",
+        Measure::Blocked | Measure::Duration => "µs",
+        Measure::Bytes => "bytes",
+        Measure::Count => "events",
     }
+    .into();
     options.subtitle = Some(LEGEND.into());
     options.bgcolors = Some(BackgroundColor::Grey);
     options.text_truncate_direction = TextTruncateDirection::Right;

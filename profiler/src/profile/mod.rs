@@ -20,13 +20,23 @@ const MAX_ORIGINS: usize = 200_000;
 /// Later samples still count, but without their times. This many take 128 MiB.
 const MAX_TIMELINE: usize = 4 << 20;
 
-/// What a sample's weight is of. Both are in nanoseconds.
+/// What a sample's weight is of. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Measure {
     #[default]
     Cpu,
     Blocked,
+    /// These three are of the events of a trace.
+    Duration,
+    Bytes,
+    Count,
+}
+
+impl Measure {
+    pub fn is_time(self) -> bool {
+        !matches!(self, Measure::Bytes | Measure::Count)
+    }
 }
 
 /// What is known of a recording when it starts.
@@ -110,12 +120,17 @@ impl Profile {
         let total = self.totals.entry(sample.place).or_insert(Sample { count: 0, weight: 0, ..sample });
         total.time_ns = total.time_ns.max(sample.time_ns);
         total.count += sample.count;
-        total.weight += sample.weight;
+        total.weight = total.weight.saturating_add(sample.weight);
     }
 
     /// Moves the timeline into the totals.
     pub(crate) fn fold_timeline(&mut self) {
         std::mem::take(&mut self.timeline).into_iter().for_each(|sample| self.add_to_total(sample));
+    }
+
+    /// Keeps only the frames and the counts.
+    pub(crate) fn forget_samples(&mut self) {
+        (self.stacks, self.origins, self.timeline, self.totals) = Default::default();
     }
 
     /// Hands over what has been recorded. The frames stay, since their ids are in use.
@@ -152,7 +167,11 @@ impl Profile {
     }
 
     pub(crate) fn title(&self) -> String {
-        let measure = if self.heading.measure == Measure::Blocked { ", off CPU" } else { "" };
+        let measure = match self.heading.measure {
+            Measure::Cpu => "",
+            Measure::Blocked => ", off CPU",
+            Measure::Duration | Measure::Bytes | Measure::Count => ", traced",
+        };
         match Vec::from_iter(self.os_processes())[..] {
             [only] => format!("beamsight: {} ({}){measure}", only.runtime, only.details()),
             ref all => format!("beamsight: {} VMs{measure}", all.len()),

@@ -7,16 +7,17 @@ mod watch;
 
 pub(crate) use vm::Vm;
 
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::native::{KernelSymbols, Libraries};
 use crate::profile::{Heading, Measure, Origin, Profile, Sample, printable};
 use crate::resolve::Stack;
 use crate::runtime::{self, Runtime, Tables};
 use crate::sample::{Capacity, Raw, Sampler, Trigger, now_ns};
 use crate::target::Target;
+use crate::trace::{Event, Request, Totals, Tracer};
 use blocks::{Blocks, LONGEST_PART, Part};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use watch::Watch;
 
@@ -53,6 +54,14 @@ pub(crate) enum Scope {
     All,
 }
 
+/// What to record.
+pub(crate) enum Mode {
+    /// With this many samples for each second of CPU time.
+    Cpu(u32),
+    OffCpu(u32),
+    Trace(Request),
+}
+
 /// A recording in progress. It only reads the VM, and leaves nothing behind when dropped.
 pub struct Recorder {
     pub(crate) vms: Vec<Vm>,
@@ -63,6 +72,7 @@ pub struct Recorder {
     libraries: Libraries,
     kernel: KernelSymbols,
     blocks: Blocks,
+    tracer: Option<Tracer>,
     /// How many VMs have been sampled, and how many were found that could not be.
     pub(crate) attached: u64,
     pub(crate) left_out: u64,
@@ -78,12 +88,12 @@ pub struct Recorder {
 impl Recorder {
     /// Attaches to the VM with this process id, and starts sampling it.
     pub fn attach(pid: u32, options: &Options) -> Result<Self, Error> {
-        Self::start(&Scope::Pids(vec![pid]), options)
+        let mode = if options.off_cpu { Mode::OffCpu } else { Mode::Cpu };
+        Self::start(&Scope::Pids(vec![pid]), mode(options.frequency), options.offsets.as_deref())
     }
 
-    pub(crate) fn start(scope: &Scope, options: &Options) -> Result<Self> {
-        let (tables, mut libraries, mut news) =
-            (Tables::from_file(options.offsets.as_deref())?, Libraries::default(), vec![]);
+    pub(crate) fn start(scope: &Scope, mode: Mode, offsets: Option<&Path>) -> Result<Self> {
+        let (tables, mut libraries, mut news) = (Tables::from_file(offsets)?, Libraries::default(), vec![]);
         let open = |pids: &[u32]| pids.iter().copied().map(Target::open).collect::<Result<Vec<_>>>();
         let (targets, watch) = match scope {
             Scope::Pids(pids) => (open(pids)?, None),
@@ -98,15 +108,22 @@ impl Recorder {
             }
         }
 
-        let kernel = std::thread::spawn(KernelSymbols::load);
+        // A probe has no kernel frames.
+        let kernel = (!matches!(mode, Mode::Trace(_))).then(|| std::thread::spawn(KernelSymbols::load));
         vms.iter_mut().for_each(|vm| _ = vm.read_mappings(&mut libraries));
         let needed = Capacity { targets: vms.len(), table_chunks: libraries.chunks_used() + SPARE_TABLE_CHUNKS };
-        let trigger = if options.off_cpu { Trigger::LeavingCpu } else { Trigger::Timer(options.frequency) };
+        let (trigger, measure, frequency, tracer) = match mode {
+            Mode::Cpu(frequency) => (Trigger::Timer(frequency), Measure::Cpu, frequency, None),
+            Mode::OffCpu(frequency) => (Trigger::LeavingCpu, Measure::Blocked, frequency, None),
+            Mode::Trace(it) => {
+                (Trigger::Probe(it.probe.hook(), it.least), it.probe.measure(), 1000, Some(Tracer::new(it)))
+            }
+        };
         let mut runtimes = Vec::from(beamsight_unwinder::Runtime::ALL);
         runtimes.retain(|&kind| watch.is_some() || vms.iter().any(|vm| vm.resolver.runtime.kind() == kind));
         let sampler = Sampler::load(trigger, if watch.is_some() { WATCHING } else { needed }, runtimes)?;
-        let kernel = kernel.join().unwrap_or_default();
-        if kernel.is_empty() {
+        let kernel = kernel.and_then(|thread| thread.join().ok()).unwrap_or_default();
+        if kernel.is_empty() && tracer.is_none() {
             news.push(
                 "note: kernel frames have no names, since /proc/kallsyms hides its addresses (CAP_SYSLOG)".into(),
             );
@@ -118,8 +135,8 @@ impl Recorder {
         }
 
         let heading = Heading {
-            measure: if options.off_cpu { Measure::Blocked } else { Measure::Cpu },
-            period_ns: 1_000_000_000 / u64::from(options.frequency.max(1)),
+            measure,
+            period_ns: 1_000_000_000 / u64::from(frequency.max(1)),
             start_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
             host: printable(&rustix::system::uname().nodename().to_string_lossy()),
         };
@@ -134,6 +151,7 @@ impl Recorder {
             libraries,
             kernel,
             blocks,
+            tracer,
             attached,
             left_out: 0,
             start_ns,
@@ -142,12 +160,29 @@ impl Recorder {
             kept,
         };
         recorder.start_sampler()?;
+        recorder.arm(true)?;
         Ok(recorder)
     }
 
     fn start_sampler(&mut self) -> Result<()> {
         self.sampler.start()?;
         (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
+    }
+
+    /// Sets a trace's probes. Unless it is `strict`, a VM that cannot take them yet gets a note, and is tried again.
+    fn arm(&mut self, strict: bool) -> Result<()> {
+        let Some(tracer) = &mut self.tracer else { return Ok(()) };
+        for vm in &mut self.vms {
+            let is_new = tracer.is_new(vm);
+            match tracer.arm(vm, &mut self.sampler) {
+                Err(error) if strict || !matches!(error.cause(), Cause::Untraceable { .. }) && !vm.target.is_gone() => {
+                    return Err(error);
+                }
+                Err(error) if is_new => self.news.push(format!("note: {error}; trying again as it runs")),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Tells the kernel about a VM as it now is.
@@ -179,11 +214,12 @@ impl Recorder {
         self.start_sampler()
     }
 
-    fn stop_sampler(&mut self) {
+    pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
         while self.drain() {}
         self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
         self.blocks = Blocks::default();
+        self.tracer.iter_mut().for_each(|tracer| tracer.leave(&mut self.sampler));
         self.count_lost();
     }
 
@@ -216,6 +252,7 @@ impl Recorder {
                 }
             }
         }
+        self.arm(false)?;
         Ok(!self.vms.is_empty() || self.watch.as_ref().is_some_and(Watch::is_open))
     }
 
@@ -235,6 +272,7 @@ impl Recorder {
         self.enter_open_blocks(index..index + 1, Duration::ZERO);
         let vm = self.vms.remove(index);
         self.blocks.forget(&vm);
+        self.tracer.iter_mut().for_each(|tracer| tracer.disarm(vm.serial, &mut self.sampler));
         self.watch.iter_mut().for_each(|watch| watch.look_again(&vm.target));
         self.news.push(format!("The VM exited ({})", vm.os_process.details()));
     }
@@ -244,8 +282,14 @@ impl Recorder {
         let (off_cpu, period_ns) = (self.sampler.trigger == Trigger::LeavingCpu, self.profile.heading.period_ns);
         let more = self.sampler.drain(|raw| {
             let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
-            let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
-            if off_cpu {
+            let (mut stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
+            if let Some(tracer) = &mut self.tracer {
+                if let Some(event) =
+                    tracer.event(&raw, vm, &mut stack.frames, &origin, &mut self.profile.frames, self.start_ns)
+                {
+                    add(&mut self.profile, stack, origin, event.time_ns, 1, event.value);
+                }
+            } else if off_cpu {
                 self.blocks.begin(vm, &raw.header, stack, origin);
             } else {
                 add(&mut self.profile, stack, origin, raw.header.time_ns.saturating_sub(self.start_ns), 1, period_ns);
@@ -282,6 +326,16 @@ impl Recorder {
     /// What the user should know and has not been told yet.
     pub(crate) fn take_news(&mut self) -> Vec<String> {
         self.news.drain(..).chain(self.libraries.notices.drain(..).map(|notice| format!("note: {notice}"))).collect()
+    }
+
+    pub(crate) fn take_events(&mut self) -> Vec<Event> {
+        self.tracer.as_mut().map(|tracer| std::mem::take(&mut tracer.events)).unwrap_or_default()
+    }
+
+    /// Stops a trace, and returns what the kernel counted.
+    pub(crate) fn take_totals(&mut self) -> Vec<Totals> {
+        self.stop_sampler();
+        self.tracer.as_mut().map(Tracer::take_totals).unwrap_or_default()
     }
 
     /// Stops sampling, and returns all that was recorded.

@@ -7,6 +7,7 @@ use crate::profile::{FrameId, Process};
 use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
+use crate::trace::{Callee, Code, Probe, Probed};
 use beamsight_unwinder::{Span, Subject};
 use std::time::Duration;
 
@@ -101,5 +102,16 @@ impl Runtime for Resolver {
 
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
         self.saved_stack(raw, is_on_a_thread, context)
+    }
+
+    fn probes(&self, probe: &Probe, code: Code) -> Result<Vec<Probed>> {
+        match probe {
+            Probe::Allocations => Ok(Vec::new()),
+            _ => Err(code.missing(format!("it is a Ruby, and `{}` is only for an Erlang VM", probe.name()))),
+        }
+    }
+
+    fn callees(&mut self, _: &str, code: Code) -> Result<Vec<Callee>> {
+        Err(code.missing("it is a Ruby, where `calls` takes only C functions"))
     }
 }

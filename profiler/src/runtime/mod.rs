@@ -13,6 +13,7 @@ use crate::native::NativeCode;
 use crate::profile::{FrameId, Frames, Process};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
+use crate::trace::{Callee, Code, Probe, Probed};
 use beamsight_unwinder::{Stop, Subject};
 use std::time::Duration;
 
@@ -67,6 +68,22 @@ pub(crate) trait Runtime: std::any::Any {
 
     /// The stack of a process that was walked from its saved state, root first. Empty if that state does not hold.
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId>;
+
+    /// Its own part of a probe in C code.
+    fn probes(&self, probe: &Probe, code: Code) -> Result<Vec<Probed>>;
+
+    /// The function of its own language that has this name.
+    fn callees(&mut self, name: &str, code: Code) -> Result<Vec<Callee>>;
+
+    /// Whether it has loaded or dropped such functions since the last call.
+    fn has_new_code(&mut self, _memory: &dyn Source) -> bool {
+        false
+    }
+
+    /// The process that a probe found a message to be for.
+    fn receiver(&self, _term: u64, _memory: &dyn Source) -> Option<String> {
+        None
+    }
 }
 
 /// What `beamsight info` says of a VM.

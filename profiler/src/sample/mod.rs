@@ -2,11 +2,13 @@
 
 mod buffers;
 mod object;
+mod probes;
 mod record;
 mod subjects;
 mod task_layout;
 mod user_space;
 
+pub(crate) use probes::Hook;
 pub(crate) use record::Raw;
 pub(crate) use subjects::sees_global_ids;
 pub(crate) use user_space::{Outside, Walker};
@@ -17,10 +19,12 @@ use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
 use beamsight_unwinder::interface::{Counter, SPARE_SUBJECTS, Settings};
 use beamsight_unwinder::native::TableChunk;
+use beamsight_unwinder::probe::{MAX_FUNCTIONS, MAX_PENDING, MAX_POINTS, WALKS_PER_CPU};
 use beamsight_unwinder::record::Block;
-use beamsight_unwinder::{Runtime, Subject};
+use beamsight_unwinder::{Runtime, Step, Subject};
 use buffers::Buffers;
 use object::{Object, Plain};
+use probes::Probes;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use subjects::Subjects;
@@ -39,6 +43,8 @@ pub(crate) enum Trigger {
     /// This often for each second of CPU time.
     Timer(u32),
     LeavingCpu,
+    /// At events of at least this value.
+    Probe(Hook, u64),
 }
 
 /// What a sampler has room for. Maps cannot grow, so more takes a new sampler.
@@ -63,6 +69,7 @@ pub(crate) struct Sampler {
     tables: Array<MapData, TableChunk>,
     counters: PerCpuArray<MapData, u64>,
     blocks: HashMap<MapData, u64, Plain<Block>>,
+    probes: Probes,
     cpus: Vec<u32>,
     /// How many chunks of unwind tables the kernel has.
     pub uploaded: usize,
@@ -85,6 +92,8 @@ impl Sampler {
         let cpus = aya::util::online_cpus().map_err(|(_, error)| error).or_cannot("list the online CPUs")?;
         let (off_cpu, bytes_per_cpu) = (trigger == Trigger::LeavingCpu, buffers::bytes_per_cpu(trigger));
         let (targets, cpu_ids) = (capacity.targets.max(1) as u32, cpus.iter().max().map_or(1, |last| last + 1));
+        let (hook, least) = if let Trigger::Probe(hook, least) = trigger { (Some(hook), least) } else { (None, 0) };
+        let tracing = |size| if hook.is_some() { size } else { 1 };
         let sizes = [
             ("TARGETS", targets),
             ("CURRENT", targets),
@@ -92,19 +101,32 @@ impl Sampler {
             ("RANGES", targets.min(cpu_ids)),
             ("TABLES", capacity.table_chunks.max(1) as u32),
             ("BLOCKS", if off_cpu { MAX_BLOCKED_THREADS } else { 1 }),
+            ("WALKS", tracing(WALKS_PER_CPU)),
+            ("CHUNKS", tracing(WALKS_PER_CPU)),
+            ("POINTS", tracing(MAX_POINTS)),
+            ("CALLERS", tracing(MAX_POINTS)),
+            ("PENDING", tracing(MAX_PENDING)),
+            ("TALLIES", tracing(MAX_FUNCTIONS)),
         ];
-        let mut object = Object::load(&sizes, buffers::ring_bytes(bytes_per_cpu, cpus.len()))?;
+        let mut object = Object::open(&sizes, hook, buffers::ring_bytes(bytes_per_cpu, cpus.len()))?;
 
         let task = task_layout::learn(&mut object);
-        let settings = Settings { task: task.unwrap_or_default(), off_cpu: off_cpu.into() };
+        let settings = Settings { task: task.unwrap_or_default(), off_cpu: off_cpu.into(), least };
         Array::try_from(object.map("SETTINGS")).and_then(|mut map| map.set(0, Plain(settings), 0)).or_cannot(UPDATE)?;
-        object.load_steps(&runtimes)?;
+        let mut steps = Vec::from_iter(runtimes.iter().flat_map(|runtime| runtime.steps()).copied());
+        steps.extend((hook == Some(Hook::Uprobe) && runtimes.contains(&Runtime::Beam)).then_some(Step::Suspended));
+        object.load_steps(&steps)?;
+        match hook {
+            Some(hook) => Probes::start(&mut object, hook)?,
+            None => _ = object.load(object::ENTRY)?,
+        }
         Ok(Self {
             buffers: Buffers::open(&mut object, &cpus, bytes_per_cpu)?,
             subjects: Subjects::new(&mut object, targets, targets > cpu_ids)?,
             tables: object.take_map("TABLES")?,
             counters: object.take_map("COUNTERS")?,
             blocks: object.take_map("BLOCKS")?,
+            probes: Probes::new(&mut object)?,
             support: Support { ring_buffer: object.has_ring_buffer, user_registers: task.is_some() },
             object,
             cpus,
@@ -136,6 +158,7 @@ impl Sampler {
     pub fn start(&mut self) -> Result<()> {
         let (event, period) = match self.trigger {
             Trigger::Timer(frequency) => (CPU_CLOCK, 1_000_000_000 / u64::from(frequency)),
+            Trigger::Probe(..) => return Ok(()),
             Trigger::LeavingCpu => {
                 self.object.trace("woken", "sched_wakeup")?;
                 self.object.trace("resumed", "sched_switch")?;
@@ -163,6 +186,7 @@ impl Sampler {
 
     /// Closes the events. Records that were already sent can still be drained.
     pub fn stop(&mut self) {
+        self.probes.silence(None);
         self.object.unload(object::ENTRY);
     }
 

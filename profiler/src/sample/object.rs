@@ -1,10 +1,11 @@
 //! The compiled eBPF object, fitted to the running kernel.
 
+use super::Hook;
 use crate::error::{Cause, Failed, Result};
 use aya::maps::{Map, MapData, MapError, MapType, ProgramArray};
-use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint};
+use aya::programs::{PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
-use beamsight_unwinder::{Runtime, Step};
+use beamsight_unwinder::Step;
 use object::{Object as _, ObjectSection, ObjectSymbol};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -29,6 +30,8 @@ macro_rules! plain {
 plain!(
     beamsight_unwinder::Subject,
     beamsight_unwinder::record::Block,
+    beamsight_unwinder::probe::Point,
+    beamsight_unwinder::probe::Tally,
     beamsight_unwinder::interface::Settings,
     beamsight_unwinder::interface::TaskProbe
 );
@@ -42,16 +45,30 @@ pub(super) struct Object {
 
 impl Object {
     /// `sizes` gives maps their numbers of entries.
-    pub fn load(sizes: &[(&'static str, u32)], ring_bytes: u32) -> Result<Self> {
+    pub fn open(sizes: &[(&'static str, u32)], hook: Option<Hook>, ring_bytes: u32) -> Result<Self> {
         // Before Linux 5.11, maps count against this limit even for root. If it stays, loading says so.
         for limit in [getrlimit(Resource::Memlock).maximum, None] {
             let _ = setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
         }
+        // A trace holds a descriptor for each probe.
+        let files = getrlimit(Resource::Nofile);
+        let _ = hook.map(|_| {
+            setrlimit(
+                Resource::Nofile,
+                Rlimit { current: files.maximum.map(|most| most.min(1 << 16)).max(files.current), ..files },
+            )
+        });
         let has_ring_buffer = aya::sys::is_map_supported(MapType::RingBuf).or_cannot("use eBPF")?;
         let mut bytes = OBJECT.to_vec();
         if has_ring_buffer {
             make_ring_buffer(&mut bytes, ring_bytes).expect("a test checks that the object has this map");
         }
+        match hook {
+            Some(Hook::Uprobe) => rename_steps(&mut bytes, b"uprobe\0"),
+            Some(Hook::Syscall) => rename_steps(&mut bytes, b"raw_tp\0"),
+            Some(Hook::Breakpoint) | None => Some(()),
+        }
+        .expect("a test checks that the object has this section");
         let mut loader = EbpfLoader::new();
         let ebpf =
             sizes.iter().fold(loader.btf(None), |loader, &(map, size)| loader.map_max_entries(map, size)).load(&bytes);
@@ -81,6 +98,18 @@ impl Object {
         loaded(name, program.load()).map(|()| program)
     }
 
+    /// Loads a program of whichever type.
+    pub fn load(&mut self, name: &'static str) -> Result<&ProgramFd> {
+        let program = self.program(name);
+        let result = match program {
+            Program::UProbe(program) => program.load(),
+            Program::RawTracePoint(program) => program.load(),
+            other => <&mut PerfEvent>::try_from(other).and_then(PerfEvent::load),
+        };
+        loaded(name, result)?;
+        self.program(name).fd().or_cannot("load an eBPF program")
+    }
+
     /// Runs the program on a tracepoint, for as long as the object lives.
     pub fn trace(&mut self, name: &'static str, tracepoint: &str) -> Result<()> {
         let program: &mut RawTracePoint = self.program(name).try_into().or_cannot("load an eBPF program")?;
@@ -96,13 +125,14 @@ impl Object {
     }
 
     /// Loads the program of each step of a walk, and chains them.
-    pub fn load_steps(&mut self, runtimes: &[Runtime]) -> Result<()> {
+    pub fn load_steps(&mut self, own: &[Step]) -> Result<()> {
         let emit = if self.has_ring_buffer { "emit_ring_buffer" } else { "emit_perf_buffer" };
         let mut steps: ProgramArray<MapData> = self.take_map("STEPS")?;
-        for &step in runtimes.iter().flat_map(|runtime| runtime.steps()).chain(&[Step::Native, Step::Emit]) {
+        for &step in own.iter().chain(&[Step::Native, Step::Emit]) {
             let name = match step {
                 Step::Native => "native",
                 Step::Locate => "locate",
+                Step::Suspended => "suspended",
                 Step::Identify => "identify",
                 Step::Scan => "scan",
                 Step::Place => "place",
@@ -111,15 +141,14 @@ impl Object {
                 Step::Stamp => "stamp",
                 Step::Emit => emit,
             };
-            let program = self.perf_program(name)?.fd().or_cannot("load an eBPF program")?;
-            steps.set(step as u32, program, 0).or_cannot("update an eBPF map")?;
+            steps.set(step as u32, self.load(name)?, 0).or_cannot("update an eBPF map")?;
         }
         self.steps = Some(steps);
-        self.perf_program(ENTRY).map(drop)
+        Ok(())
     }
 }
 
-fn loaded(name: &'static str, result: Result<(), ProgramError>) -> Result<()> {
+pub(super) fn loaded(name: &'static str, result: Result<(), ProgramError>) -> Result<()> {
     match result {
         Ok(()) | Err(ProgramError::AlreadyLoaded) => Ok(()),
         // The verifier also answers EACCES or EPERM for a program that it finds unsafe, but then it says why.
@@ -131,6 +160,15 @@ fn loaded(name: &'static str, result: Result<(), ProgramError>) -> Result<()> {
         }
         Err(error) => Err(error).or_cannot("load an eBPF program"),
     }
+}
+
+/// A program's type is the name of its section, so one copy of the steps serves timers and probes alike.
+fn rename_steps(object: &mut [u8], name: &[u8]) -> Option<()> {
+    let file = object::File::parse(&*object).ok()?;
+    let own = file.section_by_name("perf_event")?.name_bytes().ok()?;
+    let at = own.as_ptr().addr() - object.as_ptr().addr();
+    object.get_mut(at..)?.get_mut(..name.len())?.copy_from_slice(name);
+    Some(())
 }
 
 /// Rewrites the definition of `SAMPLES`. Declared as a ring buffer, it would fail the whole object
@@ -148,6 +186,15 @@ fn make_ring_buffer(object: &mut [u8], bytes: u32) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_steps_change_their_type_and_the_timers_do_not() {
+        let mut bytes = OBJECT.to_vec();
+        rename_steps(&mut bytes, b"uprobe\0").unwrap();
+        let file = object::File::parse(&*bytes).unwrap();
+        let section = |name| file.section_by_index(file.symbol_by_name(name)?.section_index()?).ok()?.name().ok();
+        assert_eq!(["scan", REGISTER].map(section), [Some("uprobe"), Some("perf_event/timer")]);
+    }
 
     #[test]
     fn only_the_samples_map_is_rewritten() {

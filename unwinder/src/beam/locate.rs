@@ -21,6 +21,7 @@ pub(crate) fn locate<M: Memory>(walk: &mut Walk, vm: &Vm, ranges: &mut Ranges, m
 }
 
 /// Starts from a process whose state is all saved.
+#[inline(always)]
 pub(crate) fn locate_suspended<M: Memory>(
     walk: &mut Walk,
     vm: &Structures,
@@ -28,10 +29,21 @@ pub(crate) fn locate_suspended<M: Memory>(
     process: u64,
     memory: &M,
 ) -> Step {
-    let result = note_roles(walk, vm, &Scheduler::default(), memory)
-        .and_then(|()| copy_process(walk, vm, process, memory))
-        .and_then(|()| enter_process(walk, vm, ranges, true, memory));
+    let result = enter_suspended(walk, vm, ranges, process, memory);
     next(walk, result)
+}
+
+#[inline(always)]
+fn enter_suspended<M: Memory>(
+    walk: &mut Walk,
+    vm: &Structures,
+    ranges: &mut Ranges,
+    process: u64,
+    memory: &M,
+) -> Result<Step, Stop> {
+    note_roles(walk, vm, &Scheduler::default(), memory)?;
+    copy_process(walk, vm, process, memory)?;
+    enter_process(walk, vm, ranges, true, memory)
 }
 
 #[inline(always)]

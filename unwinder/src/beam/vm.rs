@@ -105,6 +105,11 @@ pub struct Vm {
 }
 
 impl Vm {
+    #[inline(always)]
+    pub fn is_normal_scheduler<M: Memory>(&self, sp: u64) -> bool {
+        self.scheduler::<M>(sp).is_some_and(|scheduler| scheduler.registers != 0)
+    }
+
     /// The scheduler whose C stack holds `address`.
     #[inline(always)]
     pub(super) fn scheduler<M: Memory>(&self, address: u64) -> Option<&Scheduler> {

@@ -139,7 +139,8 @@ fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Res
 #[inline(always)]
 pub(super) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) -> Result<(), Fault> {
     scratch[SCRATCH_WORDS - 1] = address;
-    read_prefix(memory, address, scratch, last / WORD + 1)
+    // A mask, since the verifier of Linux 5.4 forgets a comparison when the register is copied first.
+    memory.read_words(address, &mut scratch[..=M::opaque(last / WORD) as usize % SCRATCH_WORDS])
 }
 
 #[inline(always)]

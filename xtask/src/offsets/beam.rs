@@ -85,7 +85,7 @@ fn from_conda(version: &str) -> Result<Table> {
 }
 
 pub(super) fn infer(erlang: &Erlang, source: &str) -> Result<Table> {
-    let beamsight = crate::release_binary()?;
+    let beamsight = crate::checked_binary()?;
     let mut node = Node::start(erlang, &workloads::compiled(erlang)?, &[])?;
     let reductions = node.run("calibration")?.concat();
     let (shell, pid, sudo) = (Shell::new()?, node.pid().to_string(), beamsight_harness::supply::host::sudo());

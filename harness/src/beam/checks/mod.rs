@@ -11,6 +11,7 @@ mod peer;
 mod processes;
 mod session;
 pub mod stepping;
+mod trace;
 mod whole_stacks;
 
 pub use call_trees::WIDE;
@@ -56,6 +57,9 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     outcome.checks.push(dump::check(&mut session)?);
     if job.thorough {
         outcome.checks.extend(off_cpu::check(&mut session)?);
+    }
+    if job.trace {
+        outcome.checks.extend(trace::check(&mut session)?);
     }
     outcome.checks.push(processes::reused_pid(session.node, recorder)?);
     if job.thorough {

@@ -1,5 +1,6 @@
 //! From a raw record to the Erlang part of its stack.
 
+mod callees;
 mod functions;
 mod identities;
 mod lines;
@@ -33,12 +34,23 @@ pub(crate) struct Resolver {
     calls_schedule: HashMap<u64, bool>,
     /// Whether stale pointers in the top frame are dropped. Only the proof that this matters turns it off.
     pub use_frame_sizes: bool,
+    /// What [`Self::code_version`] was when a trace last looked.
+    pub traced_version: Option<[u64; 3]>,
 }
 
 impl Resolver {
     pub fn new(vm: Attached) -> Self {
         let (functions, identities, collected, spinners, calls_schedule) = Default::default();
-        Self { vm, functions, identities, collected, spinners, calls_schedule, use_frame_sizes: true }
+        Self {
+            vm,
+            functions,
+            identities,
+            collected,
+            spinners,
+            calls_schedule,
+            use_frame_sizes: true,
+            traced_version: None,
+        }
     }
 
     pub fn describe(&self, vm: &mut Vm) {
@@ -67,6 +79,10 @@ impl Resolver {
 
     pub fn resolve(&mut self, raw: &Record, context: &mut Context) -> Thread {
         let header = &raw.header;
+        if header.has(flag::PROCESS) && !header.has(flag::SCHEDULER | flag::DIRTY_SCHEDULER) {
+            // A probe found it as it was scheduled out.
+            return self.walk(raw, context).parked();
+        }
         let native_stop = Stop::from_code(header.native_stop);
         let dirty = header.has(flag::DIRTY_SCHEDULER);
         let site = self.vm.own_code.fragment(raw.roles[role::JIT_PC].address);

@@ -115,6 +115,10 @@ impl Module {
             .filter(|&index| index < self.names.len())
     }
 
+    pub fn count(&self) -> usize {
+        self.names.len()
+    }
+
     pub fn name(&self, function: usize) -> Mfa {
         self.names[function]
     }

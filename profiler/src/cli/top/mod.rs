@@ -4,9 +4,10 @@ mod board;
 mod screen;
 
 use super::launch::Streams;
-use super::session::{Session, Targets};
+use super::session::{Rate, Session, Targets};
 use super::{Outcome, say};
 use crate::profile::Ranking;
+use crate::recorder::Mode;
 use board::{Board, Column};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
@@ -22,13 +23,15 @@ const KEY_DELAY: Duration = Duration::from_millis(50);
 pub(super) struct Arguments {
     #[command(flatten)]
     targets: Targets,
+    #[command(flatten)]
+    rate: Rate,
 }
 
-pub(super) fn run(Arguments { targets }: Arguments) -> Outcome<ExitCode> {
+pub(super) fn run(Arguments { targets, rate }: Arguments) -> Outcome<ExitCode> {
     if !std::io::stdout().is_terminal() {
         return Err("top needs a terminal: `beamsight record` ends with the same figures as text".into());
     }
-    let mut session = Session::start(&targets, false, Streams::None)?;
+    let mut session = Session::start(&targets, Mode::Cpu(rate.frequency), Streams::None)?;
     session.recorder.profile.keeps_timeline = false;
     let mut board = Board::new(session.subject.clone());
     let result =

@@ -1,0 +1,122 @@
+//! Finding a function by the name that it is printed with, and the places at which its calls end.
+
+use super::Resolver;
+use super::module::{Instance, Module};
+use crate::beam::attach::Attached;
+use crate::beam::code::{Flavour, Flow, Instruction};
+use crate::beam::structures::{CodeIndex, Mfa};
+use crate::error::Result;
+use crate::target::{Cached, Source};
+use crate::trace::{Callee, Code};
+use beamsight_offsets::Field;
+
+const SUGGESTIONS: usize = 4;
+
+/// Quotes around an atom that needs none are left out in print.
+fn plain(name: &str) -> String {
+    name.replace(['\'', ' '], "")
+}
+
+/// The atom of the module in `m:f/1`, `Mod.f/1` or `:m.f/1`, and the name as it would be printed.
+fn module_of(name: &str) -> Option<(String, String)> {
+    if let Some((module, rest)) = name.strip_prefix(':').and_then(|rest| rest.split_once('.')) {
+        return Some((module.into(), format!("{module}:{rest}")));
+    }
+    match name.split_once(':') {
+        Some((module, rest)) => {
+            Some((module.into(), module.strip_prefix("Elixir.").map_or(name.into(), |it| format!("{it}.{rest}"))))
+        }
+        None => Some((format!("Elixir.{}", name.rsplit_once('.')?.0), name.into())),
+    }
+}
+
+impl Resolver {
+    /// It changes with each load and purge.
+    pub fn code_version(&self, memory: &dyn Source) -> Option<[u64; 3]> {
+        let (array, count) = self.vm.proved.code_index.active_ranges(memory)?;
+        Some([array, count.into(), self.vm.proved.epoch.and_then(|address| memory.word(address, 0)).unwrap_or(0)])
+    }
+
+    /// A BIF, or the function in each loaded instance of its module.
+    pub fn callees(&mut self, typed: &str, code: Code) -> Result<Vec<Callee>> {
+        let (vm, memory) = (&self.vm, &Cached::new(code.target));
+        if vm.own_code.flavour == Flavour::Separate {
+            return Err(code.missing(
+                "its JIT does without the native stack, as OTP 24 and 25 do on musl, where calls cannot be paired",
+            ));
+        }
+        let (module, wanted) = module_of(&plain(typed))
+            .ok_or_else(|| code.missing(format!("`{typed}` has no module: write m:f/1 or Mod.f/1")))?;
+        let is_its = |mfa: &Mfa| vm.proved.atoms.text(memory, mfa.module).is_some_and(|own| own == module);
+        let mut named = |mfa| self.functions.name(memory, vm, mfa).map(|name| name.to_string()).unwrap_or_default();
+        if let Some((&entry, &mfa)) =
+            vm.proved.bifs.iter().find(|(_, mfa)| is_its(mfa) && plain(&named(**mfa)) == wanted)
+        {
+            return Ok(vec![Callee { name: named(mfa), entry, is_native: true, ..Callee::default() }]);
+        }
+
+        let (mut callees, mut others) = (Vec::new(), Vec::new());
+        for instance in instances(vm, memory, &is_its) {
+            let Some(module) = Module::copy(code.target, vm, instance) else { continue };
+            for function in 0..module.count() {
+                match named(module.name(function)) {
+                    name if plain(&name) == wanted => callees.push(callee(vm, code.target, &module, function, name)),
+                    name => others.push((strsim::jaro_winkler(&name, &wanted), name)),
+                }
+            }
+        }
+        others.sort_by(|first, second| second.0.total_cmp(&first.0));
+        let near = Vec::from_iter(others.into_iter().take(SUGGESTIONS).map(|(_, name)| name)).join(", ");
+        match (callees.is_empty(), near.is_empty()) {
+            (false, _) => Ok(callees),
+            (true, true) => Err(code.missing(format!("the module of `{typed}` is not loaded"))),
+            (true, false) => Err(code.missing(format!("it has no function `{typed}`; did you mean {near}?"))),
+        }
+    }
+}
+
+fn instances(vm: &Attached, memory: &dyn Source, is_its: &dyn Fn(&Mfa) -> bool) -> Vec<Instance> {
+    let (layout, (array, count)) = (&vm.proved.layout, vm.proved.code_index.active_ranges(memory).unwrap_or_default());
+    let instance = |index| {
+        let range = CodeIndex::range(memory, array, index).filter(|range| !range.is_empty())?;
+        Mfa::read(memory, memory.word(range.start, layout[Field::HeaderFunctions])?, layout[Field::CodeInfoMfa])
+            .filter(is_its)?;
+        Some(Instance::at(memory, vm, range.start)?.0)
+    };
+    (0..count).filter_map(instance).collect()
+}
+
+fn callee(vm: &Attached, memory: &dyn Source, module: &Module, function: usize, name: String) -> Callee {
+    let decode = |function| vm.own_code.flavour.decode(memory, module.code(vm, function)).unwrap_or_default();
+    let (span, instructions) = (module.code(vm, function), decode(function));
+    let fragment = |target| vm.own_code.fragment(vm.own_code.flavour.veneer_target(memory, target).unwrap_or(target));
+    // The other jumps to fragments raise an exception or wait.
+    let is_tail_call = |instruction: &Instruction| match instruction.flow {
+        Flow::Jump(Some(target)) if span.contains(&target) => false,
+        Flow::Jump(target) => target
+            .and_then(fragment)
+            .is_none_or(|it| ["apply", "fun", "bif", "nif"].iter().any(|part| it.name.contains(part))),
+        _ => false,
+    };
+    // A return that has no reductions left branches away just before.
+    let exit = |[before, last]: &[Instruction; 2]| {
+        let yields = matches!(before.flow, Flow::Branch(target) if fragment(target).is_some());
+        (last.flow == Flow::Return).then_some(if yields { before.address } else { last.address })
+    };
+    let exits =
+        (!instructions.iter().any(is_tail_call)).then(|| instructions.array_windows().filter_map(exit).collect());
+    let calls =
+        (0..module.count()).flat_map(decode).filter(|instruction| instruction.flow == Flow::Call(Some(span.start)));
+    Callee { name, entry: span.start, is_native: false, exits, callers: calls.map(|call| call.end()).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn names_read_as_erlang_and_elixir_write_them() {
+        let read = |typed| super::module_of(&super::plain(typed)).map(|(module, name)| format!("{module} {name}"));
+        assert_eq!(["m:f/1", "'m':'f'/1", ":m.f/1"].map(read), [(); 3].map(|()| Some("m m:f/1".into())));
+        assert_eq!(["A.B.f?/2", "'Elixir.A.B':'f?'/2"].map(read), [(); 2].map(|()| Some("Elixir.A.B A.B.f?/2".into())));
+        assert_eq!(read("f/1"), None);
+    }
+}

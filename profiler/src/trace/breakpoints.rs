@@ -1,0 +1,101 @@
+//! Sharing a thread's four hardware breakpoints among the functions of a trace. JIT code is in no file,
+//! so it cannot take uprobes.
+//!
+//! Each function needs one at its entry. Its calls end at its exits, if those all fit, and otherwise
+//! where they return to.
+
+use beamsight_unwinder::probe::{Point, action};
+use std::collections::BTreeSet;
+
+pub(super) const BREAKPOINTS: usize = 4;
+
+/// One loaded instance of a function.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Callee {
+    pub name: String,
+    pub entry: u64,
+    /// A BIF, which runs on the C stack.
+    pub is_native: bool,
+    /// Instructions that each call passes as it returns. `None` if it can end in a tail call.
+    pub exits: Option<Vec<u64>>,
+    /// Return addresses that are known before any call.
+    pub callers: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Breakpoints {
+    taken: BTreeSet<u64>,
+    /// The functions whose calls end where they return to, each with the action for such a place.
+    by_return: Vec<(u64, u64)>,
+}
+
+impl Breakpoints {
+    /// Each callee comes after its number. There are at most [`BREAKPOINTS`]. Returns the first points.
+    pub fn share(callees: &[(u64, &Callee)]) -> (Self, Vec<(u64, Point)>) {
+        let (mut own, mut points) = (Self::default(), Vec::new());
+        for &(function, callee) in callees {
+            points.extend(own.take(
+                callee.entry,
+                if callee.is_native { action::CALL_BIF } else { action::CALL },
+                function,
+            ));
+        }
+        for (index, &(function, callee)) in callees.iter().enumerate() {
+            // Those that follow are left one each.
+            let free = BREAKPOINTS.saturating_sub(own.taken.len() + callees.len() - index - 1);
+            match &callee.exits {
+                Some(exits) if (1..=free).contains(&exits.len()) => {
+                    points.extend(exits.iter().filter_map(|&exit| own.take(exit, action::EXIT, function)));
+                }
+                _ => {
+                    own.by_return.push((function, if callee.is_native { action::RETURN_BIF } else { action::RETURN }));
+                    let known = if callee.callers.len() <= free { &callee.callers[..] } else { &[] };
+                    points.extend(known.iter().filter_map(|&address| own.add_caller(function, address)));
+                }
+            }
+        }
+        (own, points)
+    }
+
+    fn take(&mut self, address: u64, action: u64, function: u64) -> Option<(u64, Point)> {
+        (self.taken.len() < BREAKPOINTS && self.taken.insert(address)).then(|| (address, Point::new(action, function)))
+    }
+
+    /// The point for a return address, if it needs one and one is free.
+    pub fn add_caller(&mut self, function: u64, address: u64) -> Option<(u64, Point)> {
+        let &(_, action) = self.by_return.iter().find(|&&(own, _)| own == function)?;
+        self.take(address, action, function)
+    }
+
+    /// Whether calls that return there are measured.
+    pub fn covers(&self, function: u64, address: u64) -> bool {
+        self.taken.contains(&address) || self.by_return.iter().all(|&(own, _)| own != function)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn share(exits: Option<&[u64]>, callers: &[u64]) -> (Breakpoints, Vec<(u64, u64)>) {
+        let callee = Callee { entry: 1, exits: exits.map(Vec::from), callers: callers.into(), ..Callee::default() };
+        let (own, points) = Breakpoints::share(&[(0, &callee)]);
+        (own, points.into_iter().skip(1).map(|(address, point)| (address, point.action)).collect())
+    }
+
+    #[test]
+    fn exits_are_taken_if_they_fit_and_otherwise_return_addresses_as_they_come() {
+        let (mut own, points) = share(Some(&[2, 3]), &[7]);
+        assert_eq!(points, [(2, action::EXIT), (3, action::EXIT)]);
+        assert!(own.add_caller(0, 7).is_none() && own.covers(0, 7));
+        assert_eq!(share(None, &[7]).1, [(7, action::RETURN)]);
+
+        let (mut own, points) = share(Some(&[2, 3, 4, 5]), &[6, 7, 8, 9]);
+        assert!(points.is_empty());
+        assert_eq!(
+            [9, 9, 8, 7, 6].map(|address| own.add_caller(0, address).is_some()),
+            [true, false, true, true, false]
+        );
+        assert_eq!([7, 6].map(|address| own.covers(0, address)), [true, false]);
+    }
+}

@@ -1,0 +1,69 @@
+//! Tracing: where probes go in each VM, and what their records mean.
+
+mod breakpoints;
+mod event;
+mod exits;
+mod native;
+pub(crate) mod syscalls;
+mod tracer;
+
+pub(crate) use breakpoints::Callee;
+pub(crate) use event::Event;
+pub(crate) use native::{Code, Probed};
+pub(crate) use tracer::{Totals, Tracer};
+
+use crate::profile::Measure;
+use crate::sample::Hook;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Probe {
+    /// Functions of the VM's language, each with its arity.
+    Calls(Vec<String>),
+    /// C functions, by name or glob.
+    NativeCalls(Vec<String>),
+    Sends,
+    Copies,
+    Collections,
+    Schedules,
+    /// Each with its number.
+    Syscalls(Vec<(String, u64)>),
+    Allocations,
+}
+
+impl Probe {
+    /// As the command line spells it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Probe::Calls(_) | Probe::NativeCalls(_) => "calls",
+            Probe::Sends => "sends",
+            Probe::Copies => "copies",
+            Probe::Collections => "gc",
+            Probe::Schedules => "schedules",
+            Probe::Syscalls(_) => "syscalls",
+            Probe::Allocations => "allocations",
+        }
+    }
+
+    pub fn measure(&self) -> Measure {
+        match self {
+            Probe::Calls(_) | Probe::NativeCalls(_) | Probe::Collections | Probe::Schedules => Measure::Duration,
+            Probe::Sends | Probe::Copies | Probe::Allocations => Measure::Bytes,
+            Probe::Syscalls(_) => Measure::Count,
+        }
+    }
+
+    pub fn hook(&self) -> Hook {
+        match self {
+            Probe::Calls(_) => Hook::Breakpoint,
+            Probe::Syscalls(_) => Hook::Syscall,
+            _ => Hook::Uprobe,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub probe: Probe,
+    /// Events of fewer bytes or nanoseconds are only counted.
+    pub least: u64,
+}

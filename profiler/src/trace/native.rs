@@ -1,0 +1,119 @@
+//! Probes in C code.
+
+use super::exits::{Transfer, exits, transfers};
+use crate::error::{Cause, Result};
+use crate::native::NativeCode;
+use crate::target::Target;
+use beamsight_offsets::Arch;
+use beamsight_unwinder::probe::{MAX_FUNCTIONS, NO_ARGUMENT, Point, action};
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// The kernel takes tens of milliseconds to remove each.
+const MAX_UPROBES: usize = 256;
+
+/// The C library's: its name, the arguments whose product is the size, and one that is 0 when it only calls `malloc`.
+const ALLOCATORS: [(&str, [u64; 2], u64); 6] = [
+    ("malloc", [0, NO_ARGUMENT], NO_ARGUMENT),
+    ("calloc", [0, 1], NO_ARGUMENT),
+    ("realloc", [1, NO_ARGUMENT], 0),
+    ("posix_memalign", [2, NO_ARGUMENT], NO_ARGUMENT),
+    ("aligned_alloc", [1, NO_ARGUMENT], NO_ARGUMENT),
+    ("memalign", [1, NO_ARGUMENT], NO_ARGUMENT),
+];
+
+/// An address that gets a uprobe. Its point's function is filled in later, from the name.
+pub(crate) struct Probed {
+    pub address: u64,
+    pub name: String,
+    pub point: Point,
+}
+
+/// A VM's native code.
+#[derive(Clone, Copy)]
+pub(crate) struct Code<'a> {
+    pub target: &'a Target,
+    pub native: &'a NativeCode,
+}
+
+impl Code<'_> {
+    pub fn missing(self, what: impl Into<String>) -> crate::Error {
+        Cause::Untraceable { pid: self.target.pid, why: what.into() }.into()
+    }
+
+    pub fn find(self, name: &str) -> Option<Range<u64>> {
+        self.native.functions(&|own| own == name).pop().map(|(_, function)| function)
+    }
+
+    /// The functions that `function` calls or jumps to.
+    pub fn callees(self, function: &Range<u64>) -> BTreeSet<u64> {
+        let target =
+            |(_, transfer)| if let Transfer::Call(to) | Transfer::Jump(to) = transfer { Some(to) } else { None };
+        transfers(Arch::HOST, self.target, function)
+            .into_iter()
+            .filter_map(target)
+            .filter(|to| !function.contains(to))
+            .collect()
+    }
+
+    /// `entry` at the start of each function, and `exit` at each of its exits.
+    pub fn around(self, functions: &[(String, Range<u64>)], entry: Point, exit: Point) -> Result<Vec<Probed>> {
+        let traced = functions.iter().map(|(_, function)| function.start).collect();
+        let mut all = Vec::new();
+        for (name, function) in functions {
+            let probed = |address, point| Probed { address, name: name.clone(), point };
+            let exits = exits(Arch::HOST, self.target, function, &traced, &|address| self.native.function(address));
+            all.push(probed(function.start, entry));
+            // An address takes one probe, so a function that is nothing but an exit is only counted.
+            all.extend(exits.into_iter().filter(|exit| !traced.contains(exit)).map(|address| probed(address, exit)));
+        }
+        all.sort_by_key(|probed| probed.address);
+        all.dedup_by_key(|probed| probed.address);
+        if all.len() > MAX_UPROBES {
+            return Err(self.missing(format!(
+                "these functions have {} entries and exits, and the limit is {MAX_UPROBES}",
+                all.len()
+            )));
+        }
+        Ok(all)
+    }
+
+    pub(super) fn calls(self, patterns: &[String]) -> Result<Vec<Probed>> {
+        let mut functions = Vec::new();
+        for pattern in patterns {
+            let glob = wildmatch::WildMatch::new(pattern);
+            // A cold part is jumped to, and not called.
+            let found = self.native.functions(&|name| glob.matches(name) && !name.contains(".cold"));
+            if found.is_empty() {
+                let why = "no file that it has mapped has a C function of that name; a stripped one names only what it exports";
+                return Err(self.missing(format!(
+                    "`{pattern}` is not found: {why}, and an Erlang function needs its arity, as in m:f/1"
+                )));
+            }
+            functions.extend(found);
+        }
+        functions.sort_by_key(|(_, function)| function.start);
+        functions.dedup_by_key(|(_, function)| function.start);
+        if functions.len() > MAX_FUNCTIONS as usize {
+            return Err(self.missing(format!("{} functions match, and the limit is {MAX_FUNCTIONS}", functions.len())));
+        }
+        self.around(&functions, Point::new(action::ENTER, 0), Point::new(action::LEAVE, 0))
+    }
+
+    /// In the C library, and in any allocator that takes its place.
+    pub(super) fn allocators(self) -> Vec<Probed> {
+        let probed = |(name, function): (String, Range<u64>)| {
+            let &(_, arguments, required) = ALLOCATORS.iter().find(|(own, ..)| *own == name)?;
+            Some(Probed {
+                address: function.start,
+                name,
+                point: Point { arguments, required, ..Point::new(action::EVENT, 0) },
+            })
+        };
+        self.native
+            .functions(&|name| ALLOCATORS.iter().any(|(own, ..)| *own == name))
+            .into_iter()
+            .filter_map(probed)
+            .collect()
+    }
+}

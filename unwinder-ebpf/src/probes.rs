@@ -1,0 +1,214 @@
+//! The entry points of `trace`. Each decides whether there is an event, and only then starts a walk.
+//!
+//! User space loads the one for addresses, and the steps, as uprobes or for breakpoints: both contexts start with the registers.
+
+use crate::memory::{self, Current};
+use crate::{Words, maps};
+use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::macros::{perf_event, raw_tracepoint};
+use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
+use aya_ebpf::{EbpfContext, helpers::bpf_get_current_pid_tgid};
+use beamsight_unwinder::interface::Counter;
+use beamsight_unwinder::probe::{Event, NO_ARGUMENT, Point, action, bucket, key};
+use beamsight_unwinder::record::URGENT;
+use beamsight_unwinder::registers::{AARCH64_WORDS, LINK, PROCESS, Registers, SECOND_STACK, X86_64_WORDS};
+use beamsight_unwinder::{Memory, Step, Subject};
+
+/// The start of something, by [`maps::PENDING`]'s key.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Pending {
+    /// A time, or the receiver of a message.
+    value: u64,
+    /// What its end must agree in: a return address, or the message.
+    witness: u64,
+    function: u64,
+}
+
+/// A thread at a probe.
+struct Hit {
+    registers: Registers,
+    arguments: [u64; 8],
+    /// Whether a call pushes its return address.
+    pushes: bool,
+}
+
+#[perf_event]
+fn probe_x86_64(context: PerfEventContext) {
+    let words = Words(context.as_ptr().cast());
+    let arguments = [words.get(14), words.get(13), words.get(12), words.get(11), 1, 1, 1, 1];
+    at_address(&context, Hit { registers: words.x86_64(), arguments, pushes: true });
+}
+
+#[perf_event]
+fn probe_aarch64(context: PerfEventContext) {
+    let words = Words(context.as_ptr().cast());
+    let arguments = [words.get(0), words.get(1), words.get(2), words.get(3), 1, 1, 1, 1];
+    at_address(&context, Hit { registers: words.aarch64(), arguments, pushes: false });
+}
+
+#[raw_tracepoint]
+fn syscall_x86_64(context: RawTracePointContext) {
+    at_syscall::<X86_64_WORDS>(&context, true);
+}
+
+#[raw_tracepoint]
+fn syscall_aarch64(context: RawTracePointContext) {
+    at_syscall::<AARCH64_WORDS>(&context, false);
+}
+
+#[inline(always)]
+fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: bool) -> Option<()> {
+    let (slot, subject) = maps::subject((bpf_get_current_pid_tgid() >> 32) as u32)?;
+    // SAFETY: the two arguments of `sys_enter` are the registers' address and the call's number.
+    let [address, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
+    let point = maps::point(key(subject.serial, number))?;
+    let mut copy = [Current::opaque(0); WORDS];
+    memory::read_kernel(address, &mut copy).ok()?;
+    let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
+    report(
+        context,
+        slot,
+        subject,
+        &registers,
+        Event { action: action::EVENT, function: point.function, value: 1, other: 0 },
+        0,
+    )
+}
+
+#[inline(always)]
+fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
+    let id = bpf_get_current_pid_tgid();
+    let (slot, subject) = maps::subject((id >> 32) as u32)?;
+    let point = maps::point(key(subject.serial, hit.registers.pc))?;
+    let argument = |number: u64| hit.arguments[Current::opaque(number) as usize & NO_ARGUMENT as usize];
+    let ([first, second], required) =
+        ([argument(point.arguments[0]), argument(point.arguments[1])], argument(point.required));
+    let mut event = Event { action: point.action, function: point.function, value: 0, other: 0 };
+    let popped = 8 * u64::from(hit.pushes);
+    match point.action {
+        action::EVENT if required != 0 => event.value = first.wrapping_mul(second).wrapping_mul(point.scale),
+        action::SEND => {
+            // The receiver is a process, whose first word is its pid, or a pid, or an alias, whose fourth word is.
+            event.other = match first & 3 {
+                0 => Current.read_word(first).ok()?,
+                2 => Current.read_word(first + 22).ok()?,
+                _ => first,
+            };
+            // Neither an immediate term nor a message to oneself is copied.
+            if second & 3 != 3 && first != hit.arguments[0] {
+                return maps::PENDING
+                    .insert([id, 0], Pending { value: event.other, witness: second, function: 0 }, 0)
+                    .ok();
+            }
+        }
+        action::COPY_MESSAGE => {
+            (event.other, event.value) = (take([id, 0], first)?.value, second.wrapping_mul(point.scale));
+        }
+        action::ENTER => return begin(point, [id, hit.registers.sp], return_address(&hit)?),
+        action::LEAVE => end(&mut event, [id, hit.registers.sp], return_address(&hit)?)?,
+        action::CALL | action::CALL_BIF => {
+            event.other = return_address(&hit)?;
+            let place =
+                if point.action == action::CALL { erlang_key(subject, &hit, 0)? } else { [id, hit.registers.sp] };
+            begin(point, place, event.other)?;
+            // User space hears of each new caller once, and gives it a breakpoint if one is free.
+            let caller = [key(subject.serial, event.other), point.function];
+            if let Some(count) = maps::CALLERS.get_ptr_mut(caller) {
+                // SAFETY: the map is preallocated, and the value is this CPU's.
+                unsafe { *count += 1 };
+                return None;
+            }
+            maps::CALLERS.insert(caller, 1, 0).ok()?;
+            event.value = u64::MAX;
+        }
+        action::EXIT => end(&mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
+        action::RETURN => end(&mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
+        action::RETURN_BIF => end(&mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
+        action::RUN if subject.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
+            return begin(point, [id, 0], 0);
+        }
+        action::YIELD if first != 0 => {
+            end(&mut event, [id, 0], 0)?;
+            hit.registers.tracked[PROCESS] = first;
+        }
+        _ => return None,
+    }
+    (event.value >= maps::SETTINGS.get(0)?.least).then_some(())?;
+    // A new caller needs its breakpoint before its call returns.
+    let flags = point.flags as u32 | if event.value == u64::MAX { URGENT } else { 0 };
+    report(context, slot, subject, &hit.registers, event, flags)
+}
+
+#[inline(always)]
+fn return_address(hit: &Hit) -> Option<u64> {
+    // At an aarch64 function's entry it is not yet signed, and at its `ret` no longer.
+    if hit.pushes { Current.read_word(hit.registers.sp).ok() } else { Some(hit.registers.tracked[LINK] << 16 >> 16) }
+}
+
+/// A collection moves the stack, and keeps its depth. `popped` is what the return has taken from it.
+#[inline(always)]
+fn erlang_key(subject: &Subject, hit: &Hit, popped: u64) -> Option<[u64; 2]> {
+    let process = hit.registers.tracked[PROCESS];
+    let top = if hit.pushes { hit.registers.sp } else { hit.registers.tracked[SECOND_STACK] };
+    let end = Current.read_word(process + subject.beam.structures.process_hend).ok()?;
+    Some([Current.read_word(process).ok()?, key(subject.serial, end.wrapping_sub(top).wrapping_add(popped))])
+}
+
+#[inline(always)]
+fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { helpers::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+fn begin(point: &Point, key: [u64; 2], witness: u64) -> Option<()> {
+    maps::tally(point.function)?.began += 1;
+    maps::PENDING.insert(key, Pending { value: now(), witness, function: point.function }, 0).ok()
+}
+
+#[inline(always)]
+fn take(key: [u64; 2], witness: u64) -> Option<Pending> {
+    // SAFETY: the map is preallocated, so the value stays readable while the program runs.
+    let pending = *unsafe { maps::PENDING.get(key) }.filter(|pending| pending.witness == witness)?;
+    maps::PENDING.remove(key).ok().map(|()| pending)
+}
+
+#[inline(always)]
+fn end(event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
+    let (now, pending) = (now(), take(key, witness)?);
+    (event.function, event.value) = (pending.function, now.wrapping_sub(pending.value));
+    maps::tally(pending.function)?.buckets[bucket::<Current>(event.value)] += 1;
+    Some(())
+}
+
+#[inline(always)]
+fn report(
+    context: &impl EbpfContext,
+    slot: u32,
+    subject: &Subject,
+    registers: &Registers,
+    event: Event,
+    flags: u32,
+) -> Option<()> {
+    maps::count(Counter::Taken);
+    let (thread, now) = (bpf_get_current_pid_tgid() as u32, now());
+    let walk = maps::claim_walk(thread, now)?;
+    crate::introduce(walk, slot, subject);
+    walk.registers = Registers {
+        pc: Current::opaque(registers.pc),
+        sp: Current::opaque(registers.sp),
+        tracked: core::array::from_fn(
+            #[inline(always)]
+            |index| Current::opaque(registers.tracked[index]),
+        ),
+    };
+    let own = &mut walk.record.header.event;
+    (own.action, own.function) = (Current::opaque(event.action), Current::opaque(event.function));
+    (own.value, own.other) = (Current::opaque(event.value), Current::opaque(event.other));
+    let first = walk.begin::<Current>(subject, now, thread, 0);
+    walk.record.header.flags = flags;
+    maps::go_to(context, if event.action == action::YIELD { Step::Suspended } else { first });
+    walk.owner = 0;
+    None
+}

@@ -1,0 +1,98 @@
+//! What the probes of `trace` and their loader agree on.
+
+/// Of all targets together.
+pub const MAX_POINTS: u32 = 4096;
+/// Calls that have begun and not ended. The oldest give way.
+pub const MAX_PENDING: u32 = 65_536;
+pub const MAX_FUNCTIONS: u32 = 64;
+
+/// A probe can be preempted, so each CPU has room for this many walks at once.
+pub const WALKS_PER_CPU: u32 = 4;
+
+/// What a probe does where it is hit.
+pub mod action {
+    /// An event, whose value is the product of the two arguments.
+    pub const EVENT: u64 = 0;
+    /// The start of a send. The first argument is the receiver, and the second the message.
+    pub const SEND: u64 = 1;
+    /// An event if the first argument is the message of this thread's send. The second is its size.
+    pub const COPY_MESSAGE: u64 = 2;
+    /// The entry and an exit of a C function. They pair by thread, stack pointer and return address.
+    pub const ENTER: u64 = 3;
+    pub const LEAVE: u64 = 4;
+    /// The entry of an Erlang function, and where it returns to. They pair by process and depth.
+    pub const CALL: u64 = 5;
+    pub const RETURN: u64 = 6;
+    /// An instruction with which an Erlang function returns.
+    pub const EXIT: u64 = 7;
+    /// The entry of a BIF, and where it returns to. They pair as those of C functions do.
+    pub const CALL_BIF: u64 = 8;
+    pub const RETURN_BIF: u64 = 9;
+    /// A normal scheduler starts to run a process, and gives up the one that is its first argument.
+    pub const RUN: u64 = 10;
+    pub const YIELD: u64 = 11;
+}
+
+/// In place of an argument's number: the value 1.
+pub const NO_ARGUMENT: u64 = 7;
+
+/// One probed address or system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Point {
+    pub action: u64,
+    /// Below [`MAX_FUNCTIONS`].
+    pub function: u64,
+    /// The numbers of C arguments, from 0.
+    pub arguments: [u64; 2],
+    /// The point is passed over when this argument is 0.
+    pub required: u64,
+    /// What the value is multiplied by.
+    pub scale: u64,
+    /// What its records start with in [`crate::record::Header::flags`].
+    pub flags: u64,
+}
+
+impl Point {
+    pub const fn new(action: u64, function: u64) -> Self {
+        Self { action, function, arguments: [NO_ARGUMENT; 2], required: NO_ARGUMENT, scale: 1, flags: 0 }
+    }
+}
+
+/// The key of a [`Point`].
+#[inline(always)]
+pub fn key(serial: u64, address: u64) -> u64 {
+    address | serial << crate::record::ADDRESS_BITS
+}
+
+/// A record's part.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Event {
+    pub action: u64,
+    pub function: u64,
+    /// Bytes, nanoseconds or 1.
+    pub value: u64,
+    /// The receiver of a message. For [`action::CALL`], where the call will return to.
+    pub other: u64,
+}
+
+/// What the kernel sums for each function.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Tally {
+    pub began: u64,
+    /// Bucket `n` counts the durations of `n` significant bits.
+    pub buckets: [u64; 64],
+}
+
+/// See [`Tally::buckets`]. eBPF has no instruction for it.
+#[inline(always)]
+pub fn bucket<M: crate::Memory>(mut value: u64) -> usize {
+    let mut bits = 0;
+    for shift in [32, 16, 8, 4, 2, 1] {
+        let step = (M::opaque((value >> shift).wrapping_neg()) >> 63) * shift;
+        (bits, value) = (bits + step, value >> step);
+    }
+    M::opaque(bits + value) as usize % 64
+}
