@@ -28,22 +28,32 @@ pub struct Pending {
 /// A thread at a probe.
 struct Hit {
     registers: Registers,
-    arguments: [u64; 8],
+    arguments: [u64; 4],
     /// Whether a call pushes its return address.
     pushes: bool,
+}
+
+impl Hit {
+    /// By masks, since before Linux 5.12 the stack cannot be indexed.
+    #[inline(always)]
+    fn argument(&self, number: u64) -> u64 {
+        let is = |wanted: u64| (Current::opaque((number ^ wanted).wrapping_sub(1)) as i64 >> 63) as u64;
+        let [a, b, c, d] = self.arguments;
+        a & is(0) | b & is(1) | c & is(2) | d & is(3) | 1 & is(NO_ARGUMENT)
+    }
 }
 
 #[perf_event]
 fn probe_x86_64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
-    let arguments = [words.get(14), words.get(13), words.get(12), words.get(11), 1, 1, 1, 1];
+    let arguments = [words.get(14), words.get(13), words.get(12), words.get(11)];
     at_address(&context, Hit { registers: words.x86_64(), arguments, pushes: true });
 }
 
 #[perf_event]
 fn probe_aarch64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
-    let arguments = [words.get(0), words.get(1), words.get(2), words.get(3), 1, 1, 1, 1];
+    let arguments = [words.get(0), words.get(1), words.get(2), words.get(3)];
     at_address(&context, Hit { registers: words.aarch64(), arguments, pushes: false });
 }
 
@@ -81,9 +91,8 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     let id = bpf_get_current_pid_tgid();
     let (slot, subject) = maps::subject((id >> 32) as u32)?;
     let point = maps::point(key(subject.serial, hit.registers.pc))?;
-    let argument = |number: u64| hit.arguments[Current::opaque(number) as usize & NO_ARGUMENT as usize];
-    let ([first, second], required) =
-        ([argument(point.arguments[0]), argument(point.arguments[1])], argument(point.required));
+    let (first, second) = (hit.argument(point.arguments[0]), hit.argument(point.arguments[1]));
+    let required = hit.argument(point.required);
     let mut event = Event { action: point.action, function: point.function, value: 0, other: 0 };
     let popped = 8 * u64::from(hit.pushes);
     match point.action {

@@ -34,7 +34,7 @@ pub mod action {
 }
 
 /// In place of an argument's number: the value 1.
-pub const NO_ARGUMENT: u64 = 7;
+pub const NO_ARGUMENT: u64 = 4;
 
 /// One probed address or system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub struct Point {
     pub action: u64,
     /// Below [`MAX_FUNCTIONS`].
     pub function: u64,
-    /// The numbers of C arguments, from 0.
+    /// The numbers of C arguments, from 0 to 3.
     pub arguments: [u64; 2],
     /// The point is passed over when this argument is 0.
     pub required: u64,

@@ -2,3 +2,4 @@
 
 mod cost;
 pub mod ruby;
+pub mod trace;

@@ -52,12 +52,13 @@ part("copies") ->
     [8 * erts_debug:flat_size(Row)];
 part("gc") ->
     Tracer = self(),
-    {Process, Monitor} = spawn_monitor(fun() ->
+    %% A minor collection that turns into a major one is two in the VM's trace.
+    {Process, Monitor} = spawn_opt(fun() ->
         1 = erlang:trace(self(), true, [garbage_collection, monotonic_timestamp, {tracer, Tracer}]),
         Kept = lists:seq(1, 20000),
         _ = [erlang:garbage_collect() || _ <- lists:seq(1, 50)],
         exit(length(Kept))
-    end),
+    end, [monitor, {fullsweep_after, 0}]),
     receive {'DOWN', Monitor, _, _, _} -> ok end,
     Delivered = erlang:trace_delivered(all),
     receive {trace_delivered, _, Delivered} -> [Process | collections()] end;
