@@ -82,6 +82,26 @@ fn a_call_that_raises_has_no_duration_and_each_level_of_recursion_has_its_own() 
 }
 
 #[test]
+fn no_call_gets_the_return_of_another_or_a_part_of_its_own_time() {
+    on_each(|name, node| {
+        // Of the two calls that return, the first comes before its caller is known.
+        assert_eq!(counts(&trace(node, "calls events:tail/1", "mixed").1), [(3, 1)], "{name}");
+        assert_eq!(counts(&trace(node, "calls erlang:term_to_binary/1", "trapping").1), [(3, 1)], "{name}");
+    });
+}
+
+#[test]
+fn a_trace_follows_a_reload_and_shares_a_function_with_another_trace() {
+    let _turn = TURN.lock();
+    let node = &mut node("conda-27", "events");
+    let (_, histograms, _) = trace(node, "calls calls:module_info/0 calls:module_info/1 events:fact/1", "reload");
+    assert_eq!(Vec::from_iter(histograms.iter().map(|it| it.count)), [20, 20, 0]);
+    let first = start(node, "gc");
+    assert!(trace(node, "gc", "gc").1[0].measured >= 50);
+    first.stop().unwrap();
+}
+
+#[test]
 fn with_too_many_callers_the_rest_are_counted_and_named() {
     on_each(|name, node| {
         let tracing = start(node, "calls events:popular/1");
@@ -283,11 +303,13 @@ fn system_calls_allocations_and_c_calls_in_ruby() {
 #[test]
 fn what_cannot_be_traced_is_named() {
     let (stripped, erlang) = (node("stripped-29", "events"), node("debian-25", "events"));
-    let error = |node: &Node, arguments: &str| fails(&mut beamsight(&format!("trace {arguments} -p {}", node.pid())));
+    let error =
+        |node: &Node, arguments: &str| fails(&mut beamsight(&format!("trace {arguments} -d 1s -p {}", node.pid())));
     assert!(error(&stripped, "copies").contains("its C function copy_struct_x has no symbol"));
     assert!(error(&erlang, "calls events:wrok/1").contains("did you mean events:work/1"));
     assert!(error(&erlang, "calls absent:f/0").contains("is not loaded"));
     assert!(error(&erlang, "calls no_such_function").contains("`no_such_function` is not found"));
+    assert!(error(&erlang, "calls strlen").contains("chosen at load time"));
     assert!(error(&erlang, "calls erts_*").contains("the limit is 64"));
     for (arguments, cause) in [
         ("syscalls wirte", "did you mean write"),

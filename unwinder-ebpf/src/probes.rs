@@ -29,6 +29,7 @@ pub struct Pending {
 struct Hit {
     registers: Registers,
     arguments: [u64; 4],
+    result: u64,
     /// Whether a call pushes its return address.
     pushes: bool,
 }
@@ -47,14 +48,14 @@ impl Hit {
 fn probe_x86_64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
     let arguments = [words.get(14), words.get(13), words.get(12), words.get(11)];
-    at_address(&context, Hit { registers: words.x86_64(), arguments, pushes: true });
+    at_address(&context, Hit { registers: words.x86_64(), arguments, result: words.get(10), pushes: true });
 }
 
 #[perf_event]
 fn probe_aarch64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
     let arguments = [words.get(0), words.get(1), words.get(2), words.get(3)];
-    at_address(&context, Hit { registers: words.aarch64(), arguments, pushes: false });
+    at_address(&context, Hit { registers: words.aarch64(), arguments, result: words.get(0), pushes: false });
 }
 
 #[raw_tracepoint]
@@ -115,7 +116,7 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
             (event.other, event.value) = (take([id, 0], first)?.value, second.wrapping_mul(point.scale));
         }
         action::ENTER => return begin(point, [id, hit.registers.sp], return_address(&hit)?),
-        action::LEAVE => end(&mut event, [id, hit.registers.sp], return_address(&hit)?)?,
+        action::LEAVE => end(point, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
         action::CALL | action::CALL_BIF => {
             event.other = return_address(&hit)?;
             let place =
@@ -131,14 +132,17 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
             maps::CALLERS.insert(caller, 1, 0).ok()?;
             event.value = u64::MAX;
         }
-        action::EXIT => end(&mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
-        action::RETURN => end(&mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
-        action::RETURN_BIF => end(&mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
+        action::EXIT => end(point, &mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
+        action::RETURN => end(point, &mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
+        // No term has this tag. A BIF returns it to raise, or to go on later.
+        action::RETURN_BIF if hit.result & 3 == 0 => return maps::PENDING.remove([id, hit.registers.sp - popped]).ok(),
+        action::CALL_ANY => return maps::PENDING.remove(erlang_key(subject, &hit, popped)?).ok(),
+        action::RETURN_BIF => end(point, &mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
         action::RUN if subject.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
             return begin(point, [id, 0], 0);
         }
         action::YIELD if first != 0 => {
-            end(&mut event, [id, 0], 0)?;
+            end(point, &mut event, [id, 0], 0)?;
             hit.registers.tracked[PROCESS] = first;
         }
         _ => return None,
@@ -184,8 +188,8 @@ fn take(key: [u64; 2], witness: u64) -> Option<Pending> {
 }
 
 #[inline(always)]
-fn end(event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
-    let (now, pending) = (now(), take(key, witness)?);
+fn end(point: &Point, event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
+    let (now, pending) = (now(), take(key, witness).filter(|pending| pending.value >= point.since_ns)?);
     (event.function, event.value) = (pending.function, now.wrapping_sub(pending.value));
     maps::tally(pending.function)?.buckets[bucket::<Current>(event.value)] += 1;
     Some(())

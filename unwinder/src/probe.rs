@@ -31,6 +31,8 @@ pub mod action {
     /// A normal scheduler starts to run a process, and gives up the one that is its first argument.
     pub const RUN: u64 = 10;
     pub const YIELD: u64 = 11;
+    /// A call instruction that may lead to any function. Whatever was called from there before is over.
+    pub const CALL_ANY: u64 = 12;
 }
 
 /// In place of an argument's number: the value 1.
@@ -51,11 +53,13 @@ pub struct Point {
     pub scale: u64,
     /// What its records start with in [`crate::record::Header::flags`].
     pub flags: u64,
+    /// It ends nothing that began before this time, when that could have ended unseen.
+    pub since_ns: u64,
 }
 
 impl Point {
     pub const fn new(action: u64, function: u64) -> Self {
-        Self { action, function, arguments: [NO_ARGUMENT; 2], required: NO_ARGUMENT, scale: 1, flags: 0 }
+        Self { action, function, arguments: [NO_ARGUMENT; 2], required: NO_ARGUMENT, scale: 1, flags: 0, since_ns: 0 }
     }
 }
 

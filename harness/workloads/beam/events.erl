@@ -8,11 +8,12 @@
 
 -spec start([string()]) -> driver:started().
 start([]) ->
-    _ = [code:ensure_loaded(Module) || Module <- [timer, gen_server, gen, proc_lib, erts_debug, io_lib_format]],
+    _ = [code:ensure_loaded(Module) || Module <- [timer, gen_server, gen, proc_lib, erts_debug, io_lib_format, calls]],
     {[], []};
 start([Part]) ->
     {_, Monitor} = spawn_monitor(fun() -> register(actor, self()), exit({done, part(Part)}) end),
-    receive {'DOWN', Monitor, _, _, {done, Facts}} -> {[], [io_lib:format("~w", [Fact]) || Fact <- Facts]} end.
+    {done, Facts} = receive {'DOWN', Monitor, _, _, Reason} -> Reason end,
+    {[], [io_lib:format("~w", [Fact]) || Fact <- Facts]}.
 
 %% 20 slow calls among 180 fast ones. It prints the nanoseconds of the slow ones.
 -spec timed(fun((non_neg_integer(), non_neg_integer()) -> term())) -> [integer()].
@@ -31,6 +32,16 @@ part("server") ->
     {ok, Server} = gen_server:start_link({local, server}, ?MODULE, [], []),
     timed(fun(Index, Sleep) -> gen_server:call(Server, {Index div 10 rem 10, Sleep}) end);
 part("fragile") -> timed(fun(Index, Sleep) -> try ?MODULE:fragile(Sleep + Index rem 2) catch throw:_ -> ok end end);
+%% One place calls a function that raises, and much later another that returns.
+part("mixed") ->
+    Calls = [{fun ?MODULE:tail/1, 20}, {fun ?MODULE:tail/1, 20}, {fun ?MODULE:tail/1, bad}, {fun ?MODULE:work/1, 20}],
+    [length([try {Function(Time)} catch error:_ -> ok end || {Function, Time} <- Calls])];
+part("trapping") ->
+    Small = [{term_to_binary([Index]), nap(20)} || Index <- lists:seq(1, 2)],
+    [length(Small) + byte_size(term_to_binary(lists:seq(1, 500000)))];
+part("reload") ->
+    Calls = fun() -> length([{calls:module_info(), calls:module_info(md5)} || _ <- lists:seq(1, 10)]) end,
+    [Calls(), element(1, code:load_file(calls)), nap(400), Calls()];
 part("recursion") -> [?MODULE:fact(10)];
 part("popular") ->
     Each = fun() -> [?MODULE:popular(2), ?MODULE:popular(3), ?MODULE:popular(4), ?MODULE:popular(5), ?MODULE:popular(6)] end,

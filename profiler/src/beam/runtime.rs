@@ -10,7 +10,7 @@ use crate::profile::{FrameId, Process, printable};
 use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
-use crate::trace::{Callee, Code, Probe, Probed};
+use crate::trace::{Callee, Caller, Code, Probe, Probed};
 use beamsight_offsets::Table;
 use beamsight_unwinder::Subject;
 use std::time::Duration;
@@ -105,6 +105,10 @@ impl Runtime for Resolver {
 
     fn callees(&mut self, name: &str, code: Code) -> Result<Vec<Callee>> {
         self.callees(name, code)
+    }
+
+    fn caller(&mut self, address: u64, callee: &str, memory: &dyn Source) -> Option<Caller> {
+        self.caller(address, callee, memory)
     }
 
     fn has_new_code(&mut self, memory: &dyn Source) -> bool {

@@ -94,12 +94,18 @@ impl NativeCode {
     /// The functions whose names `matches` takes, each with its addresses.
     pub fn functions(&self, matches: &dyn Fn(&str) -> bool) -> Vec<(String, Range<u64>)> {
         let mut all = Vec::new();
+        // The dynamic linker has private copies of these, which nobody means.
+        let files = self.regions.iter().filter_map(|placed| placed.file.as_ref());
+        let chosen = Vec::from_iter(files.flat_map(|file| file.binary.symbols.choosers()));
         for Placed { region, bias, file } in &self.regions {
             let own =
                 file.iter().filter(|_| region.backing != Backing::Vdso).flat_map(|file| file.binary.symbols.all());
             let placed = own.map(|(name, code)| (name, code.start.wrapping_add(*bias)..code.end.wrapping_add(*bias)));
             all.extend(placed.filter(|(name, code)| {
-                (region.start..region.end).contains(&code.start) && !code.is_empty() && matches(name)
+                (region.start..region.end).contains(&code.start)
+                    && !code.is_empty()
+                    && matches(name)
+                    && !chosen.contains(name)
             }));
         }
         all

@@ -19,6 +19,7 @@ struct Symbol {
 pub(super) struct Symbols {
     /// Ascending, and one for each address.
     symbols: Vec<Symbol>,
+    choosers: Vec<u64>,
     /// C strings.
     strings: Vec<u8>,
 }
@@ -38,6 +39,8 @@ impl Symbols {
                 let is_code = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
                 let (name, size) = (symbol.st_name(LittleEndian), symbol.st_size(LittleEndian) as u32);
                 if is_code && !symbol.is_undefined(LittleEndian) && (name as usize) < strings.len() {
+                    self.choosers
+                        .extend((symbol.st_type() == elf::STT_GNU_IFUNC).then(|| symbol.st_value(LittleEndian)));
                     self.symbols.push(Symbol { start: symbol.st_value(LittleEndian), size, name: base + name });
                 }
             }
@@ -57,6 +60,11 @@ impl Symbols {
     pub fn all(&self) -> impl Iterator<Item = (String, std::ops::Range<u64>)> {
         let extent = |symbol: &Symbol| symbol.start..symbol.start.saturating_add(symbol.size.into());
         self.symbols.iter().filter_map(move |symbol| Some((self.name(symbol.start)?, extent(symbol))))
+    }
+
+    /// The names of the functions that only choose the real one, at load time.
+    pub fn choosers(&self) -> impl Iterator<Item = String> {
+        self.choosers.iter().filter_map(|&start| self.name(start))
     }
 
     /// Only a symbol that covers `address` names it: in a stripped file the nearest is another function's.

@@ -8,11 +8,13 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     if profile.heading.measure != Measure::Duration {
         return Err(io::Error::other("a Chrome trace needs durations, as `beamsight trace calls` records them"));
     }
-    let mut samples = profile.in_order();
+    // What did not fit in the timeline is only sums.
+    let mut samples = profile.timeline.clone();
+    let left_out = profile.samples.saturating_sub(samples.len() as u64);
     // Of bars that start together, the outer one comes first.
     samples.sort_by_key(|sample| (sample.time_ns, std::cmp::Reverse(sample.weight)));
     let (mut tracks, mut separator) = (Interned::default(), "");
-    write!(out, "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[")?;
+    write!(out, "{{\"displayTimeUnit\":\"ns\",\"otherData\":{{\"left_out\":{left_out}}},\"traceEvents\":[")?;
     let mut emit = |event: serde_json::Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
     for sample in samples {
         let (origin, Some(leaf)) = (profile.origin(sample.place), profile.stack(sample.place).next_back()) else {

@@ -173,12 +173,13 @@ impl Recorder {
     fn arm(&mut self, strict: bool) -> Result<()> {
         let Some(tracer) = &mut self.tracer else { return Ok(()) };
         for vm in &mut self.vms {
-            let is_new = tracer.is_new(vm);
             match tracer.arm(vm, &mut self.sampler) {
                 Err(error) if strict || !matches!(error.cause(), Cause::Untraceable { .. }) && !vm.target.is_gone() => {
                     return Err(error);
                 }
-                Err(error) if is_new => self.news.push(format!("note: {error}; trying again as it runs")),
+                Err(error) if !vm.target.is_gone() && tracer.is_news(vm, &error.to_string()) => {
+                    self.news.push(format!("note: {error}; trying again as it runs"))
+                }
                 _ => {}
             }
         }

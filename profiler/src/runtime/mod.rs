@@ -13,7 +13,7 @@ use crate::native::NativeCode;
 use crate::profile::{FrameId, Frames, Process};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
-use crate::trace::{Callee, Code, Probe, Probed};
+use crate::trace::{Callee, Caller, Code, Probe, Probed};
 use beamsight_unwinder::{Stop, Subject};
 use std::time::Duration;
 
@@ -74,6 +74,11 @@ pub(crate) trait Runtime: std::any::Any {
 
     /// The function of its own language that has this name.
     fn callees(&mut self, name: &str, code: Code) -> Result<Vec<Callee>>;
+
+    /// How the function `callee` is reached from the call that returns to `address`, if that can be told.
+    fn caller(&mut self, _address: u64, _callee: &str, _memory: &dyn Source) -> Option<Caller> {
+        None
+    }
 
     /// Whether it has loaded or dropped such functions since the last call.
     fn has_new_code(&mut self, _memory: &dyn Source) -> bool {

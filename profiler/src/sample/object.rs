@@ -50,14 +50,6 @@ impl Object {
         for limit in [getrlimit(Resource::Memlock).maximum, None] {
             let _ = setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
         }
-        // A trace holds a descriptor for each probe.
-        let files = getrlimit(Resource::Nofile);
-        let _ = hook.map(|_| {
-            setrlimit(
-                Resource::Nofile,
-                Rlimit { current: files.maximum.map(|most| most.min(1 << 16)).max(files.current), ..files },
-            )
-        });
         let has_ring_buffer = aya::sys::is_map_supported(MapType::RingBuf).or_cannot("use eBPF")?;
         let mut bytes = OBJECT.to_vec();
         if has_ring_buffer {

@@ -22,11 +22,22 @@ pub(crate) struct Callee {
     pub callers: Vec<u64>,
 }
 
+/// How a function came to be called with some return address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caller {
+    /// Whatever returns there has been through the function.
+    Direct,
+    /// The call instruction at this address may also lead elsewhere, so it needs a breakpoint too.
+    Any(u64),
+    /// One that BIFs share, each of which does return there.
+    Shared,
+}
+
 #[derive(Default)]
 pub(super) struct Breakpoints {
     taken: BTreeSet<u64>,
-    /// The functions whose calls end where they return to, each with the action for such a place.
-    by_return: Vec<(u64, u64)>,
+    /// The functions whose calls end where they return to.
+    by_return: Vec<u64>,
 }
 
 impl Breakpoints {
@@ -34,42 +45,48 @@ impl Breakpoints {
     pub fn share(callees: &[(u64, &Callee)]) -> (Self, Vec<(u64, Point)>) {
         let (mut own, mut points) = (Self::default(), Vec::new());
         for &(function, callee) in callees {
-            points.extend(own.take(
-                callee.entry,
-                if callee.is_native { action::CALL_BIF } else { action::CALL },
-                function,
-            ));
+            points.extend(
+                own.take(&[(callee.entry, if callee.is_native { action::CALL_BIF } else { action::CALL })], function),
+            );
         }
         for (index, &(function, callee)) in callees.iter().enumerate() {
             // Those that follow are left one each.
             let free = BREAKPOINTS.saturating_sub(own.taken.len() + callees.len() - index - 1);
             match &callee.exits {
                 Some(exits) if (1..=free).contains(&exits.len()) => {
-                    points.extend(exits.iter().filter_map(|&exit| own.take(exit, action::EXIT, function)));
+                    points.extend(own.take(&Vec::from_iter(exits.iter().map(|&exit| (exit, action::EXIT))), function));
                 }
                 _ => {
-                    own.by_return.push((function, if callee.is_native { action::RETURN_BIF } else { action::RETURN }));
+                    own.by_return.push(function);
                     let known = if callee.callers.len() <= free { &callee.callers[..] } else { &[] };
-                    points.extend(known.iter().filter_map(|&address| own.add_caller(function, address)));
+                    points.extend(known.iter().flat_map(|&address| own.add_caller(function, address, Caller::Direct)));
                 }
             }
         }
         (own, points)
     }
 
-    fn take(&mut self, address: u64, action: u64, function: u64) -> Option<(u64, Point)> {
-        (self.taken.len() < BREAKPOINTS && self.taken.insert(address)).then(|| (address, Point::new(action, function)))
+    /// All that are not yet taken, or none.
+    fn take(&mut self, wanted: &[(u64, u64)], function: u64) -> Vec<(u64, Point)> {
+        let new = Vec::from_iter(wanted.iter().filter(|(address, _)| !self.taken.contains(address)));
+        let fitting = if self.taken.len() + new.len() <= BREAKPOINTS { new } else { Vec::new() };
+        self.taken.extend(fitting.iter().map(|(address, _)| address));
+        fitting.into_iter().map(|&(address, action)| (address, Point::new(action, function))).collect()
     }
 
-    /// The point for a return address, if it needs one and one is free.
-    pub fn add_caller(&mut self, function: u64, address: u64) -> Option<(u64, Point)> {
-        let &(_, action) = self.by_return.iter().find(|&&(own, _)| own == function)?;
-        self.take(address, action, function)
+    /// The points for a return address, if it needs some and they are free. They are to be set in this order.
+    pub fn add_caller(&mut self, function: u64, address: u64, caller: Caller) -> Vec<(u64, Point)> {
+        match caller {
+            _ if !self.by_return.contains(&function) => Vec::new(),
+            Caller::Direct => self.take(&[(address, action::RETURN)], function),
+            Caller::Any(call) => self.take(&[(call, action::CALL_ANY), (address, action::RETURN)], function),
+            Caller::Shared => self.take(&[(address, action::RETURN_BIF)], function),
+        }
     }
 
     /// Whether calls that return there are measured.
     pub fn covers(&self, function: u64, address: u64) -> bool {
-        self.taken.contains(&address) || self.by_return.iter().all(|&(own, _)| own != function)
+        self.taken.contains(&address) || !self.by_return.contains(&function)
     }
 }
 
@@ -87,15 +104,19 @@ mod tests {
     fn exits_are_taken_if_they_fit_and_otherwise_return_addresses_as_they_come() {
         let (mut own, points) = share(Some(&[2, 3]), &[7]);
         assert_eq!(points, [(2, action::EXIT), (3, action::EXIT)]);
-        assert!(own.add_caller(0, 7).is_none() && own.covers(0, 7));
+        assert!(own.add_caller(0, 7, Caller::Direct).is_empty() && own.covers(0, 7));
         assert_eq!(share(None, &[7]).1, [(7, action::RETURN)]);
 
         let (mut own, points) = share(Some(&[2, 3, 4, 5]), &[6, 7, 8, 9]);
         assert!(points.is_empty());
-        assert_eq!(
-            [9, 9, 8, 7, 6].map(|address| own.add_caller(0, address).is_some()),
-            [true, false, true, true, false]
-        );
-        assert_eq!([7, 6].map(|address| own.covers(0, address)), [true, false]);
+        let callers = [
+            (9, Caller::Any(19)),
+            (9, Caller::Any(19)),
+            (8, Caller::Any(18)),
+            (7, Caller::Direct),
+            (6, Caller::Direct),
+        ];
+        assert_eq!(callers.map(|(address, caller)| own.add_caller(0, address, caller).len()), [2, 0, 0, 1, 0]);
+        assert_eq!([9, 8, 7, 6].map(|address| own.covers(0, address)), [true, false, true, false]);
     }
 }

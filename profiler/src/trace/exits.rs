@@ -33,10 +33,8 @@ pub(super) fn transfers(arch: Arch, memory: &dyn Source, code: &Range<u64>) -> V
         };
         return (code.start..).step_by(4).zip(bytes.as_chunks().0).filter_map(transfer).collect();
     }
-    // A probe that is not at the start of an instruction would change the program. So decoding ends at the first
-    // that is none, or is another tracer's breakpoint, which hides the length of the one that it covers.
-    let is_sound =
-        |instruction: &iced_x86::Instruction| !instruction.is_invalid() && instruction.code() != iced_x86::Code::Int3;
+    // A probe that is not at the start of an instruction would change the program, so decoding ends at the first that is none.
+    let is_sound = |instruction: &iced_x86::Instruction| !instruction.is_invalid();
     let transfer = |instruction: iced_x86::Instruction| {
         let own = match instruction.flow_control() {
             FlowControl::Return => Transfer::Return,
@@ -88,13 +86,13 @@ mod tests {
     use crate::target::Image;
 
     #[test]
-    fn exits_are_found_in_cold_parts_and_tail_callees_but_not_past_a_breakpoint() {
+    fn exits_are_found_in_cold_parts_and_tail_callees_but_not_past_data() {
         let code = [
             &[0x74, 0x06, 0x75, 0x02, 0xeb, 0x03][..], // 0: je 8; jne 6; jmp 9
             &[0xeb, 0x04],                             // 6: jmp 12
             &[0xc3],                                   // 8: a cold part
             &[0xb0, 0xc3, 0xc3],                       // 9: mov al, 0xc3; ret
-            &[0xcc, 0xc3, 0xc3],                       // 12: the same, under a breakpoint
+            &[0x06, 0xc3, 0xc3],                       // 12: no instruction
         ];
         let memory = Image { start: 0, bytes: code.concat() };
         let extent = |address| [0..8, 8..9, 9..12, 12..15].into_iter().find(|part| part.contains(&address));

@@ -7,7 +7,7 @@ mod native;
 pub(crate) mod syscalls;
 mod tracer;
 
-pub(crate) use breakpoints::Callee;
+pub(crate) use breakpoints::{Callee, Caller};
 pub(crate) use event::Event;
 pub(crate) use native::{Code, Probed};
 pub(crate) use tracer::{Totals, Tracer};

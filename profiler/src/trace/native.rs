@@ -3,11 +3,12 @@
 use super::exits::{Transfer, exits, transfers};
 use crate::error::{Cause, Result};
 use crate::native::NativeCode;
-use crate::target::Target;
+use crate::target::{Mappings, Source, Target};
 use beamsight_offsets::Arch;
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, NO_ARGUMENT, Point, action};
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 /// The kernel takes tens of milliseconds to remove each.
 const MAX_UPROBES: usize = 256;
@@ -34,6 +35,15 @@ pub(crate) struct Probed {
 pub(crate) struct Code<'a> {
     pub target: &'a Target,
     pub native: &'a NativeCode,
+    pub mappings: &'a Mappings,
+}
+
+/// It is read from its files, since in memory it may have another tracer's uprobes.
+impl Source for Code<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        let region = self.mappings.find(address)?;
+        self.target.open_mapped(region)?.read_exact_at(into, region.offset + (address - region.start)).ok()
+    }
 }
 
 impl Code<'_> {
@@ -49,7 +59,7 @@ impl Code<'_> {
     pub fn callees(self, function: &Range<u64>) -> BTreeSet<u64> {
         let target =
             |(_, transfer)| if let Transfer::Call(to) | Transfer::Jump(to) = transfer { Some(to) } else { None };
-        transfers(Arch::HOST, self.target, function)
+        transfers(Arch::HOST, &self, function)
             .into_iter()
             .filter_map(target)
             .filter(|to| !function.contains(to))
@@ -62,7 +72,7 @@ impl Code<'_> {
         let mut all = Vec::new();
         for (name, function) in functions {
             let probed = |address, point| Probed { address, name: name.clone(), point };
-            let exits = exits(Arch::HOST, self.target, function, &traced, &|address| self.native.function(address));
+            let exits = exits(Arch::HOST, &self, function, &traced, &|address| self.native.function(address));
             all.push(probed(function.start, entry));
             // An address takes one probe, so a function that is nothing but an exit is only counted.
             all.extend(exits.into_iter().filter(|exit| !traced.contains(exit)).map(|address| probed(address, exit)));
@@ -85,7 +95,7 @@ impl Code<'_> {
             // A cold part is jumped to, and not called.
             let found = self.native.functions(&|name| glob.matches(name) && !name.contains(".cold"));
             if found.is_empty() {
-                let why = "no file that it has mapped has a C function of that name; a stripped one names only what it exports";
+                let why = "no file that it has mapped has a C function of that name; a stripped one names only what it exports, one that is chosen at load time, as memcpy is, has no address";
                 return Err(self.missing(format!(
                     "`{pattern}` is not found: {why}, and an Erlang function needs its arity, as in m:f/1"
                 )));

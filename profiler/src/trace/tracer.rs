@@ -1,11 +1,11 @@
 //! The probes of one trace, in all of its VMs.
 
 use super::breakpoints::{BREAKPOINTS, Breakpoints};
-use super::{Callee, Code, Event, Probe, Probed, Request};
-use crate::error::Result;
+use super::{Callee, Caller, Code, Event, Probe, Probed, Request};
+use crate::error::{Cause, Result};
 use crate::profile::{FrameId, Frames, Interned, Kind, Origin};
 use crate::recorder::Vm;
-use crate::sample::{Raw, Sampler};
+use crate::sample::{Raw, Sampler, now_ns};
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, Point, action, key};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -44,6 +44,7 @@ impl Totals {
 struct Armed {
     callees: Vec<Callee>,
     breakpoints: Breakpoints,
+    since_ns: u64,
 }
 
 pub(crate) struct Tracer {
@@ -51,11 +52,14 @@ pub(crate) struct Tracer {
     /// By the VM's serial number.
     armed: HashMap<u64, Armed>,
     looked: HashMap<u64, Instant>,
+    /// What the user was last told to be missing in each.
+    told: HashMap<u64, String>,
     /// A point's function is its index here.
     functions: Interned<Arc<str>>,
     /// By a return address's key and its function: the calling frame, and whether it has a breakpoint.
     callers: HashMap<[u64; 2], (Option<FrameId>, bool)>,
-    /// Return addresses that are to get a breakpoint, each after its VM's serial number.
+    /// Return addresses that are to get a breakpoint, each after its VM's serial number. Without a time,
+    /// a point counts from when it is set.
     wanted: Vec<(u64, u64, Point)>,
     totals: Vec<Totals>,
     pub events: Vec<Event>,
@@ -63,17 +67,17 @@ pub(crate) struct Tracer {
 
 impl Tracer {
     pub fn new(request: Request) -> Self {
-        let (armed, looked, functions, callers, wanted, totals, events) = Default::default();
-        Self { request, armed, looked, functions, callers, wanted, totals, events }
+        let (armed, looked, told, functions, callers, wanted, totals, events) = Default::default();
+        Self { request, armed, looked, told, functions, callers, wanted, totals, events }
     }
 
     fn number(&mut self, name: &str) -> u64 {
         (self.functions.insert_full(name.into()).0 as u64).min(u64::from(MAX_FUNCTIONS) - 1)
     }
 
-    /// Whether this is the first time that the VM is looked at.
-    pub fn is_new(&self, vm: &Vm) -> bool {
-        !self.looked.contains_key(&vm.serial)
+    /// Whether the user has yet to be told this about the VM.
+    pub fn is_news(&mut self, vm: &Vm, text: &str) -> bool {
+        self.told.insert(vm.serial, text.into()).is_none_or(|last| last != text)
     }
 
     /// Sets the VM's probes if it has none yet, and moves those whose code has been replaced.
@@ -86,7 +90,10 @@ impl Tracer {
             return Ok(());
         }
         self.looked.insert(vm.serial, Instant::now());
-        let (runtime, code) = (&mut vm.resolver.runtime, Code { target: &vm.target, native: &vm.resolver.native });
+        let (runtime, code) = (
+            &mut vm.resolver.runtime,
+            Code { target: &vm.target, native: &vm.resolver.native, mappings: &vm.resolver.mappings },
+        );
         let probed = match &self.request.probe.clone() {
             Probe::Calls(_) if !runtime.has_new_code(&vm.target) && self.armed.contains_key(&vm.serial) => {
                 return Ok(());
@@ -125,22 +132,28 @@ impl Tracer {
         if callees.as_ref().is_ok_and(|now| self.armed.get(&vm.serial).is_some_and(|armed| armed.callees == *now)) {
             return Ok(());
         }
+        let before = self.armed.get(&vm.serial).map(|armed| armed.callees.clone()).unwrap_or_default();
         self.disarm(vm.serial, sampler);
         let callees = callees?;
-        if callees.len() > BREAKPOINTS {
+        // Old code gives way when each function could not have two breakpoints.
+        let is_replaced =
+            |old: &Callee| before.contains(old) && callees.iter().any(|it| it.name == old.name && !before.contains(it));
+        let chosen =
+            Vec::from_iter(callees.iter().filter(|callee| 2 * callees.len() <= BREAKPOINTS || !is_replaced(callee)));
+        if chosen.len() > BREAKPOINTS {
             let why = format!(
                 "{} functions, old code included, need more than a thread's {BREAKPOINTS} breakpoints",
-                callees.len()
+                chosen.len()
             );
-            return Err(Code { target: &vm.target, native: &vm.resolver.native }.missing(why));
+            return Err(Cause::Untraceable { pid: vm.target.pid, why }.into());
         }
-        let numbered = Vec::from_iter(callees.iter().map(|callee| (self.number(&callee.name), callee)));
-        let (breakpoints, points) = Breakpoints::share(&numbered);
-        self.armed.insert(vm.serial, Armed { callees, breakpoints });
-        points
-            .into_iter()
-            .rev()
-            .try_for_each(|(address, point)| sampler.probe_breakpoint(&vm.target, vm.serial, address, point))
+        let numbered = Vec::from_iter(chosen.into_iter().map(|callee| (self.number(&callee.name), callee)));
+        let ((breakpoints, points), since_ns) = (Breakpoints::share(&numbered), now_ns());
+        self.told.remove(&vm.serial);
+        self.armed.insert(vm.serial, Armed { callees, breakpoints, since_ns });
+        let set =
+            |(address, point)| sampler.probe_breakpoint(&vm.target, vm.serial, address, Point { since_ns, ..point });
+        points.into_iter().rev().try_for_each(set)
     }
 
     pub fn disarm(&mut self, serial: u64, sampler: &mut Sampler) {
@@ -187,7 +200,7 @@ impl Tracer {
     pub fn event(
         &mut self,
         raw: &Raw,
-        vm: &Vm,
+        vm: &mut Vm,
         stack: &mut Vec<FrameId>,
         origin: &Origin,
         frames: &mut Frames,
@@ -198,9 +211,16 @@ impl Tracer {
         let functions = || stack.iter().rev().copied().filter(|&frame| frames.get(frame).kind.is_function());
         match own.action {
             action::CALL | action::CALL_BIF => {
-                let breakpoints = &mut self.armed.get_mut(&vm.serial)?.breakpoints;
+                let Armed { breakpoints, since_ns, .. } = self.armed.get_mut(&vm.serial)?;
+                let how = if own.action == action::CALL_BIF {
+                    Some(Caller::Shared)
+                } else {
+                    vm.resolver.runtime.caller(own.other, &function, &vm.target)
+                };
+                let since_ns = if how == Some(Caller::Direct) { *since_ns } else { 0 };
+                let points = how.map(|how| breakpoints.add_caller(own.function, own.other, how)).unwrap_or_default();
                 self.wanted.extend(
-                    breakpoints.add_caller(own.function, own.other).map(|(address, point)| (vm.serial, address, point)),
+                    points.into_iter().map(|(address, point)| (vm.serial, address, Point { since_ns, ..point })),
                 );
                 let caller = (functions().nth(1), breakpoints.covers(own.function, own.other));
                 self.callers.insert([key(vm.serial, own.other), own.function], caller);

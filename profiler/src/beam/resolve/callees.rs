@@ -3,11 +3,11 @@
 use super::Resolver;
 use super::module::{Instance, Module};
 use crate::beam::attach::Attached;
-use crate::beam::code::{Flavour, Flow, Instruction};
+use crate::beam::code::{Effect, Flavour, Flow, Instruction};
 use crate::beam::structures::{CodeIndex, Mfa};
 use crate::error::Result;
 use crate::target::{Cached, Source};
-use crate::trace::{Callee, Code};
+use crate::trace::{Callee, Caller, Code};
 use beamsight_offsets::Field;
 
 const SUGGESTIONS: usize = 4;
@@ -35,6 +35,37 @@ impl Resolver {
     pub fn code_version(&self, memory: &dyn Source) -> Option<[u64; 3]> {
         let (array, count) = self.vm.proved.code_index.active_ranges(memory)?;
         Some([array, count.into(), self.vm.proved.epoch.and_then(|address| memory.word(address, 0)).unwrap_or(0)])
+    }
+
+    pub fn caller(&mut self, address: u64, callee: &str, memory: &dyn Source) -> Option<Caller> {
+        let vm = &self.vm;
+        // Only one call ever returns to the root of a process.
+        if address == vm.proved.normal_exit {
+            return Some(Caller::Direct);
+        }
+        let module = Module::copy(memory, vm, Instance::at(memory, vm, address)?.0)?;
+        let function = module.function(address - 1)?;
+        let instructions = vm.own_code.flavour.decode(memory, module.code(vm, function))?;
+        let index = instructions.iter().position(|it| it.end() == address && matches!(it.flow, Flow::Call(_)))?;
+        let called =
+            match instructions[index].flow {
+                Flow::Call(Some(target)) => {
+                    module.function(target).filter(|&it| module.code(vm, it).start == target).map(|it| module.name(it))
+                }
+                // A remote call has just loaded its export entry.
+                _ => instructions[..index].iter().rev().filter(|it| it.flow != Flow::Padding).take(2).find_map(|it| {
+                    match it.effect {
+                        Effect::Constant { value, .. } => self.functions.export(memory, vm, value),
+                        _ => None,
+                    }
+                }),
+            };
+        let mut named = |mfa| self.functions.name(memory, vm, mfa);
+        // There a server always calls the same callback.
+        let is_server =
+            named(module.name(function))?.starts_with("gen_server:try_handle_") && callee.contains("handle_");
+        let is_direct = is_server || called.and_then(named).is_some_and(|name| *name == *callee);
+        Some(if is_direct { Caller::Direct } else { Caller::Any(instructions[index].address) })
     }
 
     /// A BIF, or the function in each loaded instance of its module.

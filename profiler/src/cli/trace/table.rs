@@ -59,7 +59,7 @@ impl Table {
         if totals.measured() < totals.began && matches!(self.probe, Probe::Calls(_)) {
             writeln!(
                 out,
-                "The others raised, called themselves last, had not ended, or returned to a place with no breakpoint."
+                "The others raised, yielded in a BIF, called themselves last, had not ended, or returned to a place with no breakpoint."
             )?;
             for &(frame, count, is_covered) in &totals.callers {
                 let remark = if is_covered { "" } else { ": no durations, since a thread has only four breakpoints" };
