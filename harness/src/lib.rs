@@ -7,9 +7,13 @@ pub mod beam;
 pub mod bench;
 pub mod checks;
 pub mod driven;
+pub mod endurance;
 pub mod folded;
+pub mod footprint;
 pub mod matrix;
+pub mod pprof;
 pub mod ruby;
+pub mod serving;
 pub mod supply;
 pub mod tracing;
 

@@ -3,9 +3,7 @@
 mod support;
 
 use beamsight_harness::folded::Folded;
-use beamsight_harness::supply::debian::Suite;
 use beamsight_harness::supply::{cached, host};
-use beamsight_offsets::Arch;
 use serde_json::Value;
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -43,15 +41,8 @@ fn index(value: &Value) -> usize {
 fn go_tool_pprof_reads_functions_lines_and_labels() {
     let folder = tempfile::tempdir().unwrap();
     let (path, [heavy, light]) = reported(folder.path(), "out.pb.gz");
-    let go = Suite::open("bookworm", Arch::HOST)
-        .unwrap()
-        .unpack(&["golang-1.19-go".into()], false)
-        .unwrap()
-        .join("usr/lib/go-1.19");
     let pprof = |options: &str| {
-        let mut command = Command::new(go.join("bin/go"));
-        command.env("GOROOT", &go).env("HOME", folder.path()).args(["tool", "pprof", "-sample_index=samples"]);
-        let text = succeeds(command.args(options.split(' ')).arg(&path)).0;
+        let text = succeeds(&mut go_pprof(&format!("-sample_index=samples {options}"), path.to_str().unwrap())).0;
         Vec::from_iter(text.split_whitespace()).join(" ")
     };
     for (name, count) in [("heavy", heavy), ("light", light)] {

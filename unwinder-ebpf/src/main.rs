@@ -8,6 +8,7 @@
 #![feature(asm_experimental_arch)]
 
 mod blocks;
+mod floor;
 mod learn;
 mod maps;
 mod memory;

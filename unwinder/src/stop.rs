@@ -43,6 +43,7 @@ reasons! {
     RubyTooDeep => "Ruby stack too deep, both ends kept",
     RubyFrameUnreadable => "a Ruby frame was unreadable",
     RubyCodeGone => "Ruby code freed or moved before it could be named",
+    ProfileFull => "too many different stacks, only the leaf kept",
 }
 
 impl Stop {

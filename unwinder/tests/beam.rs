@@ -36,12 +36,15 @@ struct Machine {
     words: Vec<u64>,
     table: Box<TableChunk>,
     reads: Cell<usize>,
+    /// What is not in memory.
+    absent: Span,
 }
 
 impl Memory for Machine {
     fn read_words(&self, address: u64, into: &mut [u64]) -> Result<(), Fault> {
         self.reads.set(self.reads.get() + 1);
-        let from = self.words.get((address / 8) as usize..).filter(|_| address >= GLOBALS);
+        let from =
+            self.words.get((address / 8) as usize..).filter(|_| address >= GLOBALS && !self.absent.contains(address));
         into.copy_from_slice(from.and_then(|words| words.get(..into.len())).ok_or(Fault)?);
         Ok(())
     }
@@ -69,7 +72,8 @@ impl Machine {
         table[4..8].copy_from_slice(&rule.pack());
         table[8..12].copy_from_slice(&[10, 2, 1, 0x800 << RULE_BITS]);
 
-        let mut machine = Self { words: vec![0; HEAP.end as usize / 8], table, reads: Cell::new(0) };
+        let mut machine =
+            Self { words: vec![0; HEAP.end as usize / 8], table, reads: Cell::new(0), absent: Span::default() };
         machine.write(GLOBALS, &[1, 0, 0, 0, 0, RANGES, MODULE_COUNT]);
         machine.write(EPOCH, &[7]);
         machine.write(CURRENT_PROCESS, &[PROCESS_AT]);
@@ -362,5 +366,16 @@ fn a_label_is_found_along_its_chain_even_while_a_collection_moves_it() {
 
         machine.write(at(11), &[list(10)]);
         assert_eq!(label(&machine), (vec![], true), "a chain that never ends");
+    });
+}
+
+#[test]
+fn a_stack_that_ends_just_above_an_untouched_page_is_whole() {
+    check(508..511usize, |width| {
+        let mut machine = Machine::new();
+        let (top, expected) = machine.stack(&[width], None);
+        machine.absent = Span { start: HEAP.start, end: HEAP.end - 4096 };
+        let (header, pointers) = Kernel::new().sample(&machine, in_module(top));
+        assert_eq!((header.vm_stop, callers(&pointers)), (0, expected));
     });
 }

@@ -1,16 +1,33 @@
 //! `cargo xtask bench`
 
 use anyhow::Result;
-use beamsight_harness::bench;
 use beamsight_harness::supply::{host, root};
+use beamsight_harness::{bench, endurance};
 use clap::ValueEnum;
 use std::path::PathBuf;
+use std::time::Duration;
 use xshell::cmd;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Benchmark {
+    /// The eBPF time of a sample, beside a floor
+    Sample,
+    /// A whole recording, beside perf's
+    Recording,
+    /// `serve`, on usual and on large VMs
+    Scale,
+    /// The target's slowdown, beside perf and tprof
+    Slowdown,
+    /// A Ruby sample, beside rbspy's
     Ruby,
+    /// Each probe of `trace`
     Trace,
+    /// The walk, naming and table building, with criterion
+    Parts,
+    /// 1,000 attaches, which must leave nothing behind. Only by name
+    Attaches,
+    /// 30 minutes of `serve`, which must not grow. Only by name
+    Soak,
 }
 
 #[derive(clap::Args)]
@@ -23,18 +40,26 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    if let Some(profiler) = &arguments.profiler {
-        let chosen = if arguments.benchmarks.is_empty() { Benchmark::value_variants() } else { &arguments.benchmarks };
-        return chosen.iter().try_for_each(|benchmark| match benchmark {
-            Benchmark::Ruby => bench::ruby::run(profiler),
-            Benchmark::Trace => bench::trace::run(profiler),
-        });
+    let (shell, mut chosen) = (crate::shell()?, arguments.benchmarks.clone());
+    if chosen.is_empty() {
+        chosen.extend(Benchmark::value_variants().iter().take_while(|&&it| it != Benchmark::Attaches));
     }
-    let (shell, sudo, own, profiler) =
-        (crate::shell()?, host::sudo(), std::env::current_exe()?, crate::release_binary()?);
-    let chosen = arguments.benchmarks.iter().map(|benchmark| format!("{benchmark:?}").to_lowercase());
-    let (cache, path) = (root(), std::env::var("PATH")?);
-    Ok(cmd!(shell, "{sudo} env BEAMSIGHT_CACHE={cache} PATH={path} {own} bench {chosen...} --profiler {profiler}")
-        .quiet()
-        .run()?)
+    chosen.into_iter().try_for_each(|benchmark| match (benchmark, &arguments.profiler) {
+        (Benchmark::Parts, _) => Ok(cmd!(shell, "cargo bench --locked -p beamsight-harness --bench parts").run()?),
+        (Benchmark::Sample, Some(profiler)) => bench::sample::run(profiler),
+        (Benchmark::Recording, Some(profiler)) => bench::recording::run(profiler),
+        (Benchmark::Scale, Some(profiler)) => bench::scale::run(profiler),
+        (Benchmark::Slowdown, Some(profiler)) => bench::slowdown::run(profiler),
+        (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
+        (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
+        (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
+        (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),
+        (_, None) => {
+            let (sudo, own, profiler) = (host::sudo(), std::env::current_exe()?, crate::release_binary()?);
+            let (name, cache, path) = (format!("{benchmark:?}").to_lowercase(), root(), std::env::var("PATH")?);
+            let command =
+                cmd!(shell, "{sudo} env BEAMSIGHT_CACHE={cache} PATH={path} {own} bench {name} --profiler {profiler}");
+            Ok(command.quiet().run()?)
+        }
+    })
 }

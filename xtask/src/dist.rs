@@ -20,7 +20,7 @@ pub fn run() -> Result<()> {
         )?;
         manuals(&prefix)?;
         let documents = shell.create_dir(prefix.join("share/doc/beamsight"))?;
-        cmd!(shell, "cp --recursive README.md LICENSE-APACHE LICENSE-MIT docs {documents}").quiet().run()?;
+        cmd!(shell, "cp --recursive README.md LICENSE-APACHE LICENSE-MIT deploy docs {documents}").quiet().run()?;
         let archive = output.join(format!("{name}.tar.gz"));
         cmd!(shell, "tar --create --gzip --owner=0 --group=0 --file {archive} --directory {work} {name}")
             .quiet()

@@ -21,8 +21,8 @@ const FLAGS: &str = "--cfg bpf_target_arch=\"x86_64\" -Clink-arg=--disable-expan
 const LAST_HELPER_OF_5_4: i32 = 110;
 /// aya turns `bpf_probe_read_user` and `bpf_probe_read_kernel` into `bpf_probe_read` where they are missing.
 const REWRITTEN_HELPERS: [i32; 2] = [112, 113];
-/// It is loaded only where the kernel has ring buffers.
-const NEWER_PROGRAM: &str = "emit_ring_buffer";
+/// They are loaded only where the kernel has ring buffers.
+const NEWER_PROGRAMS: [&str; 3] = ["emit_ring_buffer", "floor_x86_64", "floor_aarch64"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -108,7 +108,7 @@ fn check_for_linux_5_4(bytes: &[u8]) -> Result<()> {
     // What is left in .text is never loaded, since nothing calls it.
     for program in file.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text) {
         let section = file.section_by_index(program.section_index().context("a function is undefined")?)?;
-        if section.name()? != ".text" && program.name()? != NEWER_PROGRAM {
+        if section.name()? != ".text" && !NEWER_PROGRAMS.contains(&program.name()?) {
             let code = section.data_range(program.address(), program.size())?.context("a program has no code")?;
             code.as_chunks()
                 .0

@@ -30,7 +30,7 @@ enum Command {
     Offsets(offsets::Arguments),
     /// Score the profiler across kernels, archs, libcs and releases
     Matrix(matrix::Arguments),
-    /// Measure what samples and probes cost
+    /// Measure what samples and probes cost, and check long runs
     Bench(bench::Arguments),
     /// Make an archive for each arch: a static binary, man pages and shell completions
     Dist,

@@ -1,7 +1,7 @@
 //! What a process costs: its own CPU time, and that of the eBPF programs that it has loaded.
 
-use anyhow::{Context, Result, ensure};
-use std::fs;
+use crate::footprint::{descriptors, field};
+use anyhow::{Result, ensure};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -27,17 +27,14 @@ pub(super) struct Cost {
 
 impl Cost {
     pub fn of(pid: u32) -> Result<Self> {
-        let files = |folder: &str, name: &str| {
-            let entries = fs::read_dir(format!("/proc/{pid}/{folder}")).context("the process is gone")?;
-            let read = |entry: fs::DirEntry| fs::read_to_string(format!("{}{name}", entry.path().display())).ok();
-            anyhow::Ok(Vec::from_iter(entries.flatten().filter_map(read)))
-        };
-        let seconds = |text: &str| Some(text.split_whitespace().next()?.parse::<f64>().ok()? / 1e9);
-        let run_time = |text: &String| seconds(text.split_once("run_time_ns:")?.1);
-        Ok(Self {
-            process: files("task", "/schedstat")?.iter().filter_map(|text| seconds(text)).sum(),
-            programs: files("fdinfo", "")?.iter().filter_map(run_time).sum(),
-        })
+        let mut clock = 0;
+        // SAFETY: it writes only the clock's id.
+        ensure!(unsafe { libc::clock_getcpuclockid(pid as i32, &mut clock) } == 0, "the process is gone");
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it writes only the time.
+        ensure!(unsafe { libc::clock_gettime(clock, &mut time) } == 0, "the process is gone");
+        let programs: u64 = descriptors(pid)?.iter().filter_map(|(_, text)| field(text, "run_time_ns:")).sum();
+        Ok(Self { process: time.tv_sec as f64 + time.tv_nsec as f64 / 1e9, programs: programs as f64 / 1e9 })
     }
 
     pub fn since(self, before: Self) -> Self {

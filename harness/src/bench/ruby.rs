@@ -19,11 +19,9 @@ const ROUNDS: usize = 3;
 /// Of each recording, the time in which the profiler attaches, the time that is measured, and the rest.
 const SECONDS: [u64; 3] = [2, 5, 1];
 
-/// Prints a table in Markdown.
 pub fn run(beamsight: &Path) -> Result<()> {
     let (_timing, rbspy) = (time_programs()?, conda::environment(&[RBSPY])?.join("bin/rbspy"));
-    println!("| Ruby | Workload | eBPF | Process | rbspy | Ratio | Timer interrupt | Ratio with it |");
-    println!("|---|---|---|---|---|---|---|---|");
+    super::heading(&["Ruby", "Workload", "eBPF", "Process", "rbspy", "Ratio", "Timer interrupt", "Ratio with it"]);
     for version in VERSIONS {
         let ruby = Ruby(vec![conda::environment(&[&format!("ruby={version}")])?.join("bin/ruby")]);
         let mut node = ruby.start(&workloads()?, &[])?;

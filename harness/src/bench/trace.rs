@@ -1,15 +1,13 @@
 //! The time that each probe takes from its target, beside the same work untraced.
 
 use super::cost::spread;
-use crate::beam::node::{Erlang, Node};
+use crate::beam::node::Node;
 use crate::beam::workloads;
-use crate::supply::conda;
 use crate::tracing::Tracing;
 use anyhow::Result;
 use beamsight_offsets::Arch;
 use std::path::Path;
 
-const ERLANG: &str = "erlang=27.3.4";
 const ROUNDS: usize = 5;
 
 /// A part of `costs.erl`, a probe, and the options with which it only counts and with which it reports all.
@@ -25,12 +23,9 @@ const PROBES: [(&str, &str, [Option<&str>; 2]); 8] = [
 ];
 const DURATIONS: [Option<&str>; 2] = [Some("--min-duration 1h"), Some("--min-duration 0")];
 
-/// Prints a table in Markdown.
 pub fn run(beamsight: &Path) -> Result<()> {
-    let erlang = Erlang(conda::environment(&[ERLANG])?.join("lib/erlang"));
-    let mut node = Node::start(&erlang, &workloads::compiled(&erlang)?, &[])?;
-    node.run(&format!("natives load {}", workloads::nif(Arch::HOST, true)?.display()))?;
-    println!("| Probe | Untraced | Under the threshold | Reported |\n|---|---|---|---|");
+    let mut node = super::node("", &[&format!("natives load {}", workloads::nif(Arch::HOST, true)?.display())])?;
+    super::heading(&["Probe", "Untraced", "Under the threshold", "Reported"]);
     for (part, probe, options) in PROBES {
         let mut cells = vec![time(&mut node, part)?];
         for options in options {

@@ -7,6 +7,7 @@ use beamsight_harness::beam::node::Node;
 use beamsight_harness::folded::Folded;
 use beamsight_harness::matrix::{self, Declarations};
 use beamsight_harness::ruby::Ruby;
+use beamsight_harness::supply::debian::Suite;
 use std::process::{Command, Output};
 
 pub fn runtime(name: &str) -> Runtime {
@@ -86,4 +87,15 @@ pub fn wrapped(wrapper: &[&str], command: &Command) -> Command {
     outer.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
     outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     outer
+}
+
+/// `go tool pprof`, on a file or an address.
+pub fn go_pprof(options: &str, source: &str) -> Command {
+    let debian = Suite::open("bookworm", beamsight_offsets::Arch::HOST).unwrap();
+    let go = debian.unpack(&["golang-1.19-go".into()], false).unwrap().join("usr/lib/go-1.19");
+    let mut command = Command::new(go.join("bin/go"));
+    // It keeps a copy of what it fetches.
+    command.env("GOROOT", &go).env("HOME", env!("CARGO_TARGET_TMPDIR"));
+    command.args(["tool", "pprof"]).args(options.split(' ')).arg(source);
+    command
 }

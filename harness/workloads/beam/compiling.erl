@@ -1,6 +1,6 @@
 %% OTP's own compiler, at work on a large module: deep, varied stacks, with over half the time in C.
 -module(compiling).
--export([start/1, run/1]).
+-export([start/1, run/1, check/3]).
 
 -define(FUNCTIONS, 150).
 
@@ -8,7 +8,30 @@
 start([]) ->
     %% This loads the compiler.
     {ok, large, _} = compile:forms(forms(1), []),
-    {[spawn(?MODULE, run, [forms(?FUNCTIONS)])], []}.
+    {[spawn(?MODULE, run, [forms(?FUNCTIONS)])], []};
+%% These two print the microseconds of one compilation.
+start(["once"]) ->
+    Forms = forms(?FUNCTIONS),
+    {[], [integer_to_list(element(1, timer:tc(fun() -> compile:forms(Forms, []) end)))]};
+start(["tprof"]) ->
+    Options = #{type => call_time, report => return},
+    {Started, _} = apply(list_to_atom("tprof"), profile, [?MODULE, start, [["once"]], Options]),
+    Started;
+%% It goes on until `results', which prints how many compilations there were, and how many differed from the first.
+start(["checked"]) ->
+    Forms = forms(?FUNCTIONS div 10),
+    {ok, large, First} = compile:forms(Forms, [deterministic]),
+    true = register(?MODULE, spawn(?MODULE, check, [Forms, First, []])),
+    {[], []};
+start(["results"]) ->
+    ?MODULE ! {results, self()},
+    Results = receive {?MODULE, All} -> All end,
+    {[], [integer_to_list(length(Results)), integer_to_list(length([x || false <- Results]))]}.
+
+-spec check([erl_parse:abstract_form()], binary(), [boolean()]) -> term().
+check(Forms, First, Results) ->
+    Now = [compile:forms(Forms, [deterministic]) =:= {ok, large, First} | Results],
+    receive {results, To} -> To ! {?MODULE, Now} after 0 -> check(Forms, First, Now) end.
 
 -spec run([erl_parse:abstract_form()]) -> no_return().
 run(Forms) ->

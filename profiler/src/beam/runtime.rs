@@ -62,9 +62,10 @@ impl Runtime for Resolver {
         target.age()
     }
 
-    /// The names of processes are atoms, which are read from the VM, and it may exit.
-    fn longest_wait(&self) -> Duration {
-        Duration::from_millis(25)
+    /// What a label points to is on a heap that will move. And a VM takes its names with it when it exits,
+    /// which a young one is likelier to do.
+    fn longest_wait(&self, age: Duration) -> Duration {
+        if self.is_reading_labels() { Duration::from_millis(25) } else { (age / 10).min(Duration::from_secs(1)) }
     }
 
     fn describe(&self, subject: &mut Subject, _: &NativeCode) {
@@ -76,7 +77,11 @@ impl Runtime for Resolver {
     }
 
     fn tidy(&mut self, memory: &dyn Source) {
-        self.forget_purged(memory);
+        self.tidy(memory);
+    }
+
+    fn forget_frames(&mut self) {
+        self.forget_frames();
     }
 
     fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread {

@@ -8,6 +8,7 @@ mod offsets;
 mod output;
 mod record;
 mod report;
+mod serve;
 mod session;
 mod summary;
 mod top;
@@ -39,6 +40,8 @@ enum Command {
     /// Follow calls, messages, collections or system calls. Unlike sampling, this interrupts the VM
     #[command(subcommand)]
     Trace(trace::Arguments),
+    /// Sample all the time, and answer Parca, Pyroscope, `go tool pprof` and Prometheus over HTTP
+    Serve(serve::Arguments),
     /// Say what this kernel, and a given VM, support
     Info(info::Arguments),
     /// Infer a running Erlang VM's offset table and print it
@@ -54,12 +57,20 @@ pub fn command() -> clap::Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    // What attaching frees goes back to the system, and each thread does not get a heap of its own.
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_MMAP_THRESHOLD, 64 << 10), (libc::M_ARENA_MAX, 1)] {
+        // SAFETY: no other thread has been started.
+        unsafe { libc::mallopt(setting, value) };
+    }
+    crate::sample::skip_kernel_btf();
     let done = |()| ExitCode::SUCCESS;
     let outcome = match Arguments::parse().command {
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments).map(done),
         Command::Top(arguments) => top::run(arguments),
         Command::Trace(arguments) => trace::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Dump(arguments) => dump::run(arguments).map(done),
         Command::Info(arguments) => info::run(arguments).map(done),
         Command::Offsets(arguments) => offsets::run(arguments).map(done),

@@ -1,4 +1,4 @@
-//! What `record`, `top` and `trace` share: choosing targets, and sampling them until something ends that.
+//! What `record`, `top`, `trace` and `serve` share: choosing targets, and sampling them until something ends that.
 
 use super::launch::{Launched, Streams};
 use super::{Outcome, say};

@@ -1,16 +1,23 @@
-//! The names of kernel functions.
+//! The names of kernel functions. There are some 100,000, and few are ever needed, so they are kept compressed.
 
-use crate::profile::{FrameId, Frames, Kind};
+use crate::profile::{FrameId, Frames, Kind, UNKNOWN};
+use flate2::{Compress, Compression, FlushCompress};
 use foldhash::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
+const BLOCK_BYTES: usize = 8192;
+
+/// Neighbouring lines of `/proc/kallsyms`. Those of modules are in no order.
+struct Block {
+    lowest: u64,
+    highest: u64,
+    deflated: Box<[u8]>,
+}
+
 #[derive(Default)]
 pub(crate) struct KernelSymbols {
-    /// Ascending: an address, and where its name is in `names`.
-    symbols: Vec<(u64, u32)>,
-    /// Each ends with a space.
-    names: String,
+    blocks: Vec<Block>,
     frames: HashMap<u64, FrameId>,
 }
 
@@ -23,35 +30,57 @@ impl KernelSymbols {
     }
 
     fn parse(mut kallsyms: impl BufRead) -> Self {
-        let mut result = Self::default();
-        let mut line = String::new();
-        while kallsyms.read_line(&mut line).is_ok_and(|length| length > 0) {
-            let mut fields = line.split_ascii_whitespace();
-            if let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) = (fields.next(), fields.next(), fields.next())
-                && let Ok(address @ 1..) = u64::from_str_radix(address, 16)
-                // Padding before each function, and half of all symbols.
-                && !name.starts_with("__pfx_")
-            {
-                result.symbols.push((address, result.names.len() as u32));
-                result.names.extend([name, " "]);
+        let (mut blocks, mut compressor) = (Vec::new(), Compress::new(Compression::fast(), false));
+        let (mut text, mut lowest, mut highest) = (String::new(), u64::MAX, 0);
+        loop {
+            let start = text.len();
+            let goes_on = kallsyms.read_line(&mut text).is_ok_and(|length| length > 0);
+            match function(&text[start..]) {
+                Some((address, _)) => (lowest, highest) = (lowest.min(address), highest.max(address)),
+                None => text.truncate(start),
             }
-            line.clear();
+            if text.len() >= BLOCK_BYTES || (!goes_on && !text.is_empty()) {
+                let mut deflated = Vec::with_capacity(2 * text.len() + 64);
+                let _ = compressor.compress_vec(text.as_bytes(), &mut deflated, FlushCompress::Finish);
+                blocks.push(Block { lowest, highest, deflated: deflated[..].into() });
+                compressor.reset();
+                text.clear();
+                (lowest, highest) = (u64::MAX, 0);
+            }
+            if !goes_on {
+                return Self { blocks, frames: HashMap::default() };
+            }
         }
-        result.symbols.sort_by_key(|&(address, _)| address);
-        result
     }
 
     pub fn is_empty(&self) -> bool {
-        self.symbols.is_empty()
+        self.blocks.is_empty()
+    }
+
+    pub fn forget_frames(&mut self) {
+        self.frames.clear();
     }
 
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
         *self.frames.entry(address).or_insert_with(|| {
-            let index = self.symbols.partition_point(|&(start, _)| start <= address).checked_sub(1);
-            let name = index.and_then(|index| self.names[self.symbols[index].1 as usize..].split(' ').next());
-            frames.named(Kind::Kernel, name.unwrap_or(crate::profile::UNKNOWN))
+            let reached = self.blocks.iter().filter(|block| block.lowest <= address);
+            let known = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
+            let nearest = reached.clone().map(known).max().unwrap_or(0);
+            let inflate =
+                |block: &Block| std::io::read_to_string(flate2::bufread::DeflateDecoder::new(&*block.deflated));
+            let text = String::from_iter(reached.filter(|block| block.highest >= nearest).flat_map(inflate));
+            let before = text.lines().filter_map(function).filter(|&(start, _)| start <= address);
+            frames.named(Kind::Kernel, before.max_by_key(|&(start, _)| start).map_or(UNKNOWN, |(_, name)| name))
         })
     }
+}
+
+fn function(line: &str) -> Option<(u64, &str)> {
+    let mut fields = line.split_ascii_whitespace();
+    let (address, "t" | "T" | "w" | "W", name) = (fields.next()?, fields.next()?, fields.next()?) else { return None };
+    // Padding before each function, and half of all symbols.
+    (!name.starts_with("__pfx_")).then_some(())?;
+    Some((u64::from_str_radix(address, 16).ok().filter(|&address| address != 0)?, name))
 }
 
 #[cfg(test)]
@@ -64,5 +93,16 @@ mod tests {
         let (mut symbols, mut frames) = (KernelSymbols::parse(text.as_bytes()), Frames::default());
         let ids = [0x10, 0xf01f, 0xf020].map(|address| symbols.frame(address, &mut frames));
         assert_eq!(ids.map(|id| &*frames.get(id).name), ["[unknown]", "first", "in_module"]);
+    }
+
+    #[test]
+    fn blocks_may_overlap() {
+        let order = (1..2000).chain((0..2000).map(|index| 2000 + index * 7 % 2000));
+        let text = String::from_iter(order.map(|number| format!("{:x} t f{number}\n", 16 * number)));
+        let (mut symbols, mut frames) = (KernelSymbols::parse(text.as_bytes()), Frames::default());
+        for number in (1..4000).step_by(37) {
+            let id = symbols.frame(16 * number + number % 16, &mut frames);
+            assert_eq!(*frames.get(id).name, format!("f{number}"));
+        }
     }
 }

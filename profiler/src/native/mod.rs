@@ -117,6 +117,10 @@ impl NativeCode {
         placed.file.as_ref()?.binary.symbols.name(address.wrapping_sub(placed.bias))
     }
 
+    pub fn forget_frames(&mut self) {
+        self.names.clear();
+    }
+
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
         if let Some(&id) = self.names.get(&address) {
             return id;

@@ -1,9 +1,11 @@
 //! The one model of a recording, from which every output is made.
 
+mod excerpt;
 mod frames;
 mod origin;
 mod ranking;
 
+pub(crate) use excerpt::Excerpt;
 pub(crate) use frames::*;
 pub(crate) use origin::{Origin, OsProcess, Process};
 pub(crate) use ranking::{Ranking, Times};
@@ -19,6 +21,8 @@ pub(crate) type Interned<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>
 const MAX_ORIGINS: usize = 200_000;
 /// Later samples still count, but without their times. This many take 128 MiB.
 const MAX_TIMELINE: usize = 4 << 20;
+/// The frames of all distinct stacks. This many take 256 MiB.
+const ROOM: usize = 64 << 20;
 
 /// What a sample's weight is of. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,13 +71,15 @@ pub(crate) struct Sample {
 }
 
 /// What a recording found: stacks, whose they were, and how often each was seen.
-#[derive(Default)]
 pub struct Profile {
     pub(crate) heading: Heading,
     pub(crate) duration: Duration,
     pub(crate) frames: Frames,
     /// Root first.
     pub(crate) stacks: Interned<Box<[FrameId]>>,
+    /// How many frames they have, and may have.
+    stacked: usize,
+    room: usize,
     pub(crate) origins: Interned<Origin>,
     /// Each sample is either in the timeline, or in a total, which has the time of its last.
     pub(crate) keeps_timeline: bool,
@@ -86,6 +92,12 @@ pub struct Profile {
     pub(crate) cut_short: BTreeMap<Stop, u64>,
 }
 
+impl Default for Profile {
+    fn default() -> Self {
+        Self::new(Heading::default(), false)
+    }
+}
+
 impl Profile {
     /// How many samples the profile holds.
     pub fn samples(&self) -> u64 {
@@ -93,15 +105,43 @@ impl Profile {
     }
 
     pub(crate) fn new(heading: Heading, keeps_timeline: bool) -> Self {
-        Self { heading, keeps_timeline, ..Self::default() }
+        let (duration, frames, stacks, stacked, origins, timeline, totals, samples, lost, cut_short) =
+            Default::default();
+        Self {
+            heading,
+            duration,
+            frames,
+            stacks,
+            stacked,
+            room: ROOM,
+            origins,
+            keeps_timeline,
+            timeline,
+            totals,
+            samples,
+            lost,
+            cut_short,
+        }
     }
 
-    pub(crate) fn place(&mut self, stack: &[FrameId], mut origin: Origin) -> Place {
-        let stack = self.stacks.get_index_of(stack).unwrap_or_else(|| self.stacks.insert_full(stack.into()).0);
+    /// With [`Stop::ProfileFull`] if there was room only for the stack's leaf.
+    pub(crate) fn place(&mut self, stack: &[FrameId], mut origin: Origin) -> (Place, Option<Stop>) {
+        let (stack, stop) = match self.stacks.get_index_of(stack) {
+            Some(known) => (known, None),
+            None if self.stacked + stack.len() <= self.room => {
+                self.stacked += stack.len();
+                (self.stacks.insert_full(stack.into()).0, None)
+            }
+            None => {
+                let leaf = stack.iter().rfind(|&&id| self.frames.get(id).kind.is_vm()).copied();
+                let short = [self.frames.named(Kind::Marker, TRUNCATED)].into_iter().chain(leaf).collect();
+                (self.stacks.insert_full(short).0, Some(Stop::ProfileFull))
+            }
+        };
         if self.origins.len() >= MAX_ORIGINS && !self.origins.contains(&origin) {
             origin = origin.anonymous();
         }
-        Place { stack: stack as u32, origin: self.origins.insert_full(origin).0 as u32 }
+        (Place { stack: stack as u32, origin: self.origins.insert_full(origin).0 as u32 }, stop)
     }
 
     pub(crate) fn add(&mut self, sample: Sample, stop: Option<Stop>) {
@@ -130,7 +170,7 @@ impl Profile {
 
     /// Keeps only the frames and the counts.
     pub(crate) fn forget_samples(&mut self) {
-        (self.stacks, self.origins, self.timeline, self.totals) = Default::default();
+        (self.stacks, self.stacked, self.origins, self.timeline, self.totals) = Default::default();
     }
 
     /// Hands over what has been recorded. The frames stay, since their ids are in use.
@@ -191,7 +231,7 @@ impl Profile {
             thread_name: "erts_sched_1".into(),
             process: name.map(|name| Process { pid, name: Some(printable(name).into()), ..Process::default() }),
         };
-        let place = self.place(stack, origin);
+        let (place, _) = self.place(stack, origin);
         self.heading.period_ns = 10_000_000;
         self.duration += Duration::from_millis(10);
         self.add(Sample { place, time_ns: self.samples * 10_000_000, count: 1, weight: 10_000_000 }, None);

@@ -66,6 +66,13 @@ impl Origin {
         if several_vms { format!("{name} ({})", self.os_process.details()) } else { name.into() }
     }
 
+    /// The pid stays if nothing else names the process.
+    pub(super) fn without_pid(mut self) -> Self {
+        let is_named = |it: &&mut Process| it.name.is_some() || it.label.is_some() || it.initial_call.is_some();
+        self.process.iter_mut().filter(is_named).for_each(|process| process.pid = None);
+        self
+    }
+
     /// Without what differs among processes that do the same job.
     pub(super) fn anonymous(self) -> Self {
         Self { process: self.process.map(|process| Process { pid: None, label: None, ..process }), ..self }

@@ -37,8 +37,13 @@ impl Recorder {
 
     /// Throws away what has been recorded, and what is waiting.
     pub fn discard(&mut self) {
-        while self.sampler.drain(drop) {}
+        self.sampler.discard();
         self.take_profile();
+    }
+
+    /// Has the timers run a program that only copies 1 KiB of stack. Its records are to be discarded.
+    pub fn run_floor(&mut self) -> Result<(), Error> {
+        self.sampler.start_with(if cfg!(target_arch = "aarch64") { "floor_aarch64" } else { "floor_x86_64" })
     }
 
     /// How many samples the next [`Self::take_profile`] will have.

@@ -1,11 +1,14 @@
 //! One recording: attach, drain and resolve until told to stop, and hand over the profile.
 
+mod bell;
 mod blocks;
 mod strangers;
 mod vm;
 mod watch;
 
+pub(crate) use bell::Bell;
 pub(crate) use vm::Vm;
+pub(crate) use watch::Pace;
 
 use crate::error::{Cause, Error, Result};
 use crate::native::{KernelSymbols, Libraries};
@@ -22,7 +25,7 @@ use std::time::{Duration, SystemTime};
 use watch::Watch;
 
 /// With no VM, a caller still gets its turn.
-const IDLE_WAIT: Duration = Duration::from_millis(25);
+const IDLE_WAIT: Duration = Duration::from_secs(1);
 
 /// Room for the unwind tables of libraries that are loaded later, 1 MiB, and for VMs that start later.
 const SPARE_TABLE_CHUNKS: usize = 64;
@@ -73,6 +76,7 @@ pub struct Recorder {
     kernel: KernelSymbols,
     blocks: Blocks,
     tracer: Option<Tracer>,
+    bell: Option<Bell>,
     /// How many VMs have been sampled, and how many were found that could not be.
     pub(crate) attached: u64,
     pub(crate) left_out: u64,
@@ -152,6 +156,7 @@ impl Recorder {
             kernel,
             blocks,
             tracer,
+            bell: None,
             attached,
             left_out: 0,
             start_ns,
@@ -230,7 +235,9 @@ impl Recorder {
     pub fn poll(&mut self, limit: Duration) -> Result<bool, Error> {
         let interval = self.vms.iter().map(Vm::longest_wait).min().unwrap_or(IDLE_WAIT);
         let timeout = limit.min(interval).min(self.watch.as_ref().map_or(interval, Watch::patience));
-        self.sampler.wait(self.vms.iter().map(|vm| vm.target.exit_signal()).collect(), timeout);
+        let signals = self.vms.iter().map(|vm| vm.target.exit_signal()).chain(self.bell.iter().map(Bell::signal));
+        self.sampler.wait(signals.collect(), timeout);
+        self.bell.iter().for_each(Bell::silence);
         let before = self.profile.duration;
         self.drain();
         if before.as_nanos() / LONGEST_PART.as_nanos() < self.profile.duration.as_nanos() / LONGEST_PART.as_nanos() {
@@ -319,6 +326,23 @@ impl Recorder {
         }
     }
 
+    /// What ends a [`Self::poll`] at once.
+    pub(crate) fn bell(&mut self) -> std::io::Result<Bell> {
+        Ok(self.bell.insert(Bell::new()?).clone())
+    }
+
+    pub(crate) fn set_pace(&mut self, pace: Pace) {
+        self.watch.iter_mut().for_each(|watch| watch.pace = pace);
+    }
+
+    /// Drops all samples and frames. Frames are numbered anew.
+    pub(crate) fn forget_frames(&mut self) {
+        self.vms.iter_mut().for_each(Vm::forget_frames);
+        self.kernel.forget_frames();
+        self.profile.forget_samples();
+        self.profile.frames = Default::default();
+    }
+
     /// Brings the profile's count of lost samples up to date.
     pub(crate) fn count_lost(&mut self) {
         self.profile.lost = self.lost_before + self.sampler.lost();
@@ -357,6 +381,6 @@ fn prepare(target: Target, mut attached: Box<dyn Runtime>, serial: u64, news: &m
 }
 
 fn add(profile: &mut Profile, stack: Stack, origin: Origin, time_ns: u64, count: u64, weight: u64) {
-    let place = profile.place(&stack.frames, origin);
-    profile.add(Sample { place, time_ns, count, weight }, stack.stop);
+    let (place, stop) = profile.place(&stack.frames, origin);
+    profile.add(Sample { place, time_ns, count, weight }, stop.or(stack.stop));
 }

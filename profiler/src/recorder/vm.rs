@@ -18,7 +18,7 @@ const MAPPINGS_INTERVAL: Duration = Duration::from_secs(30);
 /// Reading them sooner takes at most one part in this many of a core.
 const MAPPINGS_SHARE: u32 = 20;
 
-/// A VM this young may be a script that is about to exit, and take its names with it.
+/// A VM this young is still loading what its description needs, and may be a script that is about to exit.
 const YOUNG: Duration = Duration::from_secs(2);
 const YOUNG_WAIT: Duration = Duration::from_millis(4);
 
@@ -28,7 +28,8 @@ pub(crate) struct Vm {
     pub os_process: Arc<OsProcess>,
     /// See [`Subject::serial`].
     pub serial: u64,
-    young_until: Instant,
+    /// How old it was at some moment.
+    aged: (Duration, Instant),
     looked_after: Instant,
     code_size: Option<u64>,
     mappings_read: Instant,
@@ -53,7 +54,7 @@ impl Vm {
         runtime.catch_up(&target);
         let resolver = Resolver::new(runtime, target.mappings().unwrap_or_default());
         Self {
-            young_until: Instant::now() + YOUNG.saturating_sub(resolver.runtime.age(&target)),
+            aged: (resolver.runtime.age(&target), Instant::now()),
             target,
             resolver,
             os_process: os_process.into(),
@@ -68,13 +69,23 @@ impl Vm {
         }
     }
 
+    fn age(&self) -> Duration {
+        self.aged.0 + self.aged.1.elapsed()
+    }
+
     fn is_young(&self) -> bool {
-        Instant::now() < self.young_until
+        self.age() < YOUNG
     }
 
     /// How long its records may wait.
     pub fn longest_wait(&self) -> Duration {
-        if self.is_young() { YOUNG_WAIT } else { self.resolver.runtime.longest_wait() }
+        if self.is_young() { YOUNG_WAIT } else { self.resolver.runtime.longest_wait(self.age()) }
+    }
+
+    pub fn forget_frames(&mut self) {
+        self.resolver.runtime.forget_frames();
+        self.resolver.native.forget_frames();
+        self.thread_names.clear();
     }
 
     pub fn describe(&self) -> Box<Subject> {

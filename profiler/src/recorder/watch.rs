@@ -3,7 +3,7 @@
 use crate::error::{Cause, Error, Result};
 use crate::native::{Libraries, NativeCode};
 use crate::runtime::{self, Patience, Runtime, Tables};
-use crate::target::Target;
+use crate::target::{Target, since};
 use beamsight_unwinder::Runtime as Kind;
 use foldhash::HashMap;
 use procfs::process::Process;
@@ -11,14 +11,38 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::time::{Duration, Instant};
 
-/// A process is looked at again after a share of the time for which it has been known: a wrapper
-/// becomes a VM soon, or never.
+/// A process is looked at again after a share of its age: a wrapper becomes a VM soon, or never.
 const SOONEST: Duration = Duration::from_millis(4);
-const SLOWEST_SCAN: Duration = Duration::from_millis(100);
-const SLOWEST_CHECK: Duration = Duration::from_secs(1);
 
-/// Scans take at most one part in this many of a core, however many processes there are.
-const SCAN_SHARE: u32 = 20;
+/// How hard to look for new VMs.
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    /// Between two scans: at the most while they are cheap, and in any case.
+    scans: [Duration; 2],
+    /// Within that, scans take one part in this many of a core.
+    share: u32,
+    slowest_check: Duration,
+    /// Between two attempts on a VM that is starting.
+    attempts: Duration,
+}
+
+impl Pace {
+    /// For a recording, whose VMs may live for a moment.
+    const EAGER: Self = Self {
+        scans: [Duration::from_millis(100), Duration::from_secs(1)],
+        share: 20,
+        slowest_check: Duration::from_secs(1),
+        attempts: SOONEST,
+    };
+
+    /// For a sampler that is left on.
+    pub const LEISURELY: Self = Self {
+        scans: [Duration::from_secs(1), Duration::from_secs(2)],
+        share: 1000,
+        slowest_check: Duration::from_secs(60),
+        attempts: Duration::from_millis(100),
+    };
+}
 
 /// For so long, a new descendant may still turn out to start a VM after its ancestors have exited.
 const LAUNCHING: Duration = Duration::from_millis(500);
@@ -42,6 +66,7 @@ struct Known {
     /// That of its folder in `/proc`, which a listing gives for nothing. A successor's differs.
     inode: u64,
     found: Instant,
+    age_when_found: Duration,
     /// When to look at it again, if ever.
     due: Option<Instant>,
     parent: i32,
@@ -71,13 +96,24 @@ pub(super) struct Watch {
     /// When it began, or last saw a VM start. More often follow, as when a server forks for each job.
     stirred: Instant,
     next_scan: Instant,
+    next_attempts: Instant,
+    pub pace: Pace,
 }
 
 impl Watch {
     pub fn new(roots: Option<Vec<Target>>) -> Self {
         let (known, may_be_vm, now) = (HashMap::default(), HashMap::default(), Instant::now());
-        let mut watch =
-            Self { roots, known, may_be_vm, starting: Vec::new(), refusals: Vec::new(), stirred: now, next_scan: now };
+        let mut watch = Self {
+            roots,
+            known,
+            may_be_vm,
+            starting: Vec::new(),
+            refusals: Vec::new(),
+            stirred: now,
+            next_scan: now,
+            next_attempts: now,
+            pace: Pace::EAGER,
+        };
         // The first scan looks at every process, and is not to slow those that follow.
         watch.scan();
         watch.known.values_mut().filter(|known| !known.is_wanted).for_each(|known| known.due = None);
@@ -86,7 +122,8 @@ impl Watch {
 
     /// How long [`Self::look`] can wait.
     pub fn patience(&self) -> Duration {
-        if self.starting.is_empty() { self.next_scan.saturating_duration_since(Instant::now()) } else { SOONEST }
+        let next = if self.starting.is_empty() { self.next_scan } else { self.next_scan.min(self.next_attempts) };
+        next.saturating_duration_since(Instant::now())
     }
 
     /// Whether more VMs may come. Our own process, as a root, does not count.
@@ -103,10 +140,15 @@ impl Watch {
         let start = Instant::now();
         if start >= self.next_scan {
             self.scan();
-            let interval = (self.stirred.elapsed() / 50).clamp(SOONEST, SLOWEST_SCAN);
-            self.next_scan = start + interval.max((start.elapsed() * SCAN_SHARE).min(SLOWEST_CHECK));
+            let Pace { scans: [usual, slowest], share, .. } = self.pace;
+            let interval = (self.stirred.elapsed() / 50).clamp(SOONEST, usual);
+            self.next_scan = start + interval.max((start.elapsed() * share).min(slowest));
         }
         let mut results = Vec::from_iter(self.refusals.drain(..).map(Err));
+        if self.starting.is_empty() || start < self.next_attempts {
+            return results;
+        }
+        self.next_attempts = start + self.pace.attempts;
         for mut vm in std::mem::take(&mut self.starting) {
             vm.native.update(&vm.target, &vm.target.mappings().unwrap_or_default(), libraries);
             // A VM's child has its memory between `fork` and `exec`. An Erlang VM's then has only one thread,
@@ -135,7 +177,7 @@ impl Watch {
     pub fn look_again(&mut self, target: &Target) {
         if let Some(known) = self.known.get_mut(&target.pid).filter(|_| !target.has_exited()) {
             let now = Instant::now();
-            (known.taken, known.found, known.due) = (None, now, Some(now));
+            (known.taken, known.found, known.age_when_found, known.due) = (None, now, Duration::ZERO, Some(now));
             (self.stirred, self.next_scan) = (now, now);
         }
     }
@@ -157,7 +199,8 @@ impl Watch {
                 // One that is not wanted is looked at again only while it may be leaving its parent.
                 let age = now.saturating_duration_since(known.found);
                 let goes_on = known.is_wanted || age < LAUNCHING;
-                (known.inode, known.due) = (inode, goes_on.then(|| now + (age / 16).min(SLOWEST_CHECK)));
+                let wait = (age.max(known.age_when_found) / 16).min(self.pace.slowest_check);
+                (known.inode, known.due) = (inode, goes_on.then(|| now + wait));
             }
         }
     }
@@ -176,7 +219,17 @@ impl Watch {
             let (started, parent) = (stat.starttime, stat.ppid);
             self.known.insert(
                 pid,
-                Known { started, inode: 0, found: now, due: None, parent, is_wanted, has_vm_name: false, taken: None },
+                Known {
+                    started,
+                    inode: 0,
+                    found: now,
+                    age_when_found: since(started),
+                    due: None,
+                    parent,
+                    is_wanted,
+                    has_vm_name: false,
+                    taken: None,
+                },
             );
         }
         self.known.get_mut(&pid).is_some_and(|known| {

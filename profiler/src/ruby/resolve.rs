@@ -94,6 +94,12 @@ impl Resolver {
         }
     }
 
+    pub(super) fn forget_frames(&mut self) {
+        let used = foldhash::HashSet::from_iter(self.named.keys().map(|frame| Frame { pc: 0, ..*frame }.key()));
+        self.code.retain(|key, _| used.contains(key));
+        (self.named, self.placed) = Default::default();
+    }
+
     fn frames<'a>(&self, raw: &'a Raw) -> impl DoubleEndedIterator<Item = Frame> + use<'a> {
         let mask = if self.ignores_fingerprints { 0 } else { u32::MAX };
         let frames = raw.vm.as_chunks().0.iter().map(|&words| Frame::unpack(words));

@@ -52,7 +52,7 @@ impl Runtime for Resolver {
     }
 
     /// A record needs nothing from the VM but the names of new code.
-    fn longest_wait(&self) -> Duration {
+    fn longest_wait(&self, _: Duration) -> Duration {
         Duration::from_millis(if self.has_just_failed() { 2 } else { 1000 })
     }
 
@@ -72,6 +72,10 @@ impl Runtime for Resolver {
 
     fn tidy(&mut self, _: &dyn Source) {
         self.bound_caches();
+    }
+
+    fn forget_frames(&mut self) {
+        self.forget_frames();
     }
 
     fn has_compiled(&self, address: u64, mappings: &Mappings) -> bool {

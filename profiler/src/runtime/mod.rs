@@ -37,8 +37,8 @@ pub(crate) trait Runtime: std::any::Any {
     /// How long it has been a VM, as far as can be told.
     fn age(&self, target: &Target) -> Duration;
 
-    /// How long a record that has no new code may wait.
-    fn longest_wait(&self) -> Duration;
+    /// How long a record that has no new code may wait, when the VM has this age.
+    fn longest_wait(&self, age: Duration) -> Duration;
 
     /// Fills in its part. The mappings are there already.
     fn describe(&self, subject: &mut Subject, native: &NativeCode);
@@ -50,6 +50,9 @@ pub(crate) trait Runtime: std::any::Any {
 
     /// Drops what it need not keep.
     fn tidy(&mut self, memory: &dyn Source);
+
+    /// Drops every [`FrameId`], and the names that have been out of use since the last call.
+    fn forget_frames(&mut self);
 
     /// Whether the code at `address`, which is in no file and ended a native walk, is its JIT's.
     fn has_compiled(&self, _address: u64, _mappings: &Mappings) -> bool {

@@ -1,7 +1,7 @@
 //! The way from the kernel to user space: one ring buffer, or before Linux 5.8 a perf buffer for each CPU.
 
+use super::Trigger;
 use super::object::Object;
-use super::{Raw, Trigger};
 use crate::error::{Failed, Result};
 use aya::maps::perf::{PerfEvent, PerfEventArray, PerfEventArrayBuffer};
 use aya::maps::{MapData, RingBuf};
@@ -18,8 +18,9 @@ pub(super) fn bytes_per_cpu(trigger: Trigger) -> u32 {
     frequency.saturating_mul(2048).clamp(256 << 10, 8 << 20).next_power_of_two()
 }
 
+/// CPUs share it, and are seldom all in such stacks.
 pub(super) fn ring_bytes(bytes_per_cpu: u32, cpus: usize) -> u32 {
-    bytes_per_cpu.saturating_mul(cpus as u32).clamp(1 << 20, 32 << 20).next_power_of_two()
+    bytes_per_cpu.saturating_mul((cpus as u32 / 4).max(2)).clamp(1 << 20, 32 << 20).next_power_of_two()
 }
 
 pub(super) enum Buffers {
@@ -51,16 +52,15 @@ impl Buffers {
         let _ = poll(&mut sources, Timespec::try_from(timeout).ok().as_ref());
     }
 
-    pub fn drain(&mut self, mut take: impl FnMut(Raw)) -> bool {
-        let mut parse = |bytes: &[u8]| Raw::parse(bytes).map(&mut take);
+    pub fn drain(&mut self, mut take: impl FnMut(&[u8])) -> bool {
         match self {
-            Self::Ring(ring) => (0..RECORDS_PER_DRAIN).all(|_| ring.next().map(|record| parse(&record)).is_some()),
+            Self::Ring(ring) => (0..RECORDS_PER_DRAIN).all(|_| ring.next().map(|record| take(&record)).is_some()),
             Self::PerCpu(buffers) => {
                 for buffer in buffers {
                     buffer.for_each(|event| {
                         // The programs count lost samples themselves.
                         if let PerfEvent::Sample { head, tail } = event {
-                            parse(&[head, tail].concat());
+                            take(&[head, tail].concat());
                         }
                     });
                 }

@@ -6,8 +6,10 @@ mod probes;
 mod record;
 mod subjects;
 mod task_layout;
+mod timers;
 mod user_space;
 
+pub(crate) use object::skip_kernel_btf;
 pub(crate) use probes::Hook;
 pub(crate) use record::Raw;
 pub(crate) use subjects::sees_global_ids;
@@ -16,7 +18,6 @@ pub(crate) use user_space::{Outside, Walker};
 use crate::error::{Cause, Failed, Result};
 use crate::target::Target;
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use aya::programs::perf_event::{PerfEventConfig, PerfEventScope, SamplePolicy, SoftwareEvent};
 use beamsight_unwinder::interface::{Counter, SPARE_SUBJECTS, Settings};
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, MAX_PENDING, MAX_POINTS, WALKS_PER_CPU};
@@ -24,13 +25,11 @@ use beamsight_unwinder::record::Block;
 use beamsight_unwinder::{Runtime, Step, Subject};
 use buffers::Buffers;
 use object::{Object, Plain};
+use perf_event_open_sys::bindings::{PERF_COUNT_SW_CONTEXT_SWITCHES, PERF_COUNT_SW_CPU_CLOCK};
 use probes::Probes;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 use subjects::Subjects;
-
-/// It needs no performance counters, which many virtual machines lack.
-const CPU_CLOCK: PerfEventConfig = PerfEventConfig::Software(SoftwareEvent::CpuClock);
 
 const UPDATE: &str = "update an eBPF map";
 
@@ -71,6 +70,7 @@ pub(crate) struct Sampler {
     blocks: HashMap<MapData, u64, Plain<Block>>,
     probes: Probes,
     cpus: Vec<u32>,
+    timers: Vec<OwnedFd>,
     /// How many chunks of unwind tables the kernel has.
     pub uploaded: usize,
     pub trigger: Trigger,
@@ -130,6 +130,7 @@ impl Sampler {
             support: Support { ring_buffer: object.has_ring_buffer, user_registers: task.is_some() },
             object,
             cpus,
+            timers: Vec::new(),
             uploaded: 0,
             trigger,
             capacity,
@@ -156,20 +157,24 @@ impl Sampler {
     }
 
     pub fn start(&mut self) -> Result<()> {
+        self.start_with(object::ENTRY)
+    }
+
+    /// Has the timers run this program, in place of any other.
+    pub fn start_with(&mut self, program: &'static str) -> Result<()> {
         let (event, period) = match self.trigger {
-            Trigger::Timer(frequency) => (CPU_CLOCK, 1_000_000_000 / u64::from(frequency)),
+            // It needs no performance counters, which many virtual machines lack.
+            Trigger::Timer(frequency) => (PERF_COUNT_SW_CPU_CLOCK, 1_000_000_000 / u64::from(frequency)),
             Trigger::Probe(..) => return Ok(()),
             Trigger::LeavingCpu => {
                 self.object.trace("woken", "sched_wakeup")?;
                 self.object.trace("resumed", "sched_switch")?;
-                (PerfEventConfig::Software(SoftwareEvent::ContextSwitches), 1)
+                (PERF_COUNT_SW_CONTEXT_SWITCHES, 1)
             }
         };
-        let program = self.object.perf_program(object::ENTRY)?;
-        for &cpu in &self.cpus {
-            let scope = PerfEventScope::AllProcessesOneCpu { cpu };
-            program.attach(event, scope, SamplePolicy::Period(period), false).or_cannot("open a perf event")?;
-        }
+        let program = self.object.load(program)?;
+        let timers = self.cpus.iter().map(|&cpu| timers::open(program, event, period, cpu));
+        self.timers = timers.collect::<Result<_, _>>().or_cannot("open a perf event")?;
         Ok(())
     }
 
@@ -180,14 +185,19 @@ impl Sampler {
     }
 
     /// Hands over records that are waiting, and says whether there may be more.
-    pub fn drain(&mut self, take: impl FnMut(Raw)) -> bool {
-        self.buffers.drain(take)
+    pub fn drain(&mut self, mut take: impl FnMut(Raw)) -> bool {
+        self.buffers.drain(|bytes| Raw::parse(bytes).into_iter().for_each(&mut take))
+    }
+
+    #[cfg(feature = "proof")]
+    pub fn discard(&mut self) {
+        while self.buffers.drain(|_| ()) {}
     }
 
     /// Closes the events. Records that were already sent can still be drained.
     pub fn stop(&mut self) {
         self.probes.silence(None);
-        self.object.unload(object::ENTRY);
+        self.timers.clear();
     }
 
     /// How many samples were taken and not sent, as when the buffer was full.

@@ -8,12 +8,28 @@ use aya::{Ebpf, EbpfLoader};
 use beamsight_unwinder::Step;
 use object::{Object as _, ObjectSection, ObjectSymbol};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 /// Built by `cargo xtask ebpf`.
 const OBJECT: &[u8] = include_bytes!("unwinder.bpf.o");
 
 pub(super) const ENTRY: &str = if cfg!(target_arch = "aarch64") { "sample_aarch64" } else { "sample_x86_64" };
 pub(super) const REGISTER: &str = if cfg!(target_arch = "aarch64") { "register_aarch64" } else { "register_x86_64" };
+
+static LOADER: LazyLock<Mutex<EbpfLoader<'static>>> = LazyLock::new(|| {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    Mutex::new(loader)
+});
+
+/// A new loader always reads the kernel's BTF, which takes 16 MiB and is not needed. This makes it while no
+/// file can be opened, so there must be no other thread.
+pub(crate) fn skip_kernel_btf() {
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..files });
+    LazyLock::force(&LOADER);
+    let _ = setrlimit(Resource::Nofile, files);
+}
 
 /// A map value whose type comes from the unwinder, which does not know aya.
 #[derive(Clone, Copy)]
@@ -61,9 +77,9 @@ impl Object {
             Some(Hook::Breakpoint) | None => Some(()),
         }
         .expect("a test checks that the object has this section");
-        let mut loader = EbpfLoader::new();
+        let mut loader = LOADER.lock().unwrap_or_else(PoisonError::into_inner);
         let ebpf =
-            sizes.iter().fold(loader.btf(None), |loader, &(map, size)| loader.map_max_entries(map, size)).load(&bytes);
+            sizes.iter().fold(&mut *loader, |loader, &(map, size)| loader.map_max_entries(map, size)).load(&bytes);
         Ok(Self { ebpf: ebpf.or_cannot("create eBPF maps")?, has_ring_buffer, steps: None })
     }
 
@@ -107,13 +123,6 @@ impl Object {
         let program: &mut RawTracePoint = self.program(name).try_into().or_cannot("load an eBPF program")?;
         loaded(name, program.load())?;
         program.attach(tracepoint).map(drop).or_cannot("attach to a scheduler tracepoint")
-    }
-
-    /// Detaches the program from all of its events.
-    pub fn unload(&mut self, name: &str) {
-        if let Program::PerfEvent(program) = self.program(name) {
-            let _ = program.unload();
-        }
     }
 
     /// Loads the program of each step of a walk, and chains them.

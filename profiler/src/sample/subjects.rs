@@ -1,11 +1,11 @@
 //! Which processes the kernel samples, and what it knows of each.
 
+use super::UPDATE;
 use super::object::{Object, Plain, REGISTER};
-use super::{CPU_CLOCK, UPDATE};
 use crate::error::{Failed, Result};
 use crate::target::Target;
 use aya::maps::{Array, HashMap, MapData};
-use aya::programs::perf_event::{PerfEventLinkId, PerfEventScope, SamplePolicy};
+use aya::programs::perf_event::{PerfEventConfig, PerfEventLinkId, PerfEventScope, SamplePolicy, SoftwareEvent};
 use beamsight_unwinder::interface::{REGISTERING_PERIOD, SPARE_SUBJECTS};
 use beamsight_unwinder::{COPY_PER_CPU, Subject};
 use std::collections::VecDeque;
@@ -113,7 +113,8 @@ impl Subjects {
 fn register(object: &mut Object, target: &Target, index: usize) -> Result<Vec<PerfEventLinkId>> {
     let program = object.perf_program(REGISTER)?;
     let period = SamplePolicy::Period(REGISTERING_PERIOD + index as u64);
-    let attach = |pid| program.attach(CPU_CLOCK, PerfEventScope::OneProcess { pid, cpu: None }, period, false);
+    let clock = PerfEventConfig::Software(SoftwareEvent::CpuClock);
+    let attach = |pid| program.attach(clock, PerfEventScope::OneProcess { pid, cpu: None }, period, false);
     // A thread may have ended since it was listed.
     let (attached, failed): (Vec<_>, Vec<_>) = target.threads().into_iter().map(attach).partition(Result::is_ok);
     let results = if attached.is_empty() && !target.is_gone() { failed } else { attached };

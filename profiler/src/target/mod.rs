@@ -115,7 +115,7 @@ impl Target {
 }
 
 /// The time since `ticks` of the clock after boot.
-fn since(ticks: u64) -> Duration {
+pub(crate) fn since(ticks: u64) -> Duration {
     let now = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).unwrap_or_default();
     now.saturating_sub(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
 }

@@ -25,7 +25,7 @@ const ROOT_PROGRAMS: u64 = 3;
 /// The last program that may scan from the leaf, leaving enough to scan the root, place and emit.
 const LAST_LEAF_PROGRAM: u64 = MAX_PROGRAMS - ROOT_PROGRAMS - place::PROGRAMS - 1;
 
-// Under the deepest C stack, 1,024 frames of 40 slots are still whole.
+// Under the deepest C stack, 1,024 frames of 40 slots are still whole, unless a copy is tried twice.
 const _: () = assert!((LAST_LEAF_PROGRAM - 3 - native::PROGRAMS) * CHUNK_WORDS > 1024 * 42);
 
 #[derive(Default)]
@@ -39,6 +39,8 @@ pub(crate) struct ScanCursor {
     high: u64,
     /// How many pointers the scan from the leaf left in the record. 0 while it is running.
     leaf_pointers: u64,
+    /// How many of the first slots are in a page that cannot be read.
+    absent: u64,
 
     /// The chunk: where its words came from, how many there are, and the slot of the first.
     address: u64,
@@ -58,6 +60,7 @@ impl ScanCursor {
         (self.base, self.low) = (base, base);
         (self.end, self.high) = (end, end);
         self.leaf_pointers = M::opaque(0);
+        self.absent = M::opaque(0);
     }
 }
 
@@ -72,7 +75,13 @@ pub(crate) fn scan<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) ->
         words = top + words_left_in_page(walk.scan.low.wrapping_add(top * WORD));
     }
     let address = if from_root { walk.scan.high - words * WORD } else { walk.scan.low };
-    if copy(chunk, address, words, memory).is_none() {
+    let absent = core::mem::replace(&mut walk.scan.absent, 0);
+    if copy(chunk, address, words, absent, memory).is_none() {
+        // The slots below the stack may be in a page that was never touched, which the kernel will not map for us.
+        if absent == 0 && address == walk.scan.base && words_left_in_page(address) <= SLOTS_BELOW.into() {
+            walk.scan.absent = words_left_in_page(address);
+            return Step::Scan;
+        }
         if !open_ended {
             walk.record.header.vm_stop = Stop::ErlangStackUnreadable.code();
         }
@@ -97,11 +106,13 @@ pub(crate) fn scan<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) ->
     advance(walk, full)
 }
 
-/// Copies `words` words into the chunk, between padding that is not tagged as a pointer.
+/// Copies `words` words into the chunk, between padding that is not tagged as a pointer. So are the first `absent`.
 #[inline(always)]
-fn copy<M: Memory>(chunk: &mut Chunk, address: u64, words: u64, memory: &M) -> Option<()> {
-    read_prefix(memory, address, chunk.get_mut(BLOCK..)?, words).ok()?;
+fn copy<M: Memory>(chunk: &mut Chunk, address: u64, words: u64, absent: u64, memory: &M) -> Option<()> {
     let padding = M::opaque(1);
+    *window::<M, _, { SLOTS_BELOW as usize }>(chunk, BLOCK as u64)? = [padding; _];
+    let into = window::<M, _, { CHUNK_WORDS as usize }>(chunk, BLOCK as u64 + absent)?;
+    read_prefix(memory, address.wrapping_add(absent * WORD), into, words.wrapping_sub(absent)).ok()?;
     *window::<M, _, BLOCK>(chunk, 0)? = [padding; BLOCK];
     *window::<M, _, BLOCK>(chunk, BLOCK as u64 + words)? = [padding; BLOCK];
     Some(())

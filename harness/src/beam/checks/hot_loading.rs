@@ -22,9 +22,6 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
             || stack.0[0] == "[truncated]"
     });
     let generations: BTreeSet<u64> = inside.0.iter().filter_map(|(stack, _)| generation(stack)).collect();
-    let is_right = |stack: &Stack| {
-        generation(stack).zip(caller(stack)).is_none_or(|(generation, caller)| generation % 4 == caller)
-    };
     let is_named = |stack: &Stack| !stack.has("[unknown]") && !stack.has("[truncated]");
     let mut checks = vec![
         Check::share("hot loading: none misnamed", &inside, 1.0, is_right),
@@ -68,6 +65,10 @@ fn caller(stack: &Stack) -> Option<u64> {
     number_after(stack, "swaps:as_")
 }
 
-fn generation(stack: &Stack) -> Option<u64> {
+pub(crate) fn is_right(stack: &Stack) -> bool {
+    generation(stack).zip(caller(stack)).is_none_or(|(generation, caller)| generation % 4 == caller)
+}
+
+pub(crate) fn generation(stack: &Stack) -> Option<u64> {
     number_after(stack, "swapped:g")
 }

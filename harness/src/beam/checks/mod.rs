@@ -3,7 +3,7 @@
 mod call_trees;
 pub mod container;
 mod dump;
-mod hot_loading;
+pub(crate) mod hot_loading;
 mod in_c;
 mod names;
 mod off_cpu;

@@ -11,6 +11,7 @@ use beamsight_unwinder::beam::record::{Identity, flag};
 use beamsight_unwinder::record::Header;
 use foldhash::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// `proc_lib` brings both keys, among a VM's first 10,000 atoms unless its release is embedded.
 const ATOMS_SEARCHED: u64 = 1 << 20;
@@ -19,13 +20,15 @@ const ATOMS_PER_SEARCH: u64 = 50_000;
 const SLOT_INDEX: u32 = 16;
 
 const FIRST_RELEASE_WITH_LABELS: u32 = 27;
-const MAX_REMEMBERED: usize = 1 << 14;
+const MAX_REMEMBERED: usize = 1 << 11;
 
 #[derive(Default)]
 pub(super) struct Identities {
     pub initial_call_key: Key,
     pub label_key: Key,
     atoms_searched: u64,
+    /// When a label last had to be read from a process's heap.
+    pub read_label: Option<Instant>,
     /// By pid.
     known: HashMap<u64, (Identity, Process)>,
 }
@@ -55,6 +58,10 @@ impl Identities {
         missing.len() < wanted
     }
 
+    pub fn forget(&mut self) {
+        self.known = HashMap::default();
+    }
+
     pub fn process(
         &mut self,
         header: &Header,
@@ -79,6 +86,9 @@ impl Identities {
         let [module, function, arity] = identity.dictionary_call;
         let initial_call = Mfa::new([module, function, arity >> 4]).or(Mfa::new(identity.initial));
         let (label, is_sure) = (identity.label != 0).then(|| label(&identity, memory, vm)).unzip();
+        if matches!(identity.label & 3, 1 | 2) {
+            self.read_label = Some(Instant::now());
+        }
         // A label does not change when a collection moves it out of reach.
         let is_sure = is_sure != Some(false);
         let earlier = before.filter(|_| !is_sure).and_then(|(_, process)| process.label.clone());

@@ -73,8 +73,18 @@ impl Resolver {
         self.walk(raw, context).parked().frames.into_iter().rev().collect()
     }
 
-    pub fn forget_purged(&mut self, memory: &dyn Source) {
-        self.functions.forget_purged(memory, &self.vm);
+    pub fn tidy(&mut self, memory: &dyn Source) {
+        self.functions.tidy(memory, &self.vm);
+    }
+
+    pub fn forget_frames(&mut self) {
+        self.collected.clear();
+        self.identities.forget();
+        self.functions.forget_frames();
+    }
+
+    pub fn is_reading_labels(&self) -> bool {
+        self.identities.read_label.is_some_and(|time| time.elapsed().as_secs() < 10)
     }
 
     pub fn resolve(&mut self, raw: &Record, context: &mut Context) -> Thread {

@@ -38,7 +38,7 @@ impl Instance {
 }
 
 /// The purge epoch now. Where the VM's is not known, the kernel uses the time in its place.
-fn epoch(memory: &dyn Source, vm: &Attached) -> Option<u64> {
+pub(super) fn epoch(memory: &dyn Source, vm: &Attached) -> Option<u64> {
     vm.proved.epoch.map_or_else(|| Some(crate::sample::now_ns()), |address| memory.word(address, 0))
 }
 

@@ -1,0 +1,51 @@
+# One beamsight on each node, for every Erlang VM and Ruby there. Build the image from the Dockerfile here.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: beamsight
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: beamsight
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: beamsight
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "7071"
+        profiles.grafana.com/cpu.scrape: "true"
+        profiles.grafana.com/cpu.port: "7071"
+    spec:
+      hostPID: true
+      automountServiceAccountToken: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: beamsight
+          image: beamsight:0.1.0
+          # Any pod can connect there, unless a NetworkPolicy says otherwise.
+          args: [serve, --all, --listen=0.0.0.0:7071, --host=$(NODE_NAME)]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          ports:
+            - name: http
+              containerPort: 7071
+          readinessProbe:
+            httpGet:
+              path: /metrics
+              port: http
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+            limits:
+              memory: 512Mi
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true

@@ -1,0 +1,54 @@
+//! Reads the stacks of a pprof profile whose ids count from 1, as beamsight's do.
+
+use crate::folded::{Folded, Stack};
+use anyhow::Result;
+use prost::Message;
+use std::io::Read;
+
+#[derive(Message)]
+struct Profile {
+    #[prost(message, repeated, tag = 2)]
+    samples: Vec<Sample>,
+    #[prost(message, repeated, tag = 4)]
+    locations: Vec<Location>,
+    #[prost(message, repeated, tag = 5)]
+    functions: Vec<Function>,
+    #[prost(string, repeated, tag = 6)]
+    strings: Vec<String>,
+}
+
+#[derive(Message)]
+struct Sample {
+    #[prost(uint64, repeated, tag = 1)]
+    locations: Vec<u64>,
+    #[prost(uint64, repeated, tag = 2)]
+    values: Vec<u64>,
+}
+
+#[derive(Message)]
+struct Location {
+    #[prost(message, required, tag = 4)]
+    line: Line,
+}
+
+#[derive(Message)]
+struct Line {
+    #[prost(uint64, tag = 1)]
+    function: u64,
+}
+
+#[derive(Message)]
+struct Function {
+    #[prost(uint64, tag = 2)]
+    name: u64,
+}
+
+pub fn stacks(compressed: &[u8]) -> Result<Folded> {
+    let mut bytes = Vec::new();
+    flate2::read::GzDecoder::new(compressed).read_to_end(&mut bytes)?;
+    let Profile { samples, locations, functions, strings } = Profile::decode(&bytes[..])?;
+    let name =
+        |&id: &u64| strings[functions[locations[id as usize - 1].line.function as usize - 1].name as usize].clone();
+    let stack = |sample: &Sample| (Stack(sample.locations.iter().rev().map(name).collect()), sample.values[0]);
+    Ok(Folded(samples.iter().map(stack).collect()))
+}

@@ -1,0 +1,163 @@
+//! `serve`, on loopback.
+
+mod support;
+
+use beamsight_harness::beam::node::Node;
+use beamsight_harness::footprint::Footprint;
+use beamsight_harness::pprof;
+use beamsight_harness::serving::{Serving, body, response};
+use rustix::process::Signal;
+use std::net::Shutdown;
+use std::path::Path;
+use std::time::Duration;
+use support::*;
+
+const LONG: &str = "/debug/pprof/profile?seconds=300";
+
+fn serve(node: &Node, options: &str) -> Serving {
+    Serving::start(Path::new(&program()), &format!("--pid {} {options}", node.pid())).unwrap()
+}
+
+fn until(serving: &Serving, metric: &str, wanted: impl Fn(f64) -> bool) {
+    let is_so = |_| {
+        std::thread::sleep(Duration::from_millis(50));
+        serving.metrics().is_ok_and(|metrics| wanted(metrics[&format!("beamsight_{metric}")]))
+    };
+    assert!((0..400).any(is_so), "{metric}: {:#?}", serving.metrics());
+}
+
+#[test]
+fn go_tool_pprof_reads_a_live_profile_with_its_labels() {
+    let mut command = erl("conda-27");
+    command.args(["-sname", "shop", "-dist_listen", "false", "-start_epmd", "false", "-s", "driver", "main"]);
+    let mut node = Node::spawn(command).unwrap();
+    node.run("crowd pair").unwrap();
+    let serving = serve(&node, "-F 499 --host rack-7");
+    let pprof = |options, seconds| {
+        go_pprof(options, &format!("http://{}/debug/pprof/profile?seconds={seconds}", serving.address))
+    };
+    let top = succeeds(&mut pprof("-top -tagfocus=registered_name=heavy", 1)).0;
+    assert!(
+        top.contains("Type: cpu")
+            && top.lines().any(|row| row.ends_with("% crowd:work/1") || row.ends_with("  crowd:work/1")),
+        "{top}"
+    );
+    let tags = succeeds(&mut pprof("-tags", 1)).0;
+    assert!(
+        ["host:", "rack-7", "node:", "shop", "light"].iter().all(|it| tags.contains(it)) && !tags.contains("<0."),
+        "{tags}"
+    );
+    assert!(errors(&pprof("-top", 301).output().unwrap()).contains("at most 300"));
+}
+
+#[test]
+fn clients_share_one_sampler_and_each_gets_its_own_stretch() {
+    let mut node = node("stripped-29", "deep narrow 20");
+    let serving = serve(&node, "-F 499");
+    let (alone, long) = (Footprint::of(serving.pid()).unwrap().maps, serving.ask(LONG).unwrap());
+    // One that has finished sending is still served.
+    long.shutdown(Shutdown::Write).unwrap();
+    until(&serving, "profiles_under_way", |count| count == 1.0);
+    let first = serving.profile(1.0).unwrap();
+    node.run("crowd pair").unwrap();
+    let second = serving.profile(1.0).unwrap();
+    assert_eq!(Footprint::of(serving.pid()).unwrap().maps, alone);
+    let taken = serving.metrics().unwrap()["beamsight_samples_total"] as u64;
+
+    // Whoever is waiting at the end gets what there is.
+    let mut serving = serving;
+    serving.signal(Signal::TERM).unwrap();
+    let whole = pprof::stacks(&body(long).unwrap()).unwrap();
+    assert!(serving.wait().unwrap().success());
+    let counts = [&first, &second, &whole].map(|profile| {
+        ["deep:", "crowd:"].map(|module| profile.count(|stack| stack.0.iter().any(|frame| frame.starts_with(module))))
+    });
+    let [[deep, 0], [0, crowd], [all_deep, all_crowd]] = counts else { panic!("{counts:?}") };
+    assert!(deep >= 30 && crowd >= 30 && all_deep >= deep && all_crowd >= crowd && taken >= deep + crowd, "{counts:?}");
+}
+
+#[test]
+fn a_bad_request_is_told_why() {
+    let node = node("debian-25", "");
+    let serving = serve(&node, "");
+    let (huge, many) = (
+        format!("GET /{} HTTP/1.1\r\n\r\n", "x".repeat(100_000)),
+        format!("GET / HTTP/1.1\r\n{}\r\n", "a: b\r\n".repeat(65)),
+    );
+    let cases = [
+        ("GET /debug/pprof/profile?seconds=soon HTTP/1.1\r\n\r\n", 400, "`seconds` must be"),
+        ("GET /debug/pprof/heap HTTP/1.0\n\n", 404, "/metrics"),
+        ("POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", 405, "only GET"),
+        ("\x16\x03\x01", 400, "not HTTP"),
+        (&huge, 431, "8192 bytes"),
+        (&many, 431, "64 headers"),
+        ("GET / HT", 408, "may take 5s"),
+    ];
+    for (request, expected, cause) in cases {
+        let (status, text) = response(serving.send(request.as_bytes()).unwrap()).unwrap();
+        assert!(status == expected && String::from_utf8_lossy(&text).contains(cause), "{status} for {expected}");
+    }
+    assert_eq!(serving.metrics().unwrap()["beamsight_requests_refused_total"], 7.0);
+    let taken = fails(&mut beamsight(&format!("serve --pid {} --listen {}", node.pid(), serving.address)));
+    assert!(taken.contains("Address already in use") && taken.contains("--listen"), "{taken}");
+}
+
+#[test]
+fn clients_are_limited_and_one_that_leaves_makes_room() {
+    let node = node("debian-25", "");
+    let serving = serve(&node, "");
+    let refusal = |stream| response(stream).map(|(status, text)| (status, String::from_utf8(text).unwrap())).unwrap();
+    let waiting = Vec::from_iter((0..8).map(|_| serving.ask(LONG).unwrap()));
+    until(&serving, "profiles_under_way", |count| count == 8.0);
+    assert_eq!(refusal(serving.ask(LONG).unwrap()), (503, "the limit is 8 profiles at once\n".into()));
+    let silent = Vec::from_iter((0..32).map(|_| serving.send(b"").unwrap()));
+    assert_eq!(refusal(serving.send(b"").unwrap()), (503, "the limit is 32 clients at once\n".into()));
+    drop((waiting, silent));
+    until(&serving, "profiles_under_way", |count| count == 0.0);
+    serving.profile(0.1).unwrap();
+}
+
+#[test]
+fn a_server_that_falls_behind_counts_what_it_drops_and_does_not_grow() {
+    let node = node("conda-27", "deep narrow 200000");
+    let serving = serve(&node, "-F 499");
+    let too_deep = "samples_cut_short_total{reason=\"erlang_too_deep\"}";
+    until(&serving, too_deep, |count| count >= 300.0);
+    let before = Footprint::of(serving.pid()).unwrap();
+    serving.signal(Signal::STOP).unwrap();
+    std::thread::sleep(Duration::from_secs(3));
+    serving.signal(Signal::CONT).unwrap();
+    until(&serving, "samples_lost_total", |count| count > 0.0);
+    let after = Footprint::of(serving.pid()).unwrap();
+    assert!(
+        after.most_resident < before.most_resident + 2.0 && after.in_kernel == before.in_kernel,
+        "{before:?} {after:?}"
+    );
+    assert!(serving.profile(0.5).unwrap().total() > 0);
+}
+
+#[test]
+fn vms_of_both_runtimes_are_found_as_they_start_and_let_go() {
+    let mut ruby = ruby("ruby-34").command();
+    ruby.args(["-e", "def spin = nil; Thread.new { gets; exit }; loop { spin }"]);
+    let mut erlang = erl("conda-27");
+    erlang.args(["-eval", "calls:start([]), io:get_line(''), halt()"]);
+    for (command, frame) in [(ruby, "Kernel#loop"), (erlang, "calls:")] {
+        let mut shell = wrapped(&["sh", "-c", "read line; \"$@\"; read line", "sh"], &command);
+        let mut parent = shell.stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let mut serving = Serving::start(Path::new(&program()), &format!("-s -p {}", parent.id())).unwrap();
+        let mut go_on = || std::io::Write::write_all(parent.stdin.as_mut().unwrap(), b"\n").unwrap();
+        go_on();
+        until(&serving, "vms", |count| count == 1.0);
+        let profile = serving.profile(1.0).unwrap();
+        assert!(
+            profile.count(|stack| stack.0.iter().any(|it| it.starts_with(frame))) >= 10,
+            "{:#?}",
+            profile.examples()
+        );
+        go_on();
+        until(&serving, "vms", |count| count == 0.0);
+        go_on();
+        assert!(parent.wait().unwrap().success() && serving.wait().unwrap().success());
+    }
+}

@@ -1,0 +1,29 @@
+//! The events, one on each CPU, that run the first program.
+
+use aya::programs::ProgramFd;
+use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_TYPE_SOFTWARE, perf_event_attr, perf_sw_ids};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+/// Runs `program` at every `period` of a software `event`, unless the CPU is idle, until the descriptor is closed.
+pub(super) fn open(program: &ProgramFd, event: perf_sw_ids, period: u64, cpu: u32) -> io::Result<OwnedFd> {
+    let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
+    let (size, config) = (size_of::<perf_event_attr>() as u32, event.into());
+    let mut attributes = perf_event_attr { type_: PERF_TYPE_SOFTWARE, size, config, ..Default::default() };
+    attributes.__bindgen_anon_1.sample_period = period;
+    attributes.set_exclude_idle(1);
+    // SAFETY: the attributes have the size that they state, and the descriptor is new, so it has no other owner.
+    let event = unsafe {
+        OwnedFd::from_raw_fd(checked(perf_event_open(
+            &mut attributes,
+            -1,
+            cpu as i32,
+            -1,
+            PERF_FLAG_FD_CLOEXEC.into(),
+        ))?)
+    };
+    // SAFETY: both descriptors are open, and the call takes no pointer.
+    checked(unsafe { ioctls::SET_BPF(event.as_raw_fd(), program.as_fd().as_raw_fd() as u32) })?;
+    Ok(event)
+}
