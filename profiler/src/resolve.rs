@@ -5,7 +5,7 @@ use crate::profile::{FrameId, Frames, Kind, TRUNCATED};
 use crate::runtime::{Context, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, Source};
-use beamsight_unwinder::{Stop, Subject};
+use beamsight_unwinder::{Span, Stop, Subject};
 
 pub(crate) struct Resolver {
     pub runtime: Box<dyn Runtime>,
@@ -36,6 +36,9 @@ impl Resolver {
         subject.runtime = self.runtime.kind();
         self.native.describe(&mut subject.mappings);
         self.runtime.describe(&mut subject, &self.native);
+        let first = Some(subject.beam.structures.fragments.start).filter(|&address| self.mappings.is_jit_code(address));
+        let region = first.and_then(|address| self.mappings.find(address));
+        subject.compiled = region.map_or(Span::default(), |region| Span { start: region.start, end: region.end });
         subject
     }
 

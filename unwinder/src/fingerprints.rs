@@ -31,7 +31,7 @@ impl Fingerprints {
         true
     }
 
-    /// `place` is a [`digest`].
+    /// The high half of `place` chooses it.
     #[inline(always)]
     pub(crate) fn slot<M: Memory>(&mut self, place: u64) -> &mut u64 {
         &mut self.slots[M::opaque(place >> 32) as usize % SLOTS]

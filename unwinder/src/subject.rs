@@ -1,7 +1,7 @@
 //! What user space tells the walk about one sampled process.
 
 use crate::native::Mappings;
-use crate::{Step, beam, ruby};
+use crate::{Span, Step, beam, ruby};
 
 /// In [`Subject::ranges_copy`]: each CPU has a copy, for whichever VM it last ran.
 pub const COPY_PER_CPU: u64 = u64::MAX;
@@ -36,6 +36,8 @@ pub struct Subject {
     pub ranges_copy: u64,
     /// Which of the two descriptions is filled in.
     pub runtime: Runtime,
+    /// Some of the Erlang JIT's code, where there is no C frame to unwind.
+    pub compiled: Span,
     pub ruby: ruby::Vm,
     pub mappings: Mappings,
     pub beam: beam::Vm,
@@ -46,6 +48,7 @@ impl Default for Subject {
         Self {
             serial: 0,
             ranges_copy: 0,
+            compiled: Span::default(),
             mappings: Mappings { address_mask: u64::MAX, count: 0, items: [Default::default(); _] },
             runtime: Runtime::default(),
             ruby: ruby::Vm::default(),

@@ -114,6 +114,10 @@ impl Walk {
             self.native.left_native_code = 1;
             return Step::Enter;
         }
+        if subject.compiled.contains(self.registers.pc) {
+            self.native.left_native_code = 1;
+            return Step::Locate;
+        }
         Step::Native
     }
 }

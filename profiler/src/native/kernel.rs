@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 
-const BLOCK_BYTES: usize = 8192;
+const BLOCK_BYTES: usize = 4096;
 
 /// Neighbouring lines of `/proc/kallsyms`. Those of modules are in no order.
 struct Block {
@@ -18,6 +18,8 @@ struct Block {
 #[derive(Default)]
 pub(crate) struct KernelSymbols {
     blocks: Vec<Block>,
+    /// By address.
+    names: HashMap<u64, Box<str>>,
     frames: HashMap<u64, FrameId>,
 }
 
@@ -48,7 +50,7 @@ impl KernelSymbols {
                 (lowest, highest) = (u64::MAX, 0);
             }
             if !goes_on {
-                return Self { blocks, frames: HashMap::default() };
+                return Self { blocks, ..Self::default() };
             }
         }
     }
@@ -57,22 +59,27 @@ impl KernelSymbols {
         self.blocks.is_empty()
     }
 
+    /// Also forgets the names that have been out of use since the last call.
     pub fn forget_frames(&mut self) {
+        self.names.retain(|address, _| self.frames.contains_key(address));
         self.frames.clear();
     }
 
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
         *self.frames.entry(address).or_insert_with(|| {
-            let reached = self.blocks.iter().filter(|block| block.lowest <= address);
-            let known = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
-            let nearest = reached.clone().map(known).max().unwrap_or(0);
-            let inflate =
-                |block: &Block| std::io::read_to_string(flate2::bufread::DeflateDecoder::new(&*block.deflated));
-            let text = String::from_iter(reached.filter(|block| block.highest >= nearest).flat_map(inflate));
-            let before = text.lines().filter_map(function).filter(|&(start, _)| start <= address);
-            frames.named(Kind::Kernel, before.max_by_key(|&(start, _)| start).map_or(UNKNOWN, |(_, name)| name))
+            frames.named(Kind::Kernel, self.names.entry(address).or_insert_with(|| name(&self.blocks, address)))
         })
     }
+}
+
+fn name(blocks: &[Block], address: u64) -> Box<str> {
+    let reached = blocks.iter().filter(|block| block.lowest <= address);
+    let known = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
+    let nearest = reached.clone().map(known).max().unwrap_or(0);
+    let inflate = |block: &Block| std::io::read_to_string(flate2::bufread::DeflateDecoder::new(&*block.deflated));
+    let text = String::from_iter(reached.filter(|block| block.highest >= nearest).flat_map(inflate));
+    let before = text.lines().filter_map(function).filter(|&(start, _)| start <= address);
+    before.max_by_key(|&(start, _)| start).map_or(UNKNOWN, |(_, name)| name).into()
 }
 
 fn function(line: &str) -> Option<(u64, &str)> {

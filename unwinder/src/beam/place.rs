@@ -83,13 +83,14 @@ fn enter_module<M: Memory>(
     address: u64,
     memory: &M,
 ) {
-    let Some(module) = ranges.find::<M>(address) else {
+    let Some((index, module)) = ranges.find::<M>(address) else {
         return;
     };
     walk.place.module = module;
     let place = digest(module.start ^ walk.record.header.serial << ADDRESS_BITS, module.end);
     let stamp = digest(place, walk.record.header.beam.epoch) >> 32;
-    let cached = fingerprints.slot::<M>(place);
+    // A VM's slots lie together, since each page that a sample touches is cold.
+    let cached = fingerprints.slot::<M>(digest(walk.record.header.serial, 1).wrapping_add(index << 32));
     walk.place.fingerprint = *cached;
     if walk.place.fingerprint >> 32 == stamp {
         return;

@@ -71,13 +71,15 @@ impl Ranges {
         Span { start: self.bounds[2 * index], end: self.bounds[2 * index + 1] }
     }
 
+    /// The range that holds `address`, after its index.
     #[inline(always)]
-    pub(super) fn find<M: Memory>(&self, address: u64) -> Option<Span> {
+    pub(super) fn find<M: Memory>(&self, address: u64) -> Option<(u64, Span)> {
         // Most words that are not code fail this first test.
         if address < self.bounds[0] || address >= self.item::<M>(self.count.wrapping_sub(1) as usize).end {
             return None;
         }
-        let range = self.item::<M>(last_at_most::<M, 4>(self.count, address, |index| self.item::<M>(index).start));
-        range.contains(address).then_some(range)
+        let index = last_at_most::<M, 4>(self.count, address, |index| self.item::<M>(index).start);
+        let range = self.item::<M>(index);
+        range.contains(address).then_some((index as u64, range))
     }
 }
