@@ -8,6 +8,7 @@ pub mod bench;
 pub mod checks;
 pub mod driven;
 pub mod folded;
+pub mod fuzz;
 pub mod matrix;
 pub mod ruby;
 pub mod supply;

@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod install;
 mod matrix;
 mod offsets;
@@ -32,6 +33,8 @@ enum Command {
     Matrix(matrix::Arguments),
     /// Measure what samples and probes cost
     Bench(bench::Arguments),
+    /// Fuzz the readers of untrusted input
+    Fuzz(fuzz::Arguments),
     /// Make an archive for each arch: a static binary, man pages and shell completions
     Dist,
     /// Check that the profiler works once installed from its packaged crates, and from git
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Offsets(arguments) => offsets::run(&arguments),
         Command::Matrix(arguments) => matrix::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Fuzz(arguments) => fuzz::run(&arguments),
         Command::Dist => dist::run(),
         Command::CheckInstall => install::check(),
     };

@@ -66,7 +66,11 @@ fn lint() -> Result<()> {
     cmd!(shell, "cargo fmt --all --check").run()?;
     cmd!(shell, "cargo fmt --check --manifest-path unwinder-ebpf/Cargo.toml").run()?;
     cmd!(shell, "rustfmt --check --edition 2024 harness/nif/lib.rs").run()?;
-    cmd!(shell, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    cmd!(
+        shell,
+        "cargo clippy --locked --workspace --all-targets --features beamsight-fuzz/libfuzzer-sys -- -D warnings"
+    )
+    .run()?;
     // Without the harness, the profiler is built without its `proof` feature.
     cmd!(shell, "cargo clippy --locked -- -D warnings").run()?;
     ebpf::cargo(&["clippy"], &["--", "-D", "warnings"])?;

@@ -1,5 +1,6 @@
 //! What the accuracy harness needs beyond the public API. None of it is stable, or in a release build.
 
+pub mod fuzz;
 mod snapshot;
 
 pub use crate::ruby::Defect;

@@ -88,7 +88,16 @@ impl Snapshot {
         self.samples.iter().map(replay).collect()
     }
 
-    fn stack(&self, memory: &dyn Source, registers: Registers) -> Option<Vec<String>> {
+    /// The memory and the registers of samples that are this far apart.
+    pub(super) fn moments(&self, apart: usize) -> impl Iterator<Item = (impl Source + use<>, Registers)> {
+        (0..self.samples.len()).step_by(apart).map(|last| {
+            let (memory, (pc, sp, tracked)) = (Words::default(), self.samples[last].registers);
+            self.samples[..=last].iter().for_each(|sample| memory.apply(sample));
+            (memory, Registers { pc, sp, tracked })
+        })
+    }
+
+    pub(super) fn stack(&self, memory: &dyn Source, registers: Registers) -> Option<Vec<String>> {
         let mut resolver = Resolver::new(Box::new(beam::Resolver::new(self.vm.attach(memory)?)), Default::default());
         let mut frames = Frames::default();
         let raw = Walker::new(resolver.describe()).thread(memory, &Default::default(), registers, 0);

@@ -24,7 +24,7 @@ const RETRYING_NS: u64 = 100_000_000;
 const INTERNAL: &str = "<internal:";
 
 pub(crate) struct Resolver {
-    pub(super) vm: Attached,
+    pub vm: Attached,
     layout: ruby::Code,
     /// By a control frame's key, without its pc.
     code: HashMap<Frame, Rc<Code>>,

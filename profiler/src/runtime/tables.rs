@@ -14,16 +14,19 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub fn from_file(path: Option<&Path>) -> Result<Self> {
-        let built_in = || beam::Tables::BuiltIn(Table::built_in());
         let Some(path) = path else { return Ok(Self { beam: built_in(), ruby: None }) };
         let unusable = |error: Box<dyn std::error::Error>| Cause::BadTable {
             path: path.display().to_string(),
             reason: error.to_string(),
         };
-        Ok(match read(path).map_err(unusable)? {
+        Ok(Self::only(read(path).map_err(unusable)?))
+    }
+
+    pub fn only(table: AnyTable) -> Self {
+        match table {
             AnyTable::Beam(table) => Self { beam: beam::Tables::Only(table), ruby: None },
             AnyTable::Ruby(table) => Self { beam: built_in(), ruby: Some(table) },
-        })
+        }
     }
 
     /// The runtime of the table that was given.
@@ -31,6 +34,10 @@ impl Tables {
         let beam = matches!(self.beam, beam::Tables::Only(_)).then_some(beamsight_unwinder::Runtime::Beam);
         beam.or(self.ruby.as_ref().map(|_| beamsight_unwinder::Runtime::Ruby))
     }
+}
+
+fn built_in() -> beam::Tables {
+    beam::Tables::BuiltIn(Table::built_in())
 }
 
 fn read(path: &Path) -> Result<AnyTable, Box<dyn std::error::Error>> {

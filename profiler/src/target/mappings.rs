@@ -5,6 +5,9 @@ use std::io::BufRead;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
+/// Later lines are not read. Linux's default of 65,530 mappings takes about 8 MiB.
+const MAX_BYTES: u64 = 256 << 20;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Backing {
     /// `path` is as the target sees it.
@@ -64,13 +67,14 @@ impl Region {
 pub(crate) struct Mappings(pub Vec<Region>);
 
 impl Mappings {
-    pub(super) fn read(maps: impl BufRead) -> Option<Self> {
+    pub fn read(maps: impl BufRead) -> Option<Self> {
         let mut regions: Vec<Region> = Vec::new();
-        for line in maps.split(b'\n') {
+        for line in maps.take(MAX_BYTES).split(b'\n') {
             // The file is made as it is read, so a mapping that changes meanwhile can come twice.
             // `[vsyscall]` is in the kernel's half.
             let follows = |region: &Region| regions.last().is_none_or(|last| last.end <= region.start);
-            let region = Region::parse(&line.ok()?).filter(|region| region.start >> 63 == 0 && follows(region));
+            let region = Region::parse(&line.ok()?)
+                .filter(|region| region.end >> 63 == 0 && region.start < region.end && follows(region));
             regions.extend(region);
         }
         Some(Self(regions))
@@ -104,6 +108,7 @@ mod tests {
             2000-3000 r-xs 00000000 00:01 13    /memfd:vmem (deleted)\n\
             3000-4000 r-xp 00000000 fe:00 14    /tmp/jit-7.dump\n\
             4000-5000 rwxp 00000000 00:00 0 \n\
+            7000-6000 r-xp 00000000 00:00 0 \n\
             7ffd0000-7ffd1000 r-xp 00000000 00:00 0    [vdso]\n\
             ffffffffff600000-ffffffffff601000 --xp 00000000 00:00 0    [vsyscall]\n";
         let mappings = Mappings::read(&maps[..]).unwrap();

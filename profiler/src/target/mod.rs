@@ -28,6 +28,9 @@ pub(crate) struct Target {
     folder: Process,
     memory: File,
     exit: OwnedFd,
+    /// What a fuzzer has put in the place of its memory.
+    #[cfg(feature = "proof")]
+    pub stand_in: Option<Box<dyn Source + Send + Sync>>,
 }
 
 impl Target {
@@ -47,7 +50,14 @@ impl Target {
             _ if folder.stat().is_ok_and(|stat| stat.state != 'Z') => Cause::KernelThread(pid as u32),
             _ => Cause::Exited(pid as u32),
         })?;
-        Ok(Self { pid: pid as u32, folder, memory, exit })
+        Ok(Self {
+            pid: pid as u32,
+            folder,
+            memory,
+            exit,
+            #[cfg(feature = "proof")]
+            stand_in: None,
+        })
     }
 
     /// It becomes readable when the process exits.
@@ -122,10 +132,18 @@ fn since(ticks: u64) -> Duration {
 
 impl Source for Target {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        #[cfg(feature = "proof")]
+        if let Some(stand_in) = &self.stand_in {
+            return stand_in.read(address, into);
+        }
         self.memory.read_exact_at(into, address).ok()
     }
 
     fn is_paged(&self) -> bool {
+        #[cfg(feature = "proof")]
+        if self.stand_in.is_some() {
+            return false;
+        }
         true
     }
 }

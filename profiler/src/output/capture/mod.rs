@@ -10,8 +10,8 @@ pub(crate) use write::Writer;
 use crate::profile::{Frame, Heading, Origin};
 use serde::{Deserialize, Serialize};
 
-const MAGIC: &[u8; 12] = b"\x89beamsight\r\n";
-const VERSION: u32 = 1;
+pub(crate) const MAGIC: &[u8; 12] = b"\x89beamsight\r\n";
+pub(crate) const VERSION: u32 = 1;
 
 const MAX_BYTES: u64 = 4 << 30;
 const MAX_BLOCK_BYTES: u32 = 4 << 20;
@@ -40,7 +40,7 @@ enum Entry {
 }
 
 /// A block's length and its checksum, and a checksum of those, which tells a damaged length from a cut.
-fn block_header(length: u32, checksum: u32) -> [u8; 12] {
+pub(crate) fn block_header(length: u32, checksum: u32) -> [u8; 12] {
     let mut header = [0; 12];
     header[..8].copy_from_slice([length, checksum].map(u32::to_le_bytes).as_flattened());
     let own = crc32fast::hash(&header[..8]);

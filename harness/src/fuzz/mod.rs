@@ -1,0 +1,43 @@
+//! What the fuzz targets start from: seeds, and stopped VMs. `cargo xtask fuzz` and the seeded tests share it.
+
+mod seeds;
+
+pub use seeds::seeds;
+
+use crate::driven::Node;
+use crate::matrix::{Declarations, Runtime};
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+/// For each target, runtimes that lay out their memory differently, each with its workload.
+const VMS: [(&str, &str, &str); 7] = [
+    ("beam", "conda-27", "waiting"),
+    ("beam", "conda-29", "crowd named"),
+    ("beam", "stripped-24", "waiting"),
+    ("ruby", "ruby-40", RUBY_WORKLOAD),
+    ("ruby", "ruby-26", RUBY_WORKLOAD),
+    ("ruby", "ruby-32", RUBY_WORKLOAD),
+    ("ruby", "ruby-31", RUBY_WORKLOAD),
+];
+const RUBY_WORKLOAD: &str = "parked sleeping in_a_fiber spinning";
+
+/// The VMs of `target`, each started and then stopped, so that an input always meets the same memory.
+pub fn vms(target: &str) -> impl Iterator<Item = Result<Node>> {
+    VMS.iter().filter(move |(own, ..)| *own == target).map(|&(_, runtime, workload)| {
+        let mut node = match Declarations::of_repository()?.runtimes.remove(runtime).context(runtime)? {
+            Runtime::Beam(it) => Node::start(&it.on_host()?, &it.workloads()?, &["+S".into(), "2".into()])?,
+            Runtime::Ruby(it) => it.on_host()?.start(&crate::ruby::workloads()?, &[])?,
+        };
+        node.run(workload)?;
+        let pid = Pid::from_raw(node.pid() as i32).context("the VM has no pid")?;
+        kill_process(pid, Signal::STOP)?;
+        waitpid(Some(pid), WaitOptions::UNTRACED)?;
+        Ok(node)
+    })
+}
+
+/// The files of captured memory that `target` also uses.
+pub fn snapshots(target: &str) -> Vec<std::path::PathBuf> {
+    let names = ["debian-25", "conda-27"].into_iter().filter(|_| target == "beam");
+    names.map(|name| crate::repository().join(format!("harness/tests/captures/{name}.json"))).collect()
+}

@@ -1,0 +1,84 @@
+//! A target's files. The input is written to one, and this process stands for the target.
+
+use crate::native::{Libraries, NativeCode};
+use crate::profile::Frames;
+use crate::sample::Walker;
+use crate::target::{Backing, Image, Mappings, Piece, Region, Segments, Target};
+use crate::trace::Code;
+use beamsight_unwinder::Subject;
+use beamsight_unwinder::probe::{Point, action};
+use beamsight_unwinder::registers::Registers;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use tempfile::NamedTempFile;
+
+/// Where the file counts as mapped.
+const START: u64 = 1 << 32;
+const FUNCTIONS_VISITED: usize = 16;
+
+thread_local! {
+    static OWN: Target = Target::open(std::process::id()).expect("a process may read itself");
+}
+
+/// In `/tmp`, where perf maps are.
+fn written(name: &str, input: &[u8]) -> NamedTempFile {
+    let mut file = tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in("/tmp").expect("/tmp is writable");
+    file.write_all(input).expect("/tmp has room");
+    file
+}
+
+fn mapped(backing: Backing, length: usize) -> Mappings {
+    let end = START + length as u64 + 1;
+    Mappings(vec![Region { start: START, end, offset: 0, readable: true, executable: true, backing }])
+}
+
+/// A program. Returns the names of its functions, each marked if a walk from its entry finds a rule.
+pub(super) fn elf(input: &[u8]) -> Vec<String> {
+    let file = written(&format!("beamsight-fuzz-{}.so", std::process::id()), input);
+    let (path, inode) = (file.path().into(), file.as_file().metadata().expect("it is open").ino());
+    let mappings = &mapped(Backing::File { path, device: String::new(), inode }, input.len());
+    let memory = &Image { start: START, bytes: input.into() };
+    let runtime = crate::runtime::glance(file.reopen().expect("it exists"), file.path());
+    let mut found = Vec::from_iter(runtime.map(|runtime| format!("{runtime:?}")));
+    if let Some(segments) = Segments::at(memory, START) {
+        let pieces = segments.with_texts().into_iter().flat_map(|segment| Piece::all(memory, segment));
+        found.push(format!("{} banners", pieces.map(|piece| piece.find(b"ruby ").count()).sum::<usize>()));
+        found.extend(segments.globals(memory).map(|globals| format!("{} globals", globals.iter().count())));
+    }
+
+    OWN.with(|target| {
+        let (mut native, mut libraries, mut frames) = (NativeCode::default(), Libraries::default(), Frames::default());
+        native.update(target, mappings, &mut libraries);
+        let mut subject = Box::<Subject>::default();
+        native.describe(&mut subject.mappings);
+        let (mut walker, mut functions) = (Walker::new(subject), native.functions(&|_| true));
+        functions.truncate(FUNCTIONS_VISITED);
+        for (name, code) in &functions {
+            let [from_entry, _] = [code.start, code.start.midpoint(code.end)].map(|pc| {
+                let raw = walker.thread(memory, &libraries, Registers { pc, sp: START, tracked: [START; _] }, 0);
+                raw.native.iter().for_each(|&address| _ = native.frame(address, &mut frames));
+                raw.header.native_stop != beamsight_unwinder::Stop::NoUnwindInfo.code()
+            });
+            found.push(if from_entry { format!("{name} unwinds") } else { name.clone() });
+        }
+        let (code, point) = (Code { target, native: &native, mappings }, Point::new(action::ENTER, 0));
+        let probes = code.around(&functions, point, point).unwrap_or_default();
+        found.extend(probes.iter().map(|probed| format!("probe in {}", probed.name)));
+    });
+    found
+}
+
+/// The input as `/proc/PID/maps`, as a perf map and as a jitdump. Returns the regions, and the names at some addresses.
+pub(super) fn maps(input: &[u8]) -> Vec<String> {
+    let mappings = Mappings::read(input).expect("memory can be read");
+    for region in &mappings.0 {
+        assert_eq!(mappings.find(region.start), Some(region));
+        assert_eq!(region.start & mappings.address_mask(), region.start);
+    }
+    let _map = written(&format!("perf-{}.map", std::process::id()), input);
+    let dump = written(&format!("jit-{}.dump", std::process::id()), input);
+    let mut native = NativeCode::default();
+    OWN.with(|target| native.foreign.update(target, &mapped(Backing::Jitdump(dump.path().into()), 0)));
+    let names = (0..64).filter_map(|bit| native.foreign.name(1 << bit)).map(String::from);
+    mappings.0.iter().map(|region| format!("{:x} {:?}", region.start, region.backing)).chain(names).collect()
+}
