@@ -31,10 +31,8 @@ fn libraries() -> Result<Vec<Vec<u8>>> {
             quietly(cmd!(shell, "{gcc} {flags...} {source} -o {library}").args(SMALL.split(' ')))?;
             Ok(std::fs::read(&library)?)
         };
-        let compressed = |flag| build(&[BARE[0], BARE[1], "-g1", flag]);
-        all.extend([build(&[])?, build(&BARE)?, compressed("-Wl,--compress-debug-sections=zlib")?]);
-        // Linkers have it from binutils 2.40.
-        all.extend(compressed("-Wl,--compress-debug-sections=zstd").ok());
+        let compressed = [BARE[0], BARE[1], "-g1", "-Wl,--compress-debug-sections=zlib"];
+        all.extend([build(&[])?, build(&BARE)?, build(&compressed)?]);
     }
     Ok(all)
 }

@@ -4,7 +4,7 @@ use super::attach::Attached;
 use super::structures::{COLLECTING_BIT, Layout};
 use crate::error::{Cause, Result};
 use crate::runtime::{Census, Facts};
-use crate::target::{Image, Source};
+use crate::target::{Image, Ration, Rationed, Source};
 use beamsight_offsets::Field;
 
 // offsets/src/beam/probe.c asserts all of these.
@@ -27,6 +27,8 @@ const COMBINED_FRAGMENT: u64 = 1;
 const MESSAGES_SIZED: usize = 10_000;
 /// No list or tree is followed further.
 const MAX_NODES: usize = 1 << 20;
+/// For the lists and trees of all processes, which may share them. After that, queues and memory are unknown.
+const MAX_READS: u64 = 1 << 26;
 /// The VM's own limit.
 const MAX_PROCESSES: u64 = 1 << 27;
 const SLOTS_PER_READ: u64 = 1 << 15;
@@ -35,6 +37,7 @@ pub(crate) struct Inventory {
     layout: Layout,
     table: u64,
     process_bytes: u64,
+    reads: Ration,
 }
 
 impl Census for Inventory {
@@ -62,12 +65,15 @@ impl Census for Inventory {
     fn facts(&self, memory: &dyn Source, address: u64) -> Option<Facts> {
         let process = &self.copy(memory, address)?;
         let state = process.number(address, self.layout[Field::ProcessState], 4)?;
-        let message_queue_len = self.queue_length(memory, process);
+        let memory = &Rationed { memory, reads: &self.reads };
+        let messages = self.queue_length(memory, process);
+        let bytes = messages.and_then(|messages| self.memory(memory, process, messages));
+        let [message_queue_len, memory] = [messages, bytes].map(|it| it.filter(|_| !self.reads.has_run_out()));
         Some(Facts {
             state: STATES.iter().find(|(bits, _)| state & bits != 0).map_or("waiting", |(_, name)| name),
             is_on_a_thread: state & RUNNING != 0,
             message_queue_len,
-            memory: message_queue_len.and_then(|messages| self.memory(memory, process, messages)),
+            memory,
             stamp: self.stamp_of(process),
         })
     }
@@ -78,7 +84,7 @@ impl Inventory {
         let layout = vm.proved.layout.clone();
         let size = |table| Some((table, memory.word(table, layout[Field::TableElementSize])?.min(4096)));
         let (table, process_bytes) = vm.proved.table.and_then(size).ok_or(Cause::NoInventory("the process table"))?;
-        Ok(Self { layout, table, process_bytes })
+        Ok(Self { layout, table, process_bytes, reads: Ration::new(MAX_READS) })
     }
 
     fn copy(&self, memory: &dyn Source, address: u64) -> Option<Image> {
@@ -175,4 +181,24 @@ fn tree_size(memory: &dyn Source, root: u64) -> u64 {
 fn ring_size(memory: &dyn Source, first: u64) -> u64 {
     let next = |&node: &u64| memory.word(node, 0).filter(|&next| next != first && next != 0);
     std::iter::successors((first != 0).then_some(first), next).take(MAX_NODES).count() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn processes_that_share_an_endless_queue_use_up_one_ration() {
+        let queues = [Field::QueueInner, Field::QueueMiddle, Field::QueueIncoming];
+        let others = [Field::ProcessState, Field::QueueTrailing, Field::QueueInnerLength];
+        let layout = Layout(queues.into_iter().chain(others).map(|field| (field, 0)).collect());
+        let inventory = Inventory { layout, table: 0, process_bytes: 32, reads: Ration::new(1000) };
+        // Every word of the first points to itself, and the second is empty.
+        let memory = Image {
+            start: 8,
+            bytes: [[8u64; 4], [0; 4]].as_flattened().iter().flat_map(|it| it.to_le_bytes()).collect(),
+        };
+        let lengths = [40, 8, 8].map(|process| inventory.facts(&memory, process).unwrap().message_queue_len);
+        assert_eq!(lengths, [Some(0), None, None]);
+    }
 }

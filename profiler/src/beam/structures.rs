@@ -13,6 +13,8 @@ const ATOM_SEGMENT_BITS: u32 = 10;
 pub(super) const LONGEST_HEAP_BINARY: usize = 64;
 
 pub(super) const NIL: u64 = 0x3b;
+/// In one module.
+pub(super) const MAX_FUNCTIONS: u64 = 1 << 20;
 /// 255 characters.
 const MAX_ATOM_BYTES: usize = 1020;
 /// `PATH_MAX`

@@ -4,12 +4,12 @@ use super::cfi::Place;
 use super::symbols::Symbols;
 use super::table::{Table, TableBuilder};
 use super::{cfi, debug_file, derive};
-use crate::target::{Image, Region, Target};
+use crate::target::{Image, RationedFile, Region, Target};
 use beamsight_offsets::Arch;
 use beamsight_unwinder::native::Base;
 use beamsight_unwinder::registers::LINK;
 use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Architecture, LittleEndian, Object, ObjectSection, ReadCache, ReadRef, RelocationTarget, elf};
+use object::{Architecture, LittleEndian, Object, ObjectSection, ReadRef, RelocationTarget, elf};
 use std::fs::File;
 use std::ops::Range;
 
@@ -45,9 +45,9 @@ impl Binary {
             let elf = Elf::parse(&image.bytes[..]).map_err(|error| error.to_string())?;
             return Ok(Self::from_files(&elf, None::<&Elf<&[u8]>>));
         };
-        let data = ReadCache::new(file);
+        let data = RationedFile::new(file);
         let elf = Elf::parse(&data).map_err(|error| error.to_string())?;
-        let debug_data = debug_file::find(target, region, &elf, notices).map(ReadCache::new);
+        let debug_data = debug_file::find(target, region, &elf, notices).map(RationedFile::new);
         Ok(Self::from_files(&elf, debug_data.as_ref().and_then(|data| Elf::parse(data).ok()).as_ref()))
     }
 
@@ -108,7 +108,8 @@ fn derive_missing_rules<'a>(
 ) -> Option<()> {
     let text = elf
         .section_by_name(".text")
-        .filter(|text| (2 * table.bytes_covered()..=derive::MAX_CODE_BYTES).contains(&text.size()))?;
+        .filter(|text| (2 * table.bytes_covered()..=derive::MAX_CODE_BYTES).contains(&text.size()))
+        .filter(|text| text.address() >> 63 == 0)?;
     // A static function that is only called through a table, as a NIF is, has a relocation.
     let relocations = elf.dynamic_relocations().into_iter().flatten();
     let pointed_to = relocations.filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute);

@@ -6,37 +6,46 @@ use beamsight_offsets::Arch;
 use beamsight_unwinder::native::{Base, LOST, MAX_SPAN_WORDS, Rule, UNCHANGED};
 use beamsight_unwinder::registers::{DWARF_AARCH64, DWARF_X86_64, FRAME, LINK, TRACKED};
 use gimli::{BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, Operation, Register, RegisterRule};
-use gimli::{UnwindContext, UnwindSection, UnwindTableRow};
-use object::{Object, ObjectSection, ReadRef};
+use gimli::{UnwindContext, UnwindOffset, UnwindSection, UnwindTableRow};
+use object::{CompressionFormat, Object, ObjectSection, ReadRef};
 use std::borrow::Cow;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
+
+/// A common entry, or CIE, is run again for each function that names it. Real ones are under 64 bytes.
+const MAX_COMMON_BYTES: u64 = 256;
+/// A function ends here, for want of rules.
+const MAX_FUNCTION_ROWS: usize = 1 << 20;
 
 pub(super) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
     let arch = super::binary::arch(elf);
     let vendor = if arch == Arch::Aarch64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
     let section = |name| -> Option<(u64, Cow<[u8]>)> {
         let section = elf.section_by_name(name)?;
-        (section.compressed_file_range().ok()?.uncompressed_size <= MAX_SECTION_BYTES).then_some(())?;
+        let stored = section.compressed_file_range().ok()?;
+        // The decoder of zstd goes on past the size that is claimed, without bound.
+        (stored.uncompressed_size <= MAX_SECTION_BYTES && stored.format != CompressionFormat::Zstandard)
+            .then_some(())?;
         Some((section.address(), section.uncompressed_data().ok()?))
     };
     if let Some((address, data)) = section(".eh_frame") {
         let mut frames = gimli::EhFrame::new(&data, LittleEndian);
         frames.set_address_size(8);
         frames.set_vendor(vendor);
-        read_section(&frames, &BaseAddresses::default().set_eh_frame(address), arch, table);
+        read_section(&frames, &data, &BaseAddresses::default().set_eh_frame(address), arch, table);
     }
     if let Some((_, data)) = section(".debug_frame") {
         let mut frames = gimli::DebugFrame::new(&data, LittleEndian);
         frames.set_address_size(8);
         frames.set_vendor(vendor);
-        read_section(&frames, &BaseAddresses::default(), arch, table);
+        read_section(&frames, &data, &BaseAddresses::default(), arch, table);
     }
 }
 
 /// Damage costs the function that has it, or at worst the rest of the section.
 fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
+    data: &[u8],
     bases: &BaseAddresses,
     arch: Arch,
     table: &mut TableBuilder,
@@ -46,17 +55,28 @@ fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     let mut rules = Vec::new();
     while let Ok(Some(entry)) = entries.next() {
         let CieOrFde::Fde(partial) = entry else { continue };
-        let Ok(function) = partial.parse(S::cie_from_offset) else { continue };
+        let is_short =
+            common_length(data, UnwindOffset::into(partial.cie_offset())).is_some_and(|it| it <= MAX_COMMON_BYTES);
+        let Some(Ok(function)) = is_short.then(|| partial.parse(S::cie_from_offset)) else { continue };
         let Ok(mut rows) = function.rows(section, bases, &mut context) else { continue };
         rules.clear();
         let mut end = function.initial_address();
-        while let Ok(Some(row)) = rows.next_row() {
+        while rules.len() < MAX_FUNCTION_ROWS
+            && let Ok(Some(row)) = rows.next_row()
+        {
             // What a signal interrupted was not a call, so it is no caller.
             let rule = if function.is_signal_trampoline() { None } else { rule(row, section, arch) };
             rules.push((row.start_address(), rule.unwrap_or(Rule::end(Base::Unsupported))));
             end = row.end_address();
         }
         table.add_function(function.initial_address()..end, &rules);
+    }
+}
+
+fn common_length(data: &[u8], offset: usize) -> Option<u64> {
+    match data.get(offset..)?.split_first_chunk()? {
+        ([0xff, 0xff, 0xff, 0xff], long) => long.first_chunk().copied().map(u64::from_le_bytes),
+        (&short, _) => Some(u32::from_le_bytes(short).into()),
     }
 }
 
@@ -147,4 +167,23 @@ pub(super) fn compose(base: Base, offset: i64, addend: u8, places: [Place; TRACK
         };
     }
     Some(rule)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_function_whose_common_entry_is_long_is_left_out() {
+        let covered = |nops: usize| {
+            // Version 1, no augmentation, factors 1 and -8, and the return address in column 16.
+            let common = [&[0xff, 0xff, 0xff, 0xff, 1, 0, 1, 0x78, 16][..], &vec![0; nops]].concat();
+            let function = [&[0; 4][..], &0x1000u64.to_le_bytes(), &32u64.to_le_bytes()].concat();
+            let data = [common, function].map(|it| [&(it.len() as u32).to_le_bytes()[..], &it].concat()).concat();
+            let (frames, mut table) = (gimli::DebugFrame::new(&data, LittleEndian), TableBuilder::new(0x1000..0x2000));
+            read_section(&frames, &data, &BaseAddresses::default(), Arch::X86_64, &mut table);
+            table.bytes_covered()
+        };
+        assert_eq!([247, 248].map(covered), [32, 0]);
+    }
 }

@@ -2,11 +2,11 @@
 
 use super::binary::Elf;
 use crate::profile::printable;
-use crate::target::{Backing, Region, Target};
-use object::{Object, ReadCache, ReadRef};
+use crate::target::{Backing, RationedFile, Region, Target};
+use object::{Object, ReadRef};
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -57,12 +57,14 @@ pub(super) fn find<'a>(
 }
 
 fn has_build_id(file: &File, id: &[u8]) -> bool {
-    Elf::parse(&ReadCache::new(file)).is_ok_and(|elf| elf.build_id().is_ok_and(|found| found == Some(id)))
+    let Ok(data) = file.try_clone().map(RationedFile::new) else { return false };
+    Elf::parse(&data).is_ok_and(|elf| elf.build_id().is_ok_and(|found| found == Some(id)))
 }
 
 fn crc(file: &File) -> Option<u32> {
     (file.metadata().ok()?.len() <= MAX_LINKED_BYTES).then_some(())?;
-    let (mut reader, mut hasher) = (BufReader::with_capacity(1 << 16, file), crc32fast::Hasher::new());
+    let (mut reader, mut hasher) =
+        (BufReader::with_capacity(1 << 16, file.take(MAX_LINKED_BYTES)), crc32fast::Hasher::new());
     loop {
         let bytes = reader.fill_buf().ok()?;
         if bytes.is_empty() {

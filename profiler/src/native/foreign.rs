@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 /// What comes after this in a file is not read.
 const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_JITDUMPS: usize = 8;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_FUNCTIONS: usize = 1 << 20;
 /// A longer line or record is read only for its start.
@@ -28,12 +29,18 @@ pub(crate) struct Foreign {
 impl Foreign {
     /// Reads what the files have gained.
     pub fn update(&mut self, target: &Target, mappings: &Mappings) {
-        self.follow(target, Path::new(&format!("/tmp/perf-{}.map", target.own_pid())), Self::map_line);
-        for region in &mappings.0 {
-            if let Backing::Jitdump(path) = &region.backing {
-                self.follow(target, path, Self::dump_record);
-            }
+        let map = PathBuf::from(format!("/tmp/perf-{}.map", target.own_pid()));
+        self.follow(target, &map, Self::map_line);
+        let dumps =
+            mappings.0.iter().filter_map(|it| if let Backing::Jitdump(path) = &it.backing { Some(path) } else { None });
+        for path in dumps.take(MAX_JITDUMPS) {
+            self.follow(target, path, Self::dump_record);
         }
+        // Those that are no longer mapped.
+        self.read.retain(|path, _| {
+            *path == map
+                || mappings.0.iter().any(|region| matches!(&region.backing, Backing::Jitdump(own) if own == path))
+        });
     }
 
     fn follow(&mut self, target: &Target, path: &Path, entry: fn(&mut Self, &mut dyn BufRead, u64) -> Option<u64>) {
@@ -155,5 +162,21 @@ mod tests {
         let names = [0x100, 0x201, 0x300].map(|address| foreign.name(address));
         assert_eq!((names, at), ([None, Some("f"), None], whole.concat().len() as u64));
         assert_eq!(read(&[0x7f; 64], Foreign::dump_record).1, 0);
+    }
+
+    #[test]
+    fn only_the_first_jitdumps_that_are_mapped_are_followed() {
+        let (folder, own) = (tempfile::tempdir().unwrap(), Target::open(std::process::id()).unwrap());
+        let line = |number| {
+            let path = folder.path().join(format!("jit-{number}.dump"));
+            std::fs::write(&path, [0; 64]).unwrap();
+            format!("{number}0-{number}8 r-xp 0 0 1 {}\n", path.display())
+        };
+        let mut foreign = Foreign::default();
+        let followed = [10..30, 30..32].map(|numbers| {
+            foreign.update(&own, &Mappings::read(String::from_iter(numbers.map(line)).as_bytes()).unwrap());
+            foreign.read.keys().filter(|path| path.starts_with(&folder)).count()
+        });
+        assert_eq!(followed, [8, 2]);
     }
 }

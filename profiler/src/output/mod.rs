@@ -16,6 +16,9 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use std::io::{self, BufWriter, Write};
 
+/// In the distinct stacks of all origins. Formats spell out each, where a capture only names it.
+const MAX_FRAMES: usize = 1 << 28;
+
 /// A file format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
@@ -58,6 +61,10 @@ impl Format {
 impl Profile {
     /// Writes the profile to `out`. A capture has everything, whatever the view.
     pub fn write(&self, format: Format, view: View, out: &mut dyn Write) -> io::Result<()> {
+        let frames = || self.sums().iter().map(|sum| self.stacks[sum.place.stack as usize].len()).sum::<usize>();
+        if format != Format::Capture && frames() > MAX_FRAMES {
+            return Err(io::Error::other("its stacks have over 268 million frames, which only a capture can hold"));
+        }
         match format {
             Format::Svg => svg::write(self, view, out),
             Format::Folded => folded::write(self, view, out),

@@ -45,7 +45,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     options.palette_map = Some(&mut palette);
 
     let mut svg = Vec::new();
-    let lines = folded::lines(profile, &shown, SEMICOLON);
+    let lines = folded::lines(profile, &shown, SEMICOLON)?;
     from_lines(&mut options, lines.iter().map(String::as_str), &mut svg).map_err(io::Error::other)?;
     out.write_all(String::from_utf8_lossy(&svg).replace(SEMICOLON, ";").as_bytes())
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::profile::{Frame, Kind, Location};
+use crate::profile::{Frame, Kind, Location, Place, Sample};
 use clap::ValueEnum;
 use proptest::prelude::*;
 
@@ -115,6 +115,22 @@ fn any_changed_byte_of_a_capture_is_reported() {
         assert!(reopen(&damaged).err().is_some_and(|error| error.contains(expected)), "{at}");
     }
     assert!(capture::read(&capture[..], 5 << 30, false).err().unwrap().to_string().contains("limit of 4 GiB"));
+}
+
+#[test]
+fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
+    let error = |profile: &Profile, format| profile.write(format, View::default(), &mut io::sink()).err();
+    let mut profile = Profile::default();
+    let frame = profile.frames.named(Kind::Native, &"x".repeat(1 << 20));
+    profile.add_named(&[frame; 4096], None);
+    assert!([Format::Folded, Format::Svg].iter().all(|&it| error(&profile, it).unwrap().to_string().contains("2 GiB")));
+    assert!(error(&profile, Format::Speedscope).is_none());
+
+    let sample = profile.sums()[0];
+    for origin in 1..=1 << 16 {
+        profile.add(Sample { place: Place { origin, ..sample.place }, ..sample }, None);
+    }
+    assert!(error(&profile, Format::Pprof).unwrap().to_string().contains("268 million frames"));
 }
 
 proptest! {

@@ -1,9 +1,10 @@
 //! Telling from a program's file which VM it may be, which costs far less than reading its memory.
 
+use crate::target::RationedFile;
 use crate::{beam, ruby};
 use beamsight_unwinder::Runtime;
 use object::read::elf::{FileHeader, SectionHeader};
-use object::{LittleEndian, ReadCache, elf};
+use object::{LittleEndian, elf};
 use std::fs::File;
 use std::path::Path;
 
@@ -20,7 +21,7 @@ pub(crate) struct Looks {
 const ALL: [(Runtime, Looks); 2] = [(Runtime::Beam, beam::LOOKS), (Runtime::Ruby, ruby::LOOKS)];
 
 pub(crate) fn glance(file: File, path: &Path) -> Option<Runtime> {
-    let data = ReadCache::new(file);
+    let data = RationedFile::new(file);
     let names = || {
         let sections = elf::FileHeader64::<LittleEndian>::parse(&data).ok()?.sections(LittleEndian, &data).ok()?;
         let (_, names) = sections.section_by_name(LittleEndian, b".dynstr")?;

@@ -2,16 +2,31 @@
 //! regular files are ever opened, since opening a device or a pipe can hang or have effects.
 
 use super::{Backing, Region, Target};
-use rustix::fs::{FileType, Mode, OFlags, fstat, openat, readlinkat};
+use rustix::fs::{FileType, Mode, OFlags, fstat, fstatfs, openat, readlinkat};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 /// As in the kernel.
 const MAX_LINKS: usize = 40;
+
+/// File systems whose files pass for regular, but are made up as they are read, as `/proc/kmsg` is: proc, sysfs,
+/// debugfs, tracefs, securityfs, cgroup, cgroup2, configfs, efivarfs and bpf.
+const MADE_UP: [u32; 10] = [
+    0x9fa0,
+    0x6265_6572,
+    0x6462_6720,
+    0x7472_6163,
+    0x7363_6673,
+    0x27_e0eb,
+    0x6367_7270,
+    0x6265_6570,
+    0xde5e_81e4,
+    0xcafe_4a11,
+];
 
 /// Names a file without opening it.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -38,7 +53,9 @@ impl Target {
 
 fn regular(handle: OwnedFd) -> Option<File> {
     FileType::from_raw_mode(fstat(&handle).ok()?.st_mode).is_file().then_some(())?;
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+    (!MADE_UP.contains(&(fstatfs(&handle).ok()?.f_type as u32))).then_some(())?;
+    // Opening would wait for whoever has a lease on the file.
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
 }
 
 /// What `openat2` does with `RESOLVE_IN_ROOT`, which Linux 5.4 lacks.
@@ -94,5 +111,12 @@ mod tests {
         for path in ["/escape", "/lib/loop", "/pipe", "/lib", "/file/more"] {
             assert_eq!(read(path), None, "{path}");
         }
+    }
+
+    #[test]
+    fn no_file_that_the_kernel_makes_up_is_opened() {
+        let own = Target::open(std::process::id()).unwrap();
+        let paths = [std::env::current_exe().unwrap(), "/proc/self/status".into()];
+        assert_eq!(paths.map(|path| own.open_in_root(&path).is_some()), [true, false]);
     }
 }

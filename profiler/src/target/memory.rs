@@ -5,6 +5,8 @@ use std::cell::RefCell;
 
 /// No single read is larger, whatever length the target claims.
 const MAX_READ_BYTES: usize = 256 << 20;
+/// Room for more is made only if the last byte can be read.
+const UNCHECKED_BYTES: usize = 1 << 20;
 
 const PAGE: u64 = 4096;
 /// A cache that grows past this many pages, 16 MiB, starts again.
@@ -21,6 +23,9 @@ pub(crate) trait Source {
 
     fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         (length <= MAX_READ_BYTES).then_some(())?;
+        if length > UNCHECKED_BYTES {
+            self.number(address.checked_add(length as u64 - 1)?, 0, 1)?;
+        }
         let mut bytes = vec![0; length];
         self.read(address, &mut bytes).map(|()| bytes)
     }

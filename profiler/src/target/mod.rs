@@ -4,11 +4,13 @@ mod files;
 mod labels;
 mod mappings;
 mod memory;
+mod ration;
 mod segments;
 mod threads;
 
 pub(crate) use mappings::{Backing, Mappings, Region};
 pub(crate) use memory::{Cached, Image, Source};
+pub(crate) use ration::{Ration, Rationed, RationedFile};
 pub(crate) use segments::{Globals, Piece, Segments};
 pub(crate) use threads::RestingThread;
 

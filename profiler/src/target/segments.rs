@@ -1,11 +1,11 @@
 //! The segments of an ELF file, as the target has them in memory.
 
-use super::{Image, Source, Target};
+use super::{Image, Ration, Source, Target};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, elf};
 use std::ops::Range;
 
-/// A VM's segments are under 20 MiB together. A program with one far larger is something else.
+/// A VM's segments are under 20 MiB together. Those of one kind are left out from where their sum is far larger.
 const MAX_SEGMENT_BYTES: u64 = 128 << 20;
 
 /// Segments are searched in pieces of this size, which overlap by more than a banner's length.
@@ -44,11 +44,12 @@ impl Segments {
     }
 
     fn with(&self, wanted: u32, unwanted: u32) -> Vec<Range<u64>> {
+        let left = Ration::new(MAX_SEGMENT_BYTES);
         let fits = |header: &&Header| {
             let flags = header.p_flags(LittleEndian) & (wanted | unwanted);
             header.p_type(LittleEndian) == elf::PT_LOAD
                 && flags == wanted
-                && header.p_memsz(LittleEndian) <= MAX_SEGMENT_BYTES
+                && left.spend(header.p_memsz(LittleEndian)).is_some()
         };
         let span = |header: &Header| {
             let start = self.bias.wrapping_add(header.p_vaddr(LittleEndian));
@@ -110,5 +111,18 @@ impl Globals {
 impl Source for Globals {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
         self.0.iter().find_map(|image| image.read(address, into))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn segments_are_limited_by_their_sum() {
+        let header = [u64::from(elf::PF_X) << 32 | u64::from(elf::PT_LOAD), 0, 0, 0, 0, 50 << 20, 0];
+        let memory = Image { start: 0, bytes: header.map(u64::to_le_bytes).concat().repeat(255) };
+        let segments = Segments { headers: Segments::headers(&memory, 0, 255).unwrap(), bias: 0 };
+        assert_eq!(segments.code(), [0..50 << 20, 0..50 << 20]);
     }
 }

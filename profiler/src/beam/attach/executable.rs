@@ -6,6 +6,8 @@ use std::ops::Range;
 
 /// The name that the atom table's hash gives itself.
 const ATOM_TABLE_NAME: &[u8] = b"atom_tab\0";
+/// A VM has it once or twice.
+const MAX_NAMES: usize = 16;
 
 pub(super) struct Executable {
     pub banner: Banner,
@@ -28,6 +30,7 @@ impl Executable {
                 banner =
                     banner.or_else(|| piece.find(Banner::PREFIX.as_bytes()).find_map(|(_, text)| Banner::parse(text)));
                 atom_table_names.extend(piece.find(ATOM_TABLE_NAME).map(|(address, _)| address));
+                atom_table_names.truncate(MAX_NAMES);
             }
         }
         (!atom_table_names.is_empty()).then_some(())?;

@@ -13,7 +13,7 @@ pub(crate) use tables::Tables;
 
 use super::structures::COLLECTING_BIT;
 use crate::error::{Cause, OLDEST_RELEASE, Result};
-use crate::target::{Cached, Source, Target};
+use crate::target::{Cached, Ration, Rationed, Source, Target};
 use beamsight_offsets::{Arch, Banner, Field, Method, Origin, Table};
 use beamsight_unwinder::beam::{Scheduler, Span, Structures, Vm};
 use beamsight_unwinder::registers::{Registers, SPARE_A};
@@ -25,6 +25,9 @@ use std::time::Duration;
 
 /// Before this, a VM does not show enough of itself for every field to be inferred.
 const INFERABLE: Duration = Duration::from_secs(1);
+
+/// For all the searches of one attempt. The longest list that it follows takes a sixteenth.
+const MAX_READS: u64 = 1 << 26;
 
 /// What a cooperating VM has said about itself, to make more of it inferable.
 #[derive(Clone, Copy, Debug, Default)]
@@ -78,7 +81,7 @@ fn attempt(
     hints: Hints,
 ) -> Result<Result<Attached, Unproved>> {
     let mappings = &target.mappings()?;
-    let memory = &Cached::new(target);
+    let memory = &Rationed { memory: &Cached::new(target), reads: &Ration::new(MAX_READS) };
     let globals = &executable.globals(target).ok_or(Cause::Exited(target.pid))?;
     let symbols = gdb::own_code(memory, globals, mappings);
     let Some(mut own_code) =
@@ -91,6 +94,10 @@ fn attempt(
     let mut result = Err(Unproved("anything".into()));
     for &basis in choices {
         result = result.or_else(|_| proof::prove(&evidence, basis).map(|proved| (basis, proved)));
+    }
+    // A search that was cut short proves nothing.
+    if memory.reads.has_run_out() {
+        return Ok(Err(Unproved("anything within the limit on reads".into())));
     }
     Ok(result.map(|(basis, proved)| {
         own_code.name_normal_exit(proved.normal_exit);

@@ -4,9 +4,13 @@
 
 use super::gdb::Symbols;
 use crate::beam::code::{Analysis, Effect, Flavour, Flow, Instruction, Unit};
-use crate::target::{Cached, Source};
+use crate::target::{Cached, Ration, Source};
 use beamsight_offsets::Arch;
 use std::ops::Range;
+
+/// A VM has about 150, of under 64 KiB together.
+const MAX_FRAGMENTS: usize = 1024;
+const MAX_FRAGMENT_BYTES: u64 = 1 << 20;
 
 /// How a fragment is entered, and so where its Erlang caller is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +73,9 @@ pub(in crate::beam) struct OwnCode {
 
 impl OwnCode {
     pub(super) fn analyse(memory: &dyn Source, arch: Arch, fragments: Symbols, mut stubs: Symbols) -> Option<Self> {
+        let bytes = Ration::new(MAX_FRAGMENT_BYTES);
+        fragments.iter().try_for_each(|(_, span)| bytes.spend(span.end.saturating_sub(span.start)))?;
+        (fragments.len().max(stubs.len()) <= MAX_FRAGMENTS).then_some(())?;
         let memory = &Cached::new(memory);
         let mut fragments: Vec<_> = (fragments.into_iter().filter(|(_, span)| !span.is_empty()))
             .map(|(name, span)| {
@@ -182,5 +189,21 @@ impl OwnCode {
             if let Effect::Constant { value, .. } = instruction.effect { Some(value) } else { None }
         };
         self.instructions(memory, name).iter().rev().filter_map(constant).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::target::Image;
+
+    #[test]
+    fn fragments_are_limited_in_number_and_in_their_sum() {
+        let memory = Image { start: 0, bytes: vec![0; 1 << 20] };
+        let analysed = |(count, bytes)| {
+            let own = OwnCode::analyse(&memory, Arch::Aarch64, vec![("f".into(), 0..bytes); count], Vec::new());
+            own.map(|own| own.fragments.len())
+        };
+        assert_eq!([(1024, 4), (1025, 4), (2, 1 << 20)].map(analysed), [Some(1024), None, None]);
     }
 }

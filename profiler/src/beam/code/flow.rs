@@ -1,7 +1,7 @@
 //! Follows every path through one function or fragment, tracking the depth of its frame.
 
 use super::{Effect, Flavour, Flow, Instruction, calls};
-use crate::target::Source;
+use crate::target::{Ration, Source};
 use beamsight_unwinder::beam::record::role;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -11,6 +11,11 @@ const MAX_TABLE_ENTRIES: u64 = 1 << 16;
 
 /// How far an unreached block is followed in search of something that fixes its depth.
 const MAX_PROBE_STEPS: usize = 4096;
+
+/// For the instructions and table entries of one unit, as often as each is looked at.
+const MAX_STEPS: u64 = 1 << 25;
+/// Code is aligned to 64 bytes at most.
+const MAX_PADDING: usize = 256;
 
 /// Where the caller's address is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +129,9 @@ impl Analysis {
         walk.spread(0, State::at_depth(unit.flavour, 0));
         let mut analysis = Self { start: unit.span.start, detours: walk.detours(), ..Self::default() };
         walk.enter_handlers();
+        if walk.steps.has_run_out() {
+            return None;
+        }
 
         for (index, instruction) in instructions.iter().enumerate() {
             let state = if let Mark::Known(state) = walk.marks[index] { Some(state) } else { None };
@@ -197,6 +205,7 @@ struct Walk<'a> {
     /// Edges that may never be taken: from a call or a branch on into a label, and to a label whose
     /// address is taken. They count only for code that no sure edge reaches.
     doubtful: BTreeMap<usize, Mark>,
+    steps: Ration,
 }
 
 impl<'a> Walk<'a> {
@@ -210,6 +219,7 @@ impl<'a> Walk<'a> {
             dead_ends: dead_ends(unit, instructions),
             sure: Vec::new(),
             doubtful: BTreeMap::new(),
+            steps: Ration::new(MAX_STEPS),
         };
         walk.labels = instructions.iter().flat_map(|instruction| walk.targets(instruction)).collect();
         walk
@@ -222,8 +232,9 @@ impl<'a> Walk<'a> {
     /// The instructions of this unit to which `instruction` jumps.
     fn targets(&self, instruction: &Instruction) -> Vec<usize> {
         let addresses = match instruction.flow {
+            _ if self.steps.spend(1).is_none() => return Vec::new(),
             Flow::Jump(Some(target)) | Flow::Branch(target) => vec![target],
-            Flow::Table { address, count } if count <= MAX_TABLE_ENTRIES => {
+            Flow::Table { address, count } if count <= MAX_TABLE_ENTRIES && self.steps.spend(count).is_some() => {
                 self.unit.code.words(address, count as usize).unwrap_or_default()
             }
             _ => return Vec::new(),
@@ -261,7 +272,7 @@ impl<'a> Walk<'a> {
     fn enter_handlers(&mut self) {
         let catch_depth = self.catch_depth();
         let mut index = 0;
-        while let Some(instruction) = self.instructions.get(index) {
+        while let Some(instruction) = self.instructions.get(index).filter(|_| !self.steps.has_run_out()) {
             let unreached = self.marks[index] == Mark::Unreached && instruction.flow != Flow::Padding;
             match unreached.then(|| self.solve(index).or(catch_depth)) {
                 Some(Some(depth)) => self.spread(index, State::at_depth(self.unit.flavour, depth)),
@@ -317,7 +328,11 @@ impl<'a> Walk<'a> {
                 .or_insert(change(mark, &|state| state.after(Effect::LeaveRuntime, self.unit.flavour)));
         }
         if self.falls_through(instruction) {
-            let padding = self.instructions[index + 1..].iter().take_while(|next| next.flow == Flow::Padding).count();
+            let padding = self.instructions[index + 1..]
+                .iter()
+                .take(MAX_PADDING)
+                .take_while(|next| next.flow == Flow::Padding)
+                .count();
             let into_label = (index + 1..=index + 1 + padding).any(|next| self.labels.contains(&next));
             if into_label && instruction.flow != Flow::Next {
                 self.doubtful.entry(index + 1).or_insert(mark);
@@ -339,14 +354,14 @@ impl<'a> Walk<'a> {
             };
             match self.marks[index] {
                 // The join may be a shared block that raises, or follow a call that did. An exit is surer.
-                Mark::Known(known) if !after_call => joined = joined.or(Some(known.depth - state.depth)),
+                Mark::Known(known) if !after_call => joined = joined.or(known.depth.checked_sub(state.depth)),
                 _ => {}
             }
             if self.marks[index] != Mark::Unreached || instruction.effect == Effect::LeaveFrame {
                 continue;
             }
             if self.is_exit(index) {
-                return Some(-state.depth).filter(|&depth| depth >= 0);
+                return state.depth.checked_neg().filter(|&depth| depth >= 0);
             }
             let state = state.after(instruction.effect, flavour);
             pending.extend(self.targets(instruction).into_iter().map(|target| (target, state, false)));

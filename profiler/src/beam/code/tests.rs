@@ -99,6 +99,13 @@ fn a_jump_table_is_followed_only_to_its_bound() {
 }
 
 #[test]
+fn code_whose_jump_tables_add_up_to_too_much_is_not_analysed() {
+    // cmp rdi, 0x10000; lea rax, [rip + 0x100000]; jmp [rax + rdi * 8]
+    let jump = [0x48, 0x81, 0xff, 0, 0, 1, 0, 0x48, 0x8d, 0x05, 0, 0, 0x10, 0, 0xff, 0x24, 0xf8];
+    assert_eq!([8, 600].map(|count| analyse(NATIVE, &jump.repeat(count), &[]).is_some()), [true, false]);
+}
+
+#[test]
 fn a_call_to_c_says_where_the_stack_pointer_went() {
     let enter: &[u8] = &[0x48, 0x8d, 0x63, 0xc0]; // lea rsp, [rbx - 64]
     let lines: &[(&[u8], _)] = &[

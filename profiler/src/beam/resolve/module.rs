@@ -8,7 +8,7 @@
 use super::lines::Lines;
 use crate::beam::attach::{Attached, Role};
 use crate::beam::code::{Analysis, Unit};
-use crate::beam::structures::Mfa;
+use crate::beam::structures::{MAX_FUNCTIONS, Mfa};
 use crate::profile::Location;
 use crate::target::{Cached, Image, Source};
 use beamsight_offsets::Field;
@@ -70,8 +70,7 @@ impl Module {
     pub fn copy(memory: &dyn Source, vm: &Attached, instance: Instance) -> Option<Self> {
         let (layout, start) = (&vm.proved.layout, instance.start);
         let image = Image::copy(memory, start, instance.loaded(memory, vm)?)?;
-        let count =
-            image.word(start, layout[Field::HeaderFunctionCount]).filter(|&count| count < image.bytes.len() as u64)?;
+        let count = image.word(start, layout[Field::HeaderFunctionCount]).filter(|&count| count < MAX_FUNCTIONS)?;
         let addresses = image.words(start + u64::from(layout[Field::HeaderFunctions]), count as usize + 1)?;
         (addresses.is_sorted() && start <= addresses[0] && addresses[count as usize] <= image.end()).then_some(())?;
         let name = |&address| Mfa::read(&image, address, layout[Field::CodeInfoMfa]);

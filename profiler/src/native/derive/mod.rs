@@ -9,6 +9,7 @@ mod x86_64;
 
 use super::cfi::{Place, compose};
 use super::table::TableBuilder;
+use crate::target::Ration;
 use beamsight_offsets::Arch;
 use beamsight_unwinder::native::{Base, Rule};
 use beamsight_unwinder::registers::{LINK, TRACKED};
@@ -16,6 +17,8 @@ use std::collections::BTreeSet;
 
 /// Larger libraries take too long, and have unwind information anyway.
 pub(super) const MAX_CODE_BYTES: u64 = 4 << 20;
+/// A path that proves unsound is forgotten, and may be followed again from another entry. This is how often, on average.
+const MAX_VISITS: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
@@ -144,6 +147,7 @@ fn follow(
         .filter_map(|instruction| if let Flow::Call(target) = instruction.flow { target } else { None });
     let entries: BTreeSet<usize> = entries.chain(called).filter_map(index).collect();
     let mut marks = vec![None; instructions.len()];
+    let visits = Ration::new(MAX_VISITS * instructions.len() as u64);
 
     for &owner in &entries {
         // What follows a call may be another block or another function, if the call never returns.
@@ -154,6 +158,10 @@ fn follow(
             while let Some((at, before)) = pending.pop() {
                 if marks.get(at).is_none_or(Option::is_some) || (at != owner && entries.contains(&at)) {
                     continue;
+                }
+                if visits.spend(1).is_none() {
+                    sound = false;
+                    break;
                 }
                 marks[at] = Some((owner, before));
                 marked.push(at);
@@ -177,4 +185,21 @@ fn follow(
         }
     }
     marks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_that_share_a_long_unsound_path_are_given_up() {
+        // A `ret`; entries that each jump to 100 `nop`s, a `push` and a `ret`; and another `ret`.
+        let reached = |entries: u32| {
+            let jumps = (0..entries).rev().flat_map(|later| [&[0xe9][..], &(5 * later).to_le_bytes()].concat());
+            let code = [vec![0xc3], jumps.collect(), vec![0x90; 100], vec![0x50, 0xc3, 0xc3]].concat();
+            let starts = (0..entries.into()).map(|index: u64| 1 + 5 * index).chain([0, code.len() as u64 - 1]);
+            follow(&x86_64::decode(&code, 0), starts, State::at_entry(Arch::X86_64)).iter().flatten().count()
+        };
+        assert_eq!([2, 100].map(reached), [2, 1]);
+    }
 }

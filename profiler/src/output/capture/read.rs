@@ -81,7 +81,7 @@ impl Reader {
         let profile = &mut self.profile;
         match entry {
             _ if self.ended => return None,
-            Entry::Heading(heading) => profile.heading = Heading { host: printable(&heading.host), ..heading },
+            Entry::Heading(heading) => profile.heading = Heading { host: cut(&heading.host), ..heading },
             Entry::Frame(Frame { kind, name, location }) => {
                 let location = location.map(|Location { file, line }| Location { file: clean(file), line });
                 self.frames.push(profile.frames.intern(Frame { kind, name: clean(name), location }));
@@ -112,15 +112,18 @@ impl Reader {
     }
 }
 
+fn cut(text: &str) -> String {
+    printable(&text[..text.floor_char_boundary(MAX_TEXT_BYTES)])
+}
+
 fn clean(text: Arc<str>) -> Arc<str> {
-    printable(&text[..text.floor_char_boundary(MAX_TEXT_BYTES)]).into()
+    cut(&text).into()
 }
 
 fn clean_origin(Origin { os_process, thread, thread_name, process }: Origin) -> Origin {
     let OsProcess { pid, name, runtime, node, container } = &*os_process;
-    let [node, container] = [node, container].map(|text| text.as_deref().map(printable));
-    let os_process =
-        OsProcess { pid: *pid, name: printable(name), runtime: printable(runtime), node, container }.into();
+    let [node, container] = [node, container].map(|text| text.as_deref().map(cut));
+    let os_process = OsProcess { pid: *pid, name: cut(name), runtime: cut(runtime), node, container }.into();
     let process = process.map(|Process { pid, name, label, initial_call }| {
         let [pid, name, label, initial_call] = [pid, name, label, initial_call].map(|text| text.map(clean));
         Process { pid, name, label, initial_call }

@@ -8,12 +8,15 @@ mod proof;
 use super::objects::{Heap, Layout};
 use super::threads::Threads;
 use crate::error::{Cause, Result};
-use crate::target::{Cached, Mappings, Source, Target};
+use crate::target::{Cached, Mappings, Ration, Rationed, Source, Target};
 use beamsight_offsets::Arch;
 use beamsight_offsets::ruby::{Banner, Field, Table};
 use beamsight_unwinder::ruby::{Code, Vm};
 use program::Program;
 use std::ops::Range;
+
+/// For all the searches of one attempt.
+const MAX_READS: u64 = 1 << 24;
 
 pub(crate) struct Attached {
     pub(super) banner: Banner,
@@ -71,7 +74,7 @@ fn choose_table(pid: u32, banner: &Banner, given: Option<&Table>) -> Result<Tabl
 
 /// The error says what could not be proved.
 fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table) -> Result<Attached, &'static str> {
-    let memory = &Cached::new(target);
+    let memory = &Rationed { memory: &Cached::new(target), reads: &Ration::new(MAX_READS) };
     let pointers = proof::pointers(&program.segments.globals(target).ok_or("its globals")?, mappings);
     let mut layout =
         Layout { offsets: table.offsets.clone(), symbols: None, shapes: 0, hidden_names: Default::default() };

@@ -1,9 +1,10 @@
 //! The file that holds the VM, whatever it is called: a shared library, or the program itself.
 
-use crate::target::{Mappings, Piece, Region, Segments, Target};
+use crate::target::{Mappings, Piece, RationedFile, Region, Segments, Target};
 use beamsight_offsets::ruby::Banner;
+use beamsight_unwinder::native::MAX_MAPPINGS;
 use object::read::elf::{FileHeader, SectionHeader, Sym};
-use object::{LittleEndian, ReadCache, elf};
+use object::{LittleEndian, elf};
 
 /// Every version exports these for extensions. The first reads the collector's flags, and the second its count.
 const ACCESSORS: [&[u8]; 2] = [b"rb_during_gc", b"rb_gc_count"];
@@ -21,8 +22,9 @@ pub(super) struct Program {
 impl Program {
     /// `None` if it is no Ruby.
     pub fn find(target: &Target, mappings: &Mappings) -> Option<Self> {
-        let has_code = |first: &Region| mappings.0.iter().any(|it| it.is_native_code() && it.backing == first.backing);
-        let mut starts = mappings.0.iter().filter(|region| region.offset == 0 && has_code(region));
+        let code = Vec::from_iter(mappings.0.iter().filter(|region| region.is_native_code()).take(MAX_MAPPINGS));
+        let has_code = |first: &Region| code.iter().any(|it| it.backing == first.backing);
+        let mut starts = mappings.0.iter().filter(|region| region.offset == 0 && has_code(region)).take(MAX_MAPPINGS);
         let (segments, accessors) = match starts.find_map(|region| Some((region.start, accessors(target, region)?))) {
             Some((start, own)) => {
                 let segments = Segments::at(target, start)?;
@@ -42,7 +44,7 @@ impl Program {
 }
 
 fn accessors(target: &Target, region: &Region) -> Option<[u64; 2]> {
-    let data = ReadCache::new(target.open_mapped(region)?);
+    let data = RationedFile::new(target.open_mapped(region)?);
     let sections = elf::FileHeader64::<LittleEndian>::parse(&data).ok()?.sections(LittleEndian, &data).ok()?;
     let section = |name: &[u8]| {
         sections.section_by_name(LittleEndian, name).filter(|(_, it)| it.sh_size(LittleEndian) <= MAX_TABLE_BYTES)

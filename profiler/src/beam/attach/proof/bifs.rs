@@ -14,6 +14,7 @@ const EXPORTS_EXAMINED: usize = 8;
 /// There are about 600.
 const MAX_BIFS: u64 = 4096;
 const FEWEST_BIFS: usize = 100;
+const MAX_CANDIDATES: usize = 16;
 
 /// `functions` is code in which to look for calls.
 pub(super) fn export(evidence: &Evidence, prover: &mut Prover, functions: &[Range<u64>]) -> Proof<()> {
@@ -43,6 +44,7 @@ pub(super) fn table(evidence: &Evidence, prover: &mut Prover, atoms: &Atoms) -> 
     let starts: Vec<u64> = starts
         .map(|(address, _)| address)
         .filter(|&address| Mfa::read(globals, address, 0).is_some_and(is_abs))
+        .take(MAX_CANDIDATES)
         .collect();
     let is_code = |address| executable.code.iter().any(|segment| segment.contains(&address));
 

@@ -1,7 +1,7 @@
 //! The code index, the ranges, and the layout of a loaded module.
 
 use super::{Evidence, Proof, Prover, Unproved, pairs, words_below};
-use crate::beam::structures::{CODE_INDICES, CodeIndex, MFA_BYTES, Mfa, is_atom, string};
+use crate::beam::structures::{CODE_INDICES, CodeIndex, MAX_FUNCTIONS, MFA_BYTES, Mfa, is_atom, string};
 use crate::target::Source;
 use beamsight_offsets::Field;
 use std::collections::HashSet;
@@ -11,7 +11,6 @@ use std::ops::Range;
 const FEWEST_MODULES: u64 = 16;
 /// To check a table, and to infer one.
 const MODULES_EXAMINED: [u32; 2] = [24, 256];
-const MAX_FUNCTIONS: u64 = 1 << 20;
 
 /// The first byte of the external term format, in which a module's attributes are kept.
 const EXTERNAL_TERM: u64 = 131;
