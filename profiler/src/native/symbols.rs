@@ -3,7 +3,7 @@
 use super::binary::{Elf, MAX_SECTION_BYTES};
 use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian, ReadRef, elf};
-use std::ffi::CStr;
+use std::fmt;
 
 /// Longer names, as C++ templates make, are left mangled and cut.
 const MAX_NAME_BYTES: usize = 2048;
@@ -71,18 +71,32 @@ impl Symbols {
     pub fn name(&self, address: u64) -> Option<String> {
         let symbol = &self.symbols[self.symbols.partition_point(|symbol| symbol.start <= address).checked_sub(1)?];
         (address - symbol.start < symbol.size.into()).then_some(())?;
-        let name = CStr::from_bytes_until_nul(&self.strings[symbol.name as usize..]).ok()?.to_bytes();
-        (!name.is_empty()).then(|| demangle(&String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)])))
+        let rest = &self.strings[symbol.name as usize..];
+        let name = rest[..rest.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next()?;
+        (!name.is_empty()).then(|| demangle(&String::from_utf8_lossy(name)))
+    }
+}
+
+/// A mangled name refers back to its own parts, so its text can double with every few bytes.
+struct Demangled(String);
+
+impl fmt::Write for Demangled {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        (self.0.len() + text.len() <= 4 * MAX_NAME_BYTES).then(|| self.0.push_str(text)).ok_or(fmt::Error)
     }
 }
 
 fn demangle(name: &str) -> String {
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        return format!("{rust:#}");
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    let cpp = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()?.demangle(&options).ok());
-    cpp.flatten().unwrap_or_else(|| name.into())
+    let (options, mut text) =
+        (cpp_demangle::DemangleOptions::new().no_params().no_return_type(), Demangled(String::new()));
+    let written = match rustc_demangle::try_demangle(name) {
+        Ok(rust) => fmt::write(&mut text, format_args!("{rust:#}")).ok(),
+        Err(_) if !name.starts_with("_Z") => None,
+        Err(_) => {
+            cpp_demangle::Symbol::new(name).ok().and_then(|cpp| cpp.structured_demangle(&mut text, &options).ok())
+        }
+    };
+    written.map_or_else(|| name.into(), |()| text.0)
 }
 
 #[cfg(test)]
@@ -94,5 +108,15 @@ mod tests {
         assert_eq!(demangle("_ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
         assert_eq!(demangle("_ZN6asmjit10CodeHolder5resetEj"), "asmjit::CodeHolder::reset");
         assert_eq!(demangle("f"), "f");
+    }
+
+    #[test]
+    fn a_name_that_doubles_without_end_stays_mangled() {
+        let doubling = |steps: &str| {
+            format!("_Z1fI1a1pIS0_S0_E{}Evv", String::from_iter(steps.chars().map(|it| format!("S1_IS{it}_S{it}_E"))))
+        };
+        assert_eq!(demangle(&doubling("2")), "f<a, p<a, a>, p<p<a, a>, p<a, a> > >");
+        let endless = doubling("23456789ABCDEFGHIJKLMNOPQRSTUVWXYZ");
+        assert_eq!(demangle(&endless), endless);
     }
 }
