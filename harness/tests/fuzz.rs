@@ -96,8 +96,15 @@ fn play_scenes(target: &str) -> String {
 fn elf() {
     for found in read_seeds("elf", 30) {
         let names = ["leaf unwinds", "grows unwinds", "through_table unwinds", "::add unwinds", "Cart>::total unwinds"];
-        assert_has(&found, &[&names[..], &["Beam", "1 banners", "probe in realigns"]].concat());
+        assert_has(&found, &[&names[..], &["Beam", "accessors", "1 banners", "probe in realigns"]].concat());
     }
+}
+
+#[test]
+fn code() {
+    let found = read_seeds("code", 200);
+    assert_has(&found[0], &["Some(2)", "x86_64 exits at [1015] and loads Some(103b)"]);
+    assert_has(&found[1], &["Some(2)\nx86_64", "aarch64 exits at [1014] and loads Some(1020)"]);
 }
 
 #[test]

@@ -28,3 +28,8 @@ long in_rust(long) __asm__("_RNvMNtCs1234_4shop4cartNtB2_4Cart5total");
 long in_rust(long n) { return n * 5; }
 
 const char *enif_make_atom(void) { return "ruby 3.4.8 (2025-"; }
+
+int rb_during_gc(void) { return 1; }
+int rb_gc_count(void) { return 2; }
+
+__attribute__((section(".gnu_debuglink"))) const char debug_link[12] = "program";

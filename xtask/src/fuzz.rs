@@ -48,9 +48,10 @@ fn fuzz(program: &Path, name: &str, folder: &Path, seconds: u32) -> Result<()> {
     let nodes = vms(name).collect::<Result<Vec<_>>>()?;
     let pids = String::from_iter(nodes.iter().map(|node| format!("{}\n", node.pid())));
     let snapshots = String::from_iter(snapshots(name).iter().map(|path| format!("{}\n", path.display())));
-    // Only root may read the VMs, which are not the fuzzer's children. An input has up to 32 edits for them.
-    let (sudo, length) = if nodes.is_empty() { ("env", "-max_len=16384") } else { (host::sudo(), "-max_len=513") };
-    let seconds = seconds.to_string();
+    // Only root may read the VMs, which are not the fuzzer's children.
+    let sudo = if nodes.is_empty() { "env" } else { host::sudo() };
+    // Edits and instructions need little room.
+    let length = if nodes.is_empty() && name != "code" { "-max_len=16384" } else { "-max_len=513" };
     cmd!(shell, "{sudo} env RUST_BACKTRACE=1 FUZZ_TARGET={name} FUZZ_VMS={pids} FUZZ_SNAPSHOTS={snapshots} {program}")
         .args(LIMITS)
         .args([length, "-len_control=0", "-entropic_scale_per_exec_time=1", &format!("-max_total_time={seconds}")])

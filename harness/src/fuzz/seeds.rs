@@ -9,6 +9,7 @@ use xshell::{Shell, cmd};
 pub fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
     Ok(match target {
         "elf" => libraries()?,
+        "code" => code(),
         "maps" => vec![MAPS.into(), PERF_MAP.into(), jitdump()],
         "tables" => AnyTable::built_in().iter().map(|it| it.to_json().into()).chain(BANNERS.map(Vec::from)).collect(),
         "captures" => captures()?,
@@ -35,6 +36,32 @@ fn libraries() -> Result<Vec<Vec<u8>>> {
         all.extend([build(&[])?, build(&BARE)?, build(&compressed)?]);
     }
     Ok(all)
+}
+
+/// For each architecture a frame of two slots, a load, a return, a call and a computed jump, and then as much data.
+fn code() -> Vec<Vec<u8>> {
+    let x86_64 = [
+        &[0x48, 0x83, 0xec, 0x10][..],    // sub rsp, 16
+        &[0x48, 0x8b, 0x0d, 48, 0, 0, 0], // mov rcx, [rip + 48]
+        &[0x48, 0x83, 0xff, 1, 0x77, 15], // cmp rdi, 1; ja 1f
+        &[0x48, 0x83, 0xc4, 0x10, 0xc3],  // add rsp, 16; ret
+        &[0x48, 0x8d, 0x05, 11, 0, 0, 0], // lea rax, [table]
+        &[0xff, 0x24, 0xf8],              // jmp [rax + rdi * 8]
+        &[0xe8, 0xeb, 0xf7, 0xff, 0xff],  // 1: call a fragment
+        &[0x90; 3],
+    ];
+    let aarch64 = [
+        0xf81f_8e9eu32, // str x30, [x20, #-8]!
+        0xd100_2294,    // sub x20, x20, #8
+        0x1000_00c0,    // adr x0, #24
+        0xf940_0003,    // ldr x3, [x0]
+        0xb400_0043,    // cbz x3, 1f
+        0xd65f_03c0,    // ret
+        0x97ff_fe00,    // 1: bl a fragment
+        0xd61f_0060,    // br x3
+    ];
+    let with_data = |code: Vec<u8>| [&code[..], &0x1016u64.to_le_bytes().repeat(code.len() / 8)].concat();
+    vec![with_data(x86_64.concat()), with_data(aarch64.map(u32::to_le_bytes).concat())]
 }
 
 const MAPS: &str = "1000-2000 r-xp 00003000 fe:00 12    /opt/beam.smp (deleted)

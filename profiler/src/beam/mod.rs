@@ -15,4 +15,4 @@ pub(crate) use attach::{Hints, Tables, try_attach};
 pub(crate) use resolve::Resolver;
 pub(crate) use runtime::LOOKS;
 #[cfg(feature = "proof")]
-pub(crate) use {attach::description::Description, record::Record};
+pub(crate) use {attach::description::Description, code::deepest_frames, record::Record};

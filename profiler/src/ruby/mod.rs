@@ -12,6 +12,8 @@ mod top_frame;
 
 pub(crate) use attach::try_attach;
 #[cfg(feature = "proof")]
+pub(crate) use attach::{accessor::last_load, program::accessors};
+#[cfg(feature = "proof")]
 pub use resolve::Defect;
 pub(crate) use resolve::Resolver;
 pub(crate) use runtime::LOOKS;

@@ -54,7 +54,7 @@ pub(super) fn transfers(arch: Arch, memory: &dyn Source, code: &Range<u64>) -> V
 
 /// Each `ret` of `function` and of the code that it jumps to, and each jump to one of the `traced` entries.
 /// `extent` gives the function that holds an address.
-pub(super) fn exits(
+pub(crate) fn exits(
     arch: Arch,
     memory: &dyn Source,
     function: &Range<u64>,

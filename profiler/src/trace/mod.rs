@@ -9,6 +9,8 @@ mod tracer;
 
 pub(crate) use breakpoints::{Callee, Caller};
 pub(crate) use event::Event;
+#[cfg(feature = "proof")]
+pub(crate) use exits::exits;
 pub(crate) use native::{Code, Probed};
 pub(crate) use tracer::{Totals, Tracer};
 

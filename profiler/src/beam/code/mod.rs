@@ -101,5 +101,17 @@ impl Flavour {
     }
 }
 
+/// For a fuzzer: the largest depth that each flavour finds in `function`. Fragments are what lies below it.
+#[cfg(feature = "proof")]
+pub(crate) fn deepest_frames(code: &dyn Source, function: &Range<u64>) -> [Option<i32>; 5] {
+    let [first, second] = [FRAME, SECOND_STACK].map(|saved_in| Flavour::Native { saved_in });
+    [first, second, Flavour::FramePointers, Flavour::Separate, Flavour::Aarch64].map(|flavour| {
+        let fragment_returns = &|address| (address < function.start).then_some(address & 16 == 0);
+        let raises = &|_, export| export & 1 == 1;
+        let analysis = Analysis::new(&Unit { flavour, code, span: function.clone(), fragment_returns, raises })?;
+        function.clone().filter_map(|pc| analysis.during_call(pc)).map(|state| state.depth).max()
+    })
+}
+
 #[cfg(test)]
 mod tests;

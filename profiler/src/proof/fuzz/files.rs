@@ -10,20 +10,20 @@ use beamsight_unwinder::probe::{Point, action};
 use beamsight_unwinder::registers::Registers;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use tempfile::NamedTempFile;
 
 /// Where the file counts as mapped.
 const START: u64 = 1 << 32;
-const FUNCTIONS_VISITED: usize = 16;
+const FUNCTIONS_VISITED: usize = 24;
 
 thread_local! {
     static OWN: Target = Target::open(std::process::id()).expect("a process may read itself");
 }
 
-/// In `/tmp`, where perf maps are.
-fn written(name: &str, input: &[u8]) -> NamedTempFile {
-    let mut file = tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in("/tmp").expect("/tmp is writable");
-    file.write_all(input).expect("/tmp has room");
+fn written(folder: &Path, name: &str, input: &[u8]) -> NamedTempFile {
+    let mut file = tempfile::Builder::new().prefix(name).rand_bytes(0).tempfile_in(folder).expect("the file is new");
+    file.write_all(input).expect("there is room");
     file
 }
 
@@ -34,7 +34,9 @@ fn mapped(backing: Backing, length: usize) -> Mappings {
 
 /// A program. Returns the names of its functions, each marked if a walk from its entry finds a rule.
 pub(super) fn elf(input: &[u8]) -> Vec<String> {
-    let file = written(&format!("beamsight-fuzz-{}.so", std::process::id()), input);
+    // The input may name a debug file beside it.
+    let folder = tempfile::tempdir().expect("there is room");
+    let file = written(folder.path(), "program", input);
     let (path, inode) = (file.path().into(), file.as_file().metadata().expect("it is open").ino());
     let mappings = &mapped(Backing::File { path, device: String::new(), inode }, input.len());
     let memory = &Image { start: START, bytes: input.into() };
@@ -47,6 +49,7 @@ pub(super) fn elf(input: &[u8]) -> Vec<String> {
     }
 
     OWN.with(|target| {
+        found.extend(crate::ruby::accessors(target, &mappings.0[0]).map(|_| "accessors".into()));
         let (mut native, mut libraries, mut frames) = (NativeCode::default(), Libraries::default(), Frames::default());
         native.update(target, mappings, &mut libraries);
         let mut subject = Box::<Subject>::default();
@@ -75,8 +78,9 @@ pub(super) fn maps(input: &[u8]) -> Vec<String> {
         assert_eq!(mappings.find(region.start), Some(region));
         assert_eq!(region.start & mappings.address_mask(), region.start);
     }
-    let _map = written(&format!("perf-{}.map", std::process::id()), input);
-    let dump = written(&format!("jit-{}.dump", std::process::id()), input);
+    let pid = std::process::id();
+    let [_map, dump] =
+        [format!("perf-{pid}.map"), format!("jit-{pid}.dump")].map(|it| written("/tmp".as_ref(), &it, input));
     let mut native = NativeCode::default();
     OWN.with(|target| native.foreign.update(target, &mapped(Backing::Jitdump(dump.path().into()), 0)));
     let names = (0..64).filter_map(|bit| native.foreign.name(1 << bit)).map(String::from);

@@ -1,5 +1,6 @@
 //! The ways in for a fuzzer. Each gives any bytes to some readers, and returns what they made of them.
 
+mod code;
 mod documents;
 mod edits;
 mod files;
@@ -11,8 +12,9 @@ pub use scenes::{add_snapshot, add_vm, scene_names};
 pub type Entry = fn(&[u8]) -> Vec<String>;
 
 /// The last two differ in the scenes that are added first.
-pub const TARGETS: [(&str, Entry); 6] = [
+pub const TARGETS: [(&str, Entry); 7] = [
     ("elf", files::elf),
+    ("code", code::code),
     ("maps", files::maps),
     ("tables", documents::table),
     ("captures", documents::capture),

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 const MAX_INSTRUCTIONS: usize = 64;
 
 /// The address of the last thing that the function at `start` loads.
-pub(super) fn last_load(arch: Arch, start: u64, memory: &dyn Source) -> Option<u64> {
+pub(crate) fn last_load(arch: Arch, start: u64, memory: &dyn Source) -> Option<u64> {
     let mut machine = Machine { memory, registers: HashMap::new(), loaded: None, returns: Vec::new() };
     let mut pc = start;
     for _ in 0..MAX_INSTRUCTIONS {

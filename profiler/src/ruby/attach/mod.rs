@@ -1,8 +1,8 @@
 //! Attaching to a Ruby: telling its version, and proving that the table of its minor version fits it.
 
-mod accessor;
+pub(super) mod accessor;
 mod local_storage;
-mod program;
+pub(super) mod program;
 mod proof;
 
 use super::objects::{Heap, Layout};

@@ -43,7 +43,7 @@ impl Program {
     }
 }
 
-fn accessors(target: &Target, region: &Region) -> Option<[u64; 2]> {
+pub(crate) fn accessors(target: &Target, region: &Region) -> Option<[u64; 2]> {
     let data = RationedFile::new(target.open_mapped(region)?);
     let sections = elf::FileHeader64::<LittleEndian>::parse(&data).ok()?.sections(LittleEndian, &data).ok()?;
     let section = |name: &[u8]| {
