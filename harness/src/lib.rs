@@ -10,6 +10,7 @@ pub mod driven;
 pub mod endurance;
 pub mod folded;
 pub mod footprint;
+pub mod fuzz;
 pub mod matrix;
 pub mod pprof;
 pub mod ruby;

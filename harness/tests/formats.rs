@@ -4,6 +4,7 @@ mod support;
 
 use beamsight_harness::folded::Folded;
 use beamsight_harness::supply::{cached, host};
+use beamsight_offsets::Arch;
 use serde_json::Value;
 use std::fs;
 use std::io::{BufRead, BufReader};

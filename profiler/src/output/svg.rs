@@ -49,7 +49,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.palette_map = Some(&mut palette);
 
-    let folded = Folded::new(profile, &shown, SEMICOLON);
+    let folded = Folded::new(profile, &shown, SEMICOLON)?;
     let total = folded.sums.iter().fold(0u64, |total, &(_, sum)| total.saturating_add(sum));
     let [finer @ .., coarsest] = NARROWEST.map(|parts| total.div_ceil(parts));
     let fitting = finer.into_iter().find_map(|least| wide_lines(&folded, least, LINES_BYTES));
@@ -124,7 +124,7 @@ mod tests {
             profile.add_named(&stack, None);
         }
         let shown = Shown::new(&profile, View::default());
-        let lines = |least, room| wide_lines(&Folded::new(&profile, &shown, ""), least, room);
+        let lines = |least, room| wide_lines(&Folded::new(&profile, &shown, "").unwrap(), least, room);
         assert_eq!(lines(1, 100).unwrap(), "a;b;c 1\na;b;d 2\na;e 1\na 1\nf;g 1\n");
         assert_eq!(lines(2, 100).unwrap(), "a;b;d 2\na;b 1\na 2\nf 1\n");
         assert_eq!(lines(2, 10), None);

@@ -68,9 +68,13 @@ impl<'a> Shown<'a> {
         Self { profile, frames, by_frame, by_origin }
     }
 
+    pub fn group(&self, place: Place) -> Option<FrameId> {
+        self.by_origin[place.origin as usize]
+    }
+
     /// Root first, as indices into [`Self::frames`].
     pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = usize> {
         let frames = self.profile.stacks[place.stack as usize].iter().filter_map(|id| self.by_frame[id.0 as usize]);
-        self.by_origin[place.origin as usize].into_iter().chain(frames).map(|id| id.0 as usize)
+        self.group(place).into_iter().chain(frames).map(|id| id.0 as usize)
     }
 }

@@ -5,6 +5,8 @@ use std::cell::RefCell;
 
 /// No single read is larger, whatever length the target claims.
 const MAX_READ_BYTES: usize = 256 << 20;
+/// Room for more is made only if the last byte can be read.
+const UNCHECKED_BYTES: usize = 1 << 20;
 
 const PAGE: u64 = 4096;
 /// A cache that grows past this many pages, 16 MiB, starts again.
@@ -21,6 +23,9 @@ pub(crate) trait Source {
 
     fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
         (length <= MAX_READ_BYTES).then_some(())?;
+        if length > UNCHECKED_BYTES {
+            self.number(address.checked_add(length as u64 - 1)?, 0, 1)?;
+        }
         let mut bytes = vec![0; length];
         self.read(address, &mut bytes).map(|()| bytes)
     }
@@ -73,11 +78,17 @@ impl Source for Image {
 pub(crate) struct Cached<'a> {
     memory: &'a dyn Source,
     pages: RefCell<HashMap<u64, Option<Vec<u8>>>>,
+    room: usize,
 }
 
 impl<'a> Cached<'a> {
     pub fn new(memory: &'a dyn Source) -> Self {
-        Self { memory, pages: RefCell::default() }
+        Self { memory, pages: RefCell::default(), room: MAX_CACHED_PAGES }
+    }
+
+    /// For one pass over a list that grows with the VM.
+    pub fn in_passing(memory: &'a dyn Source) -> Self {
+        Self { room: 64, ..Self::new(memory) }
     }
 }
 
@@ -87,7 +98,7 @@ impl Source for Cached<'_> {
             return self.memory.read(address, into);
         }
         let mut pages = self.pages.borrow_mut();
-        if pages.len() > MAX_CACHED_PAGES {
+        if pages.len() > self.room {
             pages.clear();
         }
         let (first, second) = into.split_at_mut(into.len().min((PAGE - address % PAGE) as usize));

@@ -4,11 +4,13 @@ mod files;
 mod labels;
 mod mappings;
 mod memory;
+mod ration;
 mod segments;
 mod threads;
 
 pub(crate) use mappings::{Backing, Mappings, Region};
 pub(crate) use memory::{Cached, Image, Source};
+pub(crate) use ration::{Ration, Rationed, RationedFile};
 pub(crate) use segments::{Globals, Piece, Segments};
 pub(crate) use threads::RestingThread;
 
@@ -28,6 +30,9 @@ pub(crate) struct Target {
     folder: Process,
     memory: File,
     exit: OwnedFd,
+    /// What a fuzzer has put in the place of its memory.
+    #[cfg(feature = "proof")]
+    pub stand_in: Option<Box<dyn Source + Send + Sync>>,
 }
 
 impl Target {
@@ -47,7 +52,14 @@ impl Target {
             _ if folder.stat().is_ok_and(|stat| stat.state != 'Z') => Cause::KernelThread(pid as u32),
             _ => Cause::Exited(pid as u32),
         })?;
-        Ok(Self { pid: pid as u32, folder, memory, exit })
+        Ok(Self {
+            pid: pid as u32,
+            folder,
+            memory,
+            exit,
+            #[cfg(feature = "proof")]
+            stand_in: None,
+        })
     }
 
     /// It becomes readable when the process exits.
@@ -122,10 +134,18 @@ pub(crate) fn since(ticks: u64) -> Duration {
 
 impl Source for Target {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        #[cfg(feature = "proof")]
+        if let Some(stand_in) = &self.stand_in {
+            return stand_in.read(address, into);
+        }
         self.memory.read_exact_at(into, address).ok()
     }
 
     fn is_paged(&self) -> bool {
+        #[cfg(feature = "proof")]
+        if self.stand_in.is_some() {
+            return false;
+        }
         true
     }
 }

@@ -36,7 +36,7 @@ pub(super) struct Identities {
 impl Identities {
     /// Looks among the atoms that are new. Says whether it found a key.
     pub fn find_keys(&mut self, memory: &dyn Source, vm: &Attached) -> bool {
-        let (memory, atoms) = (&Cached::new(memory), &vm.proved.atoms);
+        let (memory, atoms) = (&Cached::in_passing(memory), &vm.proved.atoms);
         let mut missing = vec![("$initial_call", &mut self.initial_call_key)];
         missing.extend(
             (vm.banner.release >= FIRST_RELEASE_WITH_LABELS).then_some(("$process_label", &mut self.label_key)),
