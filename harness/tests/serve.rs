@@ -52,7 +52,7 @@ fn go_tool_pprof_reads_a_live_profile_with_its_labels() {
 
 #[test]
 fn clients_share_one_sampler_and_each_gets_its_own_stretch() {
-    let mut node = node("stripped-29", "deep narrow 20");
+    let mut node = node("stripped-29", "deep narrow 250");
     let serving = serve(&node, "-F 499");
     let (alone, long) = (Footprint::of(serving.pid()).unwrap().maps, serving.ask(LONG).unwrap());
     // One that has finished sending is still served.
