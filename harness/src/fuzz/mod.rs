@@ -29,6 +29,8 @@ pub fn vms(target: &str) -> impl Iterator<Item = Result<Node>> {
             Runtime::Ruby(it) => it.on_host()?.start(&crate::ruby::workloads()?, &[])?,
         };
         node.run(workload)?;
+        // The driver has answered, and is about to wait.
+        std::thread::sleep(std::time::Duration::from_millis(100));
         let pid = Pid::from_raw(node.pid() as i32).context("the VM has no pid")?;
         kill_process(pid, Signal::STOP)?;
         waitpid(Some(pid), WaitOptions::UNTRACED)?;

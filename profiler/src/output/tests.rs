@@ -118,6 +118,13 @@ fn any_changed_byte_of_a_capture_is_reported() {
 }
 
 #[test]
+fn a_long_host_name_is_cut_when_it_is_read() {
+    let mut profile = Profile::default();
+    profile.heading.host = "h".repeat(100_000);
+    assert_eq!(reopen(&bytes(&profile, Format::Capture, View::default())).unwrap().0.heading.host.len(), 8192);
+}
+
+#[test]
 fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
     let error = |profile: &Profile, format| profile.write(format, View::default(), &mut io::sink()).err();
     let mut profile = Profile::default();

@@ -123,6 +123,13 @@ mod tests {
         }
     }
 
+    #[test]
+    fn no_room_is_made_for_a_large_range_that_ends_nowhere() {
+        let (memory, reads) = (&Image { start: 0, bytes: vec![0; 8] }, &crate::target::Ration::new(2));
+        let memory = crate::target::Rationed { memory, reads };
+        assert_eq!((memory.bytes(0, MAX_READ_BYTES), memory.word(0, 0)), (None, Some(0)));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

@@ -181,7 +181,7 @@ impl Vm {
         let stacks = threads.iter().map(|thread| {
             let raw = walker.thread(memory, &self.libraries, thread.registers, thread.thread_pointer);
             let stack = resolver.resolve(&raw, memory, &mut frames);
-            let process = stack.in_process.then(|| resolver.runtime.process(&raw, memory)).unwrap_or_default();
+            let process = if stack.in_process { resolver.runtime.process(&raw, memory) } else { Default::default() };
             format!("{};{}", process.title(), names(&frames, &stack.frames))
         });
         stacks.collect()
