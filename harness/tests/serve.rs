@@ -6,7 +6,7 @@ use beamsight_harness::beam::node::Node;
 use beamsight_harness::footprint::Footprint;
 use beamsight_harness::pprof;
 use beamsight_harness::serving::{Serving, body, response};
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use std::net::Shutdown;
 use std::path::Path;
 use std::time::Duration;
@@ -160,4 +160,40 @@ fn vms_of_both_runtimes_are_found_as_they_start_and_let_go() {
         go_on();
         assert!(parent.wait().unwrap().success() && serving.wait().unwrap().success());
     }
+}
+
+#[test]
+fn a_vm_for_which_there_is_no_room_costs_only_itself() {
+    let mut ruby = ruby("ruby-34").command();
+    ruby.args(["--disable-gems", "-e", "loop { gets or break; fork { sleep 0.1 while Process.ppid == PARENT } }"]);
+    ruby.args(["-e", "BEGIN { PARENT = $$ }"]);
+    let mut parent = ruby.stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let serving = Serving::start(Path::new(&program()), &format!("-s -p {}", parent.id())).unwrap();
+    until(&serving, "vms", |count| count == 1.0);
+    // Enough for eight more VMs and a client, and not for the larger sampler that the last of them needs.
+    let most = Some(Footprint::of(serving.pid()).unwrap().descriptors as u64 + 8 * 3 + 8);
+    prlimit(Pid::from_raw(serving.pid() as i32), Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    std::io::Write::write_all(parent.stdin.as_mut().unwrap(), &[b'\n'; 8]).unwrap();
+    until(&serving, "vms_left_out_total", |count| count == 1.0);
+    until(&serving, "vms", |count| count == 8.0);
+    drop(parent.stdin.take());
+    parent.wait().unwrap();
+}
+
+#[test]
+fn a_vm_that_was_paused_as_it_started_is_tried_again() {
+    let mut vm =
+        erl("conda-27").args(["-eval", "io:get_line(''), halt()"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let pid = Pid::from_child(&vm);
+    while !std::fs::read_link(format!("/proc/{}/exe", vm.id())).unwrap().ends_with("beam.smp") {}
+    kill_process(pid, Signal::STOP).unwrap();
+    let serving = Serving::start(Path::new(&program()), &format!("-s -p {}", vm.id()));
+    // A VM is given five seconds to start.
+    std::thread::sleep(Duration::from_secs(6));
+    let paused = serving.as_ref().map(|serving| serving.metrics().map(|metrics| metrics["beamsight_vms"]));
+    kill_process(pid, Signal::CONT).unwrap();
+    assert_eq!(paused.unwrap().unwrap(), 0.0);
+    until(&serving.unwrap(), "vms", |count| count == 1.0);
+    drop(vm.stdin.take());
+    vm.wait().unwrap();
 }

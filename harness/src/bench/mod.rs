@@ -14,7 +14,7 @@ use crate::supply::conda;
 use anyhow::Result;
 
 /// A stock OTP 27 that has run these workloads, and is running the last.
-pub(crate) fn node(flags: &str, workloads: &[&str]) -> Result<Node> {
+pub fn node(flags: &str, workloads: &[&str]) -> Result<Node> {
     let erlang = Erlang(conda::environment(&["erlang=27.3.4"])?.join("lib/erlang"));
     let flags = Vec::from_iter(flags.split_whitespace().map(String::from));
     let mut node = Node::start(&erlang, &workloads::compiled(&erlang)?, &flags)?;

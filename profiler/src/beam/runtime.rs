@@ -76,6 +76,11 @@ impl Runtime for Resolver {
         self.find_keys(memory)
     }
 
+    /// A NIF goes when its module is purged.
+    fn unloads(&self, memory: &dyn Source) -> Option<u64> {
+        memory.word(self.vm.proved.epoch?, 0)
+    }
+
     fn tidy(&mut self, memory: &dyn Source) {
         self.tidy(memory);
     }

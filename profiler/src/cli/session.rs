@@ -7,6 +7,7 @@ use crate::runtime::glance_at_process;
 use crate::target::Target;
 use crate::{Options, Profile, Recorder};
 use beamsight_unwinder::Runtime;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -81,6 +82,10 @@ impl Session {
             None if *subprocesses => (Scope::Below(pid.clone()), Some(format!("the VMs at and below pid {pids}"))),
             None => (Scope::Pids(pid.clone()), None),
         };
+        // A command is to keep its own limit.
+        if command.is_empty() {
+            allow_more_files();
+        }
         let recorder = Recorder::start(&scope, mode, offsets.as_deref())?;
         if matches!(scope, Scope::Pids(_)) {
             recorder.vms.iter().for_each(|vm| mention_workers(&vm.target, pid));
@@ -89,6 +94,7 @@ impl Session {
         let subject = subject.unwrap_or_else(|| Vec::from_iter(each).join(", "));
         let is_wanted = !command.is_empty() && !interrupted.load(Ordering::Relaxed);
         let command = is_wanted.then(|| Launched::start(command, streams)).transpose()?;
+        allow_more_files();
         Ok(Self { recorder, subject, command, interrupted })
     }
 
@@ -121,6 +127,11 @@ pub(super) struct Aftermath {
 }
 
 impl Aftermath {
+    /// For a service, which has not failed when it is stopped, whatever it found.
+    pub fn settle_as_service(self) -> ExitCode {
+        self.command.map_or(ExitCode::SUCCESS, |command| command.end(self.vms, &self.interrupted))
+    }
+
     pub fn settle(self) -> Outcome<ExitCode> {
         if self.attached + self.left_out == 0 {
             say("No Erlang VM was found, and no Ruby");
@@ -139,6 +150,12 @@ fn mention_workers(target: &Target, chosen: &[u32]) {
     if is_ruby(&target.pid) && target.descendants().into_iter().any(|pid| !chosen.contains(&pid) && is_ruby(&pid)) {
         say(format!("note: other Rubies run below pid {}: add --subprocesses to take them too", target.pid));
     }
+}
+
+/// Each VM takes three descriptors, and each probe one.
+fn allow_more_files() {
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
 fn is_ignored(signal: i32) -> bool {

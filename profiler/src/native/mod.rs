@@ -60,9 +60,17 @@ impl NativeCode {
             let placed = Placed { region: region.clone(), bias: bias.unwrap_or(0), file: bias.and(file) };
             self.regions.push(placed);
         }
+        drop(old);
+        libraries.trim();
         self.address_mask = mappings.address_mask();
         self.names.clear();
         true
+    }
+
+    /// Has the next update read those files again whose place another has taken, as a rebuilt NIF can.
+    pub fn forget_replaced(&mut self, target: &Target) {
+        let is_replaced = |it: &Placed| it.file.as_ref().is_some_and(|file| file.is_replaced(target, &it.region));
+        self.regions.retain(|placed| !is_replaced(placed));
     }
 
     pub fn describe(&self, into: &mut beamsight_unwinder::native::Mappings) {
@@ -152,5 +160,57 @@ fn label(region: &Region) -> String {
             crate::profile::printable(&path.file_name().unwrap_or_default().to_string_lossy())
         }
         _ => "vdso".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::MetadataExt;
+    use std::path::Path;
+
+    /// Writes a program to `path`, and has it count as mapped.
+    fn install(program: &str, path: &Path) -> Mappings {
+        std::fs::write(path, std::fs::read(program).unwrap()).unwrap();
+        let backing = Backing::File { path: path.into(), device: String::new(), inode: path.metadata().unwrap().ino() };
+        Mappings(vec![Region { start: 1 << 32, end: 1 << 33, offset: 0, readable: true, executable: true, backing }])
+    }
+
+    #[test]
+    fn a_file_that_takes_the_place_and_the_inode_of_another_is_read_anew() {
+        let (target, file) = (Target::open(std::process::id()).unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let (mut native, mut libraries) = (NativeCode::default(), Libraries::default());
+        let changes = ["/bin/true", "", "/bin/sh"].into_iter().scan(Mappings::default(), |mappings, program| {
+            if !program.is_empty() {
+                *mappings = install(program, file.path());
+            }
+            native.forget_replaced(&target);
+            Some((native.update(&target, mappings, &mut libraries), libraries.chunks_used()))
+        });
+        let [(true, first), (false, second), (true, third)] = Vec::from_iter(changes)[..] else { panic!() };
+        assert!(0 < first && first == second && second < third);
+    }
+
+    #[test]
+    fn files_that_nothing_maps_are_let_go_and_the_tables_of_the_others_stay() {
+        let (target, folder) = (Target::open(std::process::id()).unwrap(), tempfile::tempdir().unwrap());
+        let (mut resident, mut libraries) = (NativeCode::default(), Libraries::default());
+        let mut visit = |native: &mut NativeCode, name: usize| {
+            native.update(&target, &install("/bin/true", &folder.path().join(name.to_string())), &mut libraries)
+        };
+        assert!((0..300).all(|name| if name == 5 {
+            visit(&mut resident, 5)
+        } else {
+            visit(&mut Default::default(), name)
+        }));
+        let (each, place) =
+            (libraries.chunks_mapped(), || resident.regions[0].file.as_ref().unwrap().first_chunk.get());
+        let kept = Vec::from_iter(libraries.chunks_from(0).map(|(index, _)| index));
+        assert!(kept.len() <= 128 + 2 * each && kept[0] == 5 * each && place() == kept[0], "{kept:?}");
+        assert_eq!(libraries.chunks_used(), 300 * each);
+        libraries.withdraw_from(6 * each);
+        assert_eq!((libraries.chunks_used(), place()), (6 * each, 5 * each));
+        libraries.compact();
+        assert_eq!((libraries.chunks_used(), place()), (each, 0));
     }
 }

@@ -122,7 +122,10 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
             })
             .collect(),
     });
-    let samples = samples.collect();
+    // Messages that follow one another read as one, so the samples need not all be in memory.
+    for sample in samples {
+        out.write_all(&Document { samples: vec![sample], ..Document::default() }.encode_to_vec())?;
+    }
 
     let (counted, weighed, unit) = match heading.measure {
         Measure::Cpu => ("samples", "cpu", "nanoseconds"),
@@ -135,7 +138,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     let file = text(profile.os_processes().first().map_or("", |first| &first.name));
     let document = Document {
         sample_types: vec![ValueType { name: text(counted), unit: text("count") }, time],
-        samples,
+        samples: Vec::new(),
         mappings: vec![Mapping { id: 1, file, has_functions: true, has_files: true, has_lines: true }],
         locations,
         functions: (1..).zip(functions).map(|(id, (name, file))| Function { id, name, file }).collect(),

@@ -80,7 +80,9 @@ fn a_capture_gives_every_format_as_the_recording_did() {
     let profile = mixed();
     let (copy, whole) = reopen(&bytes(&profile, Format::Capture, View::default())).unwrap();
     let view = View { lines: true, vm_frames_only: false, group_by: Some(GroupBy::Pid) };
-    assert!(whole && Format::value_variants().iter().all(|&it| bytes(&copy, it, view) == bytes(&profile, it, view)));
+    // Samples have no durations to make a Chrome trace of.
+    let mut formats = Format::value_variants().iter().filter(|&&it| it != Format::Chrome);
+    assert!(whole && formats.all(|&it| bytes(&copy, it, view) == bytes(&profile, it, view)));
 }
 
 #[test]

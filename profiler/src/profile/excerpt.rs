@@ -1,10 +1,14 @@
 //! A stretch of a recording that goes on, copied so that the recording need keep nothing.
 
-use super::{FrameId, Heading, Profile, Sample};
+use super::{FrameId, Heading, Origin, Profile, Sample};
+use beamsight_unwinder::Stop;
 use std::time::{Duration, SystemTime};
 
 /// The frames of its distinct stacks take at most 8 MiB.
 const ROOM: usize = 2 << 20;
+
+/// Past this many pairs of a stack and an origin, origins have no thread and no label.
+const MAX_DETAILED: usize = 100_000;
 
 pub(crate) struct Excerpt {
     profile: Profile,
@@ -26,7 +30,11 @@ impl Excerpt {
                 *self.ids.entry(id).or_insert_with(|| self.profile.frames.intern(source.frames.get(id).clone()))
             };
             let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(own));
-            let (place, stop) = self.profile.place(&stack, source.origin(sample.place).clone().without_pid());
+            let mut origin = source.origin(sample.place).clone().without_pid();
+            if self.profile.totals.len() >= MAX_DETAILED {
+                origin = Origin { thread: 0, thread_name: "".into(), ..origin.anonymous() };
+            }
+            let (place, stop) = self.profile.place(&stack, origin);
             self.profile.add(Sample { place, ..sample }, stop);
         }
     }
@@ -34,6 +42,11 @@ impl Excerpt {
     /// For when the recording has numbered its frames anew.
     pub fn forget_frames(&mut self) {
         self.ids.clear();
+    }
+
+    /// How many of its samples have only their leaf.
+    pub fn beyond_room(&self) -> u64 {
+        self.profile.cut_short.get(&Stop::ProfileFull).copied().unwrap_or(0)
     }
 
     pub fn finish(self, duration: Duration) -> Profile {
@@ -46,7 +59,6 @@ mod tests {
     use super::*;
     use crate::profile::Kind;
     use crate::{Format, View};
-    use beamsight_unwinder::Stop;
 
     fn record(names: &[&str]) -> Profile {
         let mut profile = Profile::default();
@@ -67,5 +79,17 @@ mod tests {
         profile.write(Format::Folded, View::default(), &mut folded).unwrap();
         assert_eq!(String::from_utf8(folded).unwrap(), "[truncated];d 2\na;b 2\nb;a 1\n");
         assert_eq!(Vec::from_iter(profile.cut_short), [(Stop::ProfileFull, 2)]);
+    }
+
+    #[test]
+    fn threads_do_not_multiply_its_sums_without_end() {
+        let (mut source, mut excerpt) = (record(&["a"]), Excerpt::new(&Profile::default(), SystemTime::now()));
+        let (stack, origin) = (source.stacks[0].clone(), source.origins[0].clone());
+        for thread in 100..110_000 {
+            let (place, _) = source.place(&stack, Origin { thread, ..origin.clone() });
+            source.add(Sample { place, time_ns: 0, count: 1, weight: 1 }, None);
+        }
+        excerpt.add(&source);
+        assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED + 1, source.samples));
     }
 }

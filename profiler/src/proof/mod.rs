@@ -1,6 +1,7 @@
 //! What the accuracy harness needs beyond the public API. None of it is stable, or in a release build.
 
 pub mod fuzz;
+pub mod parts;
 mod snapshot;
 
 pub use crate::ruby::Defect;

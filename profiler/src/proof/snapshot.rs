@@ -5,7 +5,7 @@ use crate::beam::{self, Description};
 use crate::profile::Frames;
 use crate::resolve::Resolver;
 use crate::sample::Walker;
-use crate::target::Source;
+use crate::target::{Image, Source};
 use beamsight_unwinder::registers::{Registers, TRACKED};
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
@@ -97,8 +97,23 @@ impl Snapshot {
         })
     }
 
+    /// The last sample's memory, in ascending runs, and its registers.
+    pub(super) fn last(&self) -> Option<(Vec<Image>, Registers)> {
+        let (memory, (pc, sp, tracked)) = (Words::default(), self.samples.last()?.registers);
+        self.samples.iter().for_each(|sample| memory.apply(sample));
+        let words = Vec::from_iter(memory.known.into_inner());
+        let runs = words
+            .chunk_by(|first, second| first.0 + 8 == second.0)
+            .map(|run| Image { start: run[0].0, bytes: run.iter().flat_map(|(_, word)| word.to_le_bytes()).collect() });
+        Some((runs.collect(), Registers { pc, sp, tracked }))
+    }
+
+    pub(super) fn resolver(&self, memory: &dyn Source) -> Option<Resolver> {
+        Some(Resolver::new(Box::new(beam::Resolver::new(self.vm.attach(memory)?)), Default::default()))
+    }
+
     pub(super) fn stack(&self, memory: &dyn Source, registers: Registers) -> Option<Vec<String>> {
-        let mut resolver = Resolver::new(Box::new(beam::Resolver::new(self.vm.attach(memory)?)), Default::default());
+        let mut resolver = self.resolver(memory)?;
         let mut frames = Frames::default();
         let raw = Walker::new(resolver.describe()).thread(memory, &Default::default(), registers, 0);
         let stack = resolver.resolve(&raw, memory, &mut frames);

@@ -2,6 +2,7 @@
 
 mod bell;
 mod blocks;
+mod members;
 mod strangers;
 mod vm;
 mod watch;
@@ -14,7 +15,7 @@ use crate::error::{Cause, Error, Result};
 use crate::native::{KernelSymbols, Libraries};
 use crate::profile::{Heading, Measure, Origin, Profile, Sample, printable};
 use crate::resolve::Stack;
-use crate::runtime::{self, Runtime, Tables};
+use crate::runtime::{self, Tables};
 use crate::sample::{Capacity, Raw, Sampler, Trigger, now_ns};
 use crate::target::Target;
 use crate::trace::{Event, Request, Totals, Tracer};
@@ -108,7 +109,7 @@ impl Recorder {
         for target in targets {
             if vms.iter().all(|vm| vm.target.pid != target.pid) {
                 let attached = runtime::attach(&target, &tables)?;
-                vms.push(prepare(target, attached, vms.len() as u64, &mut news));
+                vms.push(members::prepare(target, attached, vms.len() as u64, &mut news));
             }
         }
 
@@ -169,11 +170,6 @@ impl Recorder {
         Ok(recorder)
     }
 
-    fn start_sampler(&mut self) -> Result<()> {
-        self.sampler.start()?;
-        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
-    }
-
     /// Sets a trace's probes. Unless it is `strict`, a VM that cannot take them yet gets a note, and is tried again.
     fn arm(&mut self, strict: bool) -> Result<()> {
         let Some(tracer) = &mut self.tracer else { return Ok(()) };
@@ -189,44 +185,6 @@ impl Recorder {
             }
         }
         Ok(())
-    }
-
-    /// Tells the kernel about a VM as it now is.
-    fn describe(&mut self, index: usize, is_new: bool) -> Result<()> {
-        let Capacity { targets, table_chunks } = self.sampler.capacity;
-        if self.vms.len() > targets || self.libraries.chunks_used() > table_chunks {
-            return self.replace_sampler();
-        }
-        let vm = &mut self.vms[index];
-        self.sampler.upload(self.libraries.chunks_from(self.sampler.uploaded))?;
-        self.sampler.describe(&vm.target, &vm.describe())?;
-        if is_new && self.sampler.trigger == Trigger::LeavingCpu {
-            let (since_ns, stacks) = (now_ns(), vm.resting_stacks(&self.libraries, &mut self.profile.frames));
-            self.blocks.inherit(vm, stacks, since_ns);
-        }
-        Ok(())
-    }
-
-    /// The old one goes on sampling while a larger one loads.
-    fn replace_sampler(&mut self) -> Result<()> {
-        self.libraries.compact();
-        let Capacity { targets, table_chunks } = self.sampler.capacity;
-        let room = |had: usize, needed: usize| if needed > had { 2 * needed } else { had };
-        let (targets, table_chunks) = (room(targets, self.vms.len()), room(table_chunks, self.libraries.chunks_used()));
-        let larger =
-            Sampler::load(self.sampler.trigger, Capacity { targets, table_chunks }, self.sampler.runtimes.clone())?;
-        self.stop_sampler();
-        (self.sampler, self.lost_before) = (larger, self.profile.lost);
-        self.start_sampler()
-    }
-
-    pub(crate) fn stop_sampler(&mut self) {
-        self.sampler.stop();
-        while self.drain() {}
-        self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
-        self.blocks = Blocks::default();
-        self.tracer.iter_mut().for_each(|tracer| tracer.leave(&mut self.sampler));
-        self.count_lost();
     }
 
     /// Takes in samples for at most `limit`. Returns false once the VM has exited.
@@ -247,42 +205,18 @@ impl Recorder {
             if self.vms[index].target.is_gone() {
                 self.release(index);
             } else if self.vms[index].refresh(&mut self.libraries) {
-                self.describe(index, false)?;
+                self.admit(index, false)?;
             }
         }
         let found = self.watch.as_mut().map(|watch| watch.look(&self.tables, &mut self.libraries));
         for found in found.unwrap_or_default() {
             match found {
                 Ok((target, attached)) => self.add(target, attached)?,
-                Err(error) => {
-                    self.left_out += 1;
-                    self.news.push(format!("note: a VM is left out: {error}"));
-                }
+                Err(error) => self.leave_out(error),
             }
         }
         self.arm(false)?;
         Ok(!self.vms.is_empty() || self.watch.as_ref().is_some_and(Watch::is_open))
-    }
-
-    fn add(&mut self, target: Target, attached: Box<dyn Runtime>) -> Result<()> {
-        let mut vm = prepare(target, attached, self.attached, &mut self.news);
-        vm.read_mappings(&mut self.libraries);
-        self.news.push(format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details()));
-        self.attached += 1;
-        self.vms.push(vm);
-        self.describe(self.vms.len() - 1, true)
-    }
-
-    fn release(&mut self, index: usize) {
-        self.sampler.remove(self.vms[index].serial);
-        // Its last records may be behind those of others. The bound is for when those never end.
-        (0..16).all(|_| self.drain());
-        self.enter_open_blocks(index..index + 1, Duration::ZERO);
-        let vm = self.vms.remove(index);
-        self.blocks.forget(&vm);
-        self.tracer.iter_mut().for_each(|tracer| tracer.disarm(vm.serial, &mut self.sampler));
-        self.watch.iter_mut().for_each(|watch| watch.look_again(&vm.target));
-        self.news.push(format!("The VM exited ({})", vm.os_process.details()));
     }
 
     /// Says whether more records may be waiting.
@@ -373,11 +307,6 @@ impl Recorder {
         self.stop_sampler();
         (self.profile, self.vms.into_iter().map(|vm| vm.target).collect())
     }
-}
-
-fn prepare(target: Target, mut attached: Box<dyn Runtime>, serial: u64, news: &mut Vec<String>) -> Vm {
-    news.extend(attached.take_notices().into_iter().map(|notice| format!("note: {notice}")));
-    Vm::new(target, attached, serial)
 }
 
 fn add(profile: &mut Profile, stack: Stack, origin: Origin, time_ns: u64, count: u64, weight: u64) {

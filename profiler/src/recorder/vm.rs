@@ -11,7 +11,7 @@ use beamsight_unwinder::{Stop, Subject};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How often a VM is looked after. Its mappings are then read if the size of its code has changed...
+/// How often a VM is looked after. Its mappings are then read if its code may have changed...
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
 /// ...and this often in any case.
 const MAPPINGS_INTERVAL: Duration = Duration::from_secs(30);
@@ -31,7 +31,8 @@ pub(crate) struct Vm {
     /// How old it was at some moment.
     aged: (Duration, Instant),
     looked_after: Instant,
-    code_size: Option<u64>,
+    /// The size of its native code, and [`Runtime::unloads`].
+    code: [Option<u64>; 2],
     mappings_read: Instant,
     /// How long that took.
     mappings_cost: Duration,
@@ -60,7 +61,7 @@ impl Vm {
             os_process: os_process.into(),
             serial,
             looked_after: Instant::now(),
-            code_size: None,
+            code: [None; 2],
             mappings_read: Instant::now(),
             mappings_cost: Duration::ZERO,
             strangers: Strangers::default(),
@@ -96,13 +97,18 @@ impl Vm {
 
     /// Says whether its native code has changed.
     pub fn read_mappings(&mut self, libraries: &mut Libraries) -> bool {
-        (self.code_size, self.mappings_read) = (self.target.code_size(), Instant::now());
+        (self.code, self.mappings_read) = (self.code_now(), Instant::now());
         // An exiting process has none, while its last samples still need naming.
         let Some(mappings) = self.target.mappings().ok().filter(|mappings| !mappings.0.is_empty()) else {
             return false;
         };
         (self.resolver.mappings, self.mappings_cost) = (mappings, self.mappings_read.elapsed());
+        self.resolver.native.forget_replaced(&self.target);
         self.resolver.native.update(&self.target, &self.resolver.mappings, libraries)
+    }
+
+    fn code_now(&self) -> [Option<u64>; 2] {
+        [self.target.code_size(), self.resolver.runtime.unloads(&self.target)]
     }
 
     /// Catches up with the VM, if that is due. Says whether the kernel needs a new description.
@@ -115,7 +121,7 @@ impl Vm {
             self.resolver.runtime.tidy(&self.target);
             self.looked_after = Instant::now();
         }
-        let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.target.code_size() != self.code_size);
+        let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.code_now() != self.code);
         if is_due || (waited >= self.mappings_cost * MAPPINGS_SHARE && self.strangers.take_alarm()) {
             changed |= self.read_mappings(libraries);
         }

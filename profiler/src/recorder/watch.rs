@@ -50,6 +50,9 @@ const LAUNCHING: Duration = Duration::from_millis(500);
 /// A child that is going to become another program has done so by then.
 const FORKING: Duration = Duration::from_millis(4);
 
+/// The wait doubles with each failure.
+const SOONEST_RETRY: Duration = Duration::from_secs(5);
+
 const MAX_ANCESTORS: usize = 256;
 const MAX_PROGRAMS: usize = 4096;
 
@@ -75,6 +78,7 @@ struct Known {
     has_vm_name: bool,
     /// The program that it ran when it was taken up.
     taken: Option<ProgramId>,
+    has_failed: bool,
 }
 
 /// A VM that has not finished starting.
@@ -167,10 +171,20 @@ impl Watch {
                 Some(Ok(None)) if vm.kind == Kind::Beam || vm.patience.began.elapsed() > LAUNCHING => {}
                 Some(Err(error)) if !error.may_pass() => results.push(Err(error)),
                 _ if vm.patience.lasts(age) => self.starting.push(vm),
-                failure => results.extend(failure.and_then(Result::err).map(Err)),
+                failure => {
+                    let is_first = self.try_later(&vm.target);
+                    results.extend(failure.and_then(Result::err).filter(|_| is_first).map(Err));
+                }
             }
         }
         results
+    }
+
+    /// For a VM that could not be proved: it may be paused, or short of CPU time. Says whether this is the first time.
+    fn try_later(&mut self, target: &Target) -> bool {
+        let Some(known) = self.known.get_mut(&target.pid) else { return true };
+        (known.taken, known.due) = (None, Some(Instant::now() + known.found.elapsed().max(SOONEST_RETRY)));
+        !std::mem::replace(&mut known.has_failed, true)
     }
 
     /// For a VM that is gone. It may have run `exec` on the same program, as Bundler does, and as servers do to restart.
@@ -183,9 +197,10 @@ impl Watch {
     }
 
     fn scan(&mut self) {
-        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        // Without a descriptor to spare, what is known stays as it is.
+        let Ok(entries) = std::fs::read_dir("/proc") else { return };
         let listed = |entry: std::fs::DirEntry| Some((entry.file_name().to_str()?.parse().ok()?, entry.ino()));
-        let pids: HashMap<u32, u64> = entries.filter_map(listed).collect();
+        let pids: HashMap<u32, u64> = entries.flatten().filter_map(listed).collect();
         self.known.retain(|pid, _| pids.contains_key(pid));
         let now = Instant::now();
         for (pid, inode) in pids {
@@ -229,6 +244,7 @@ impl Watch {
                     is_wanted,
                     has_vm_name: false,
                     taken: None,
+                    has_failed: false,
                 },
             );
         }
@@ -271,7 +287,7 @@ impl Watch {
                     });
                 }
                 Err(error) if matches!(error.cause(), Cause::NoAccess(_)) => self.refusals.push(error),
-                _ => {}
+                _ => known.taken = None,
             }
         }
         Some(())

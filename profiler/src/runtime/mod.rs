@@ -48,6 +48,11 @@ pub(crate) trait Runtime: std::any::Any {
         false
     }
 
+    /// A number that changes when it may have unloaded a native library.
+    fn unloads(&self, _memory: &dyn Source) -> Option<u64> {
+        None
+    }
+
     /// Drops what it need not keep.
     fn tidy(&mut self, memory: &dyn Source);
 

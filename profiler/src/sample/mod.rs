@@ -71,7 +71,7 @@ pub(crate) struct Sampler {
     probes: Probes,
     cpus: Vec<u32>,
     timers: Vec<OwnedFd>,
-    /// How many chunks of unwind tables the kernel has.
+    /// How far the kernel has the pool of unwind tables.
     pub uploaded: usize,
     pub trigger: Trigger,
     pub capacity: Capacity,
@@ -139,10 +139,10 @@ impl Sampler {
     }
 
     /// Appends to the kernel's pool of unwind tables.
-    pub fn upload<'a>(&mut self, chunks: impl Iterator<Item = &'a TableChunk>) -> Result<()> {
-        for chunk in chunks {
-            self.tables.set(self.uploaded as u32, chunk, 0).or_cannot(UPDATE)?;
-            self.uploaded += 1;
+    pub fn upload<'a>(&mut self, chunks: impl Iterator<Item = (usize, &'a TableChunk)>) -> Result<()> {
+        for (index, chunk) in chunks {
+            self.tables.set(index as u32, chunk, 0).or_cannot(UPDATE)?;
+            self.uploaded = index + 1;
         }
         Ok(())
     }

@@ -10,7 +10,6 @@ use aya::programs::perf_event::{BreakpointConfig, PerfEventConfig, PerfEventScop
 use aya::programs::uprobe::{UProbeAttachLocation, UProbeScope};
 use aya::util::KernelVersion;
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, Point, Tally, key};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::any::Any;
 use std::num::NonZero;
 use std::os::fd::AsRawFd;
@@ -84,12 +83,6 @@ impl Drop for Probes {
     }
 }
 
-/// Each probe is a descriptor. A command has been started by now, and so keeps its own limit.
-fn allow_more_files() {
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-}
-
 impl Sampler {
     pub fn probe_syscall(&mut self, serial: u64, number: u64, point: Point) -> Result<()> {
         self.probes.add(serial, number, point)
@@ -107,7 +100,6 @@ impl Sampler {
         let file = target
             .open_mapped(region)
             .ok_or(Cause::System { action: SET, reason: "its file cannot be opened".into() })?;
-        allow_more_files();
         self.probes.add(serial, address, point)?;
         let program: &mut UProbe = self.object.program(AT_ADDRESS).try_into().or_cannot(SET)?;
         loaded(AT_ADDRESS, program.load())?;
@@ -121,7 +113,6 @@ impl Sampler {
     /// On each thread. A point with no time counts from when it is set.
     pub fn probe_breakpoint(&mut self, target: &Target, serial: u64, address: u64, point: Point) -> Result<()> {
         const SET: &str = "set a hardware breakpoint (a debugger or another trace may have them all)";
-        allow_more_files();
         let program = self.object.perf_program(AT_ADDRESS)?;
         let event = PerfEventConfig::Breakpoint(BreakpointConfig::Instruction { address });
         for pid in target.threads() {

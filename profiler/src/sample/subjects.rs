@@ -59,11 +59,12 @@ impl Subjects {
     pub fn describe(&mut self, object: &mut Object, target: &Target, subject: &Subject) -> Result<()> {
         let room = "the recorder keeps within the sampler's capacity";
         let index = self.index(Some(subject.serial)).or(self.index(None)).expect(room);
-        let slot = self.free_slots.pop_front().expect(room);
+        let slot = *self.free_slots.front().expect(room);
         let ranges_copy = if self.ranges_per_cpu { COPY_PER_CPU } else { index as u64 };
         self.subjects.set(slot, Plain(Subject { ranges_copy, ..*subject }), 0).or_cannot(UPDATE)?;
         self.current.set(index as u32, slot, 0).or_cannot(UPDATE)?;
         if let Some(entry) = &mut self.entries[index] {
+            self.free_slots.pop_front();
             self.free_slots.push_back(std::mem::replace(&mut entry.slot, slot));
             return Ok(());
         }
@@ -78,6 +79,7 @@ impl Subjects {
         if target.is_gone() {
             self.forget_ids(index);
         }
+        self.free_slots.pop_front();
         self.entries[index] = Some(Entry { serial: subject.serial, slot, registering });
         Ok(())
     }

@@ -80,6 +80,6 @@ impl Memory for Outside<'_> {
     }
 
     fn table_chunk(&self, index: u32) -> Option<&TableChunk> {
-        self.libraries?.chunks_from(index as usize).next()
+        self.libraries?.chunks_from(index as usize).next().map(|(_, chunk)| chunk)
     }
 }

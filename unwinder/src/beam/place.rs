@@ -100,7 +100,8 @@ fn enter_module<M: Memory>(
         Ok(fingerprint) => {
             walk.place.fingerprint = stamp << 32 | u64::from(fingerprint);
             *cached = walk.place.fingerprint;
-            if fingerprint != previous {
+            // The same module may have been purged and loaded again, and forgotten in between.
+            if vm.structures.epoch != 0 || fingerprint != previous {
                 walk.record.header.flags |= flag::URGENT;
             }
         }

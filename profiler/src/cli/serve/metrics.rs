@@ -9,11 +9,16 @@ use procfs::process::Process;
 pub(super) struct Metrics {
     /// How many have been served.
     pub profiles: u64,
+    /// Samples of which a profile kept only the leaf.
+    pub beyond_room: u64,
+    /// A sample that is under way counts as lost for a moment, and a counter must never fall.
+    lost: u64,
 }
 
 impl Metrics {
-    pub fn text(&self, recorder: &mut Recorder, under_way: usize, refused: u64) -> String {
+    pub fn text(&mut self, recorder: &mut Recorder, under_way: usize, refused: u64) -> String {
         recorder.count_lost();
+        self.lost = self.lost.max(recorder.profile.lost);
         let (profile, mut text) = (&recorder.profile, String::new());
         let mut add = |name: &str, help: &str, series: &[(String, f64)]| {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -22,7 +27,7 @@ impl Metrics {
         };
         let counts = [
             ("samples_total", "Samples taken in.", profile.samples),
-            ("samples_lost_total", "Samples dropped because the buffer was full.", profile.lost),
+            ("samples_lost_total", "Samples dropped because the buffer was full.", self.lost),
             ("vms", "VMs being sampled.", recorder.vms.len() as u64),
             ("vms_attached_total", "VMs attached to.", recorder.attached),
             ("vms_left_out_total", "VMs found that could not be sampled.", recorder.left_out),
@@ -35,7 +40,8 @@ impl Metrics {
         }
         let reason = |stop: &Stop| {
             let labels = format!("{{reason=\"{}\"}}", format!("{stop:?}").to_snake_case());
-            (labels, profile.cut_short.get(stop).map_or(0.0, |&count| count as f64))
+            let in_profiles = if *stop == Stop::ProfileFull { self.beyond_room } else { 0 };
+            (labels, (profile.cut_short.get(stop).unwrap_or(&0) + in_profiles) as f64)
         };
         let reasons = Vec::from_iter(Stop::ALL.iter().map(reason));
         add("beamsight_samples_cut_short_total", "Samples whose stack is less than whole.", &reasons);

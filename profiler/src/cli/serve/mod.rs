@@ -68,7 +68,7 @@ pub(super) fn run(Arguments { targets, rate, listen, host }: Arguments) -> Outco
     drop(inbox);
     let aftermath = session.finish().1;
     server.finish();
-    ending.and(aftermath.settle())
+    ending.and(Ok(aftermath.settle_as_service()))
 }
 
 fn serve(session: &mut Session, inbox: &Receiver<Order>, windows: &mut Vec<Window>, server: &http::Server) -> Outcome {
@@ -84,8 +84,9 @@ fn serve(session: &mut Session, inbox: &Receiver<Order>, windows: &mut Vec<Windo
             return Ok(());
         }
         for window in windows.extract_if(.., |window| window.left().is_zero()) {
-            window.close();
             metrics.profiles += 1;
+            metrics.beyond_room += window.excerpt.beyond_room();
+            window.close();
         }
         if renewed.elapsed() >= RENEWAL {
             recorder.forget_frames();

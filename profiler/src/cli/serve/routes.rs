@@ -90,7 +90,9 @@ impl Desk {
             return Some(Response::unavailable(&format!("the limit is {MAX_PROFILES} profiles at once")));
         };
         let mut body = Vec::new();
-        profile.write(Format::Pprof, View::default(), &mut body).ok()?;
+        if let Err(why) = profile.write(Format::Pprof, View::default(), &mut body) {
+            return Some(Response::text("500 Internal Server Error", &format!("ask for fewer seconds: {why}")));
+        }
         let headers =
             "Content-Type: application/octet-stream\r\nContent-Disposition: attachment; filename=\"profile.pb.gz\"\r\n";
         Some(Response { status: "200 OK", headers, body })

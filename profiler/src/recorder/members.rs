@@ -1,0 +1,113 @@
+//! VMs as they join and leave a recording, and a sampler that has room for them.
+
+use super::{Recorder, Vm};
+use crate::error::{Error, Result};
+use crate::runtime::Runtime;
+use crate::sample::{Capacity, Sampler, Trigger, now_ns};
+use crate::target::Target;
+use std::time::Duration;
+
+impl Recorder {
+    pub(super) fn add(&mut self, target: Target, attached: Box<dyn Runtime>) -> Result<()> {
+        let mut vm = prepare(target, attached, self.attached, &mut self.news);
+        vm.read_mappings(&mut self.libraries);
+        self.news.push(format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details()));
+        self.attached += 1;
+        self.vms.push(vm);
+        self.admit(self.vms.len() - 1, true)
+    }
+
+    pub(super) fn leave_out(&mut self, why: Error) {
+        self.left_out += 1;
+        self.news.push(format!("note: a VM is left out: {why}"));
+    }
+
+    /// Has a VM sampled as it now is. Where VMs come and go, one for which there is no room costs only itself.
+    pub(super) fn admit(&mut self, index: usize, is_new: bool) -> Result<()> {
+        let Capacity { targets, table_chunks } = self.sampler.capacity;
+        let outcome = if self.vms.len() <= targets && self.libraries.chunks_used() <= table_chunks {
+            self.describe(index, is_new)
+        } else {
+            match self.larger_sampler() {
+                Ok(larger) => return self.replace_sampler(larger),
+                Err(error) => Err(error),
+            }
+        };
+        match outcome {
+            Err(error) if self.watch.is_some() => {
+                self.remove(index);
+                self.libraries.withdraw_from(self.sampler.uploaded);
+                self.leave_out(error);
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    /// For a VM that is gone.
+    pub(super) fn release(&mut self, index: usize) {
+        let vm = self.remove(index);
+        self.watch.iter_mut().for_each(|watch| watch.look_again(&vm.target));
+        self.news.push(format!("The VM exited ({})", vm.os_process.details()));
+    }
+
+    fn remove(&mut self, index: usize) -> Vm {
+        self.sampler.remove(self.vms[index].serial);
+        // Its last records may be behind those of others. The bound is for when those never end.
+        (0..16).all(|_| self.drain());
+        self.enter_open_blocks(index..index + 1, Duration::ZERO);
+        let vm = self.vms.remove(index);
+        self.blocks.forget(&vm);
+        self.tracer.iter_mut().for_each(|tracer| tracer.disarm(vm.serial, &mut self.sampler));
+        vm
+    }
+
+    pub(super) fn start_sampler(&mut self) -> Result<()> {
+        self.sampler.start()?;
+        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
+    }
+
+    pub(crate) fn stop_sampler(&mut self) {
+        self.sampler.stop();
+        while self.drain() {}
+        self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
+        self.blocks = Default::default();
+        self.tracer.iter_mut().for_each(|tracer| tracer.leave(&mut self.sampler));
+        self.count_lost();
+    }
+
+    /// Tells the kernel about a VM.
+    fn describe(&mut self, index: usize, is_new: bool) -> Result<()> {
+        let vm = &mut self.vms[index];
+        self.sampler.upload(self.libraries.chunks_from(self.sampler.uploaded))?;
+        self.sampler.describe(&vm.target, &vm.describe())?;
+        if is_new && self.sampler.trigger == Trigger::LeavingCpu {
+            let (since_ns, stacks) = (now_ns(), vm.resting_stacks(&self.libraries, &mut self.profile.frames));
+            self.blocks.inherit(vm, stacks, since_ns);
+        }
+        Ok(())
+    }
+
+    /// The old one goes on sampling while it loads.
+    fn larger_sampler(&self) -> Result<Sampler> {
+        let Capacity { targets, table_chunks } = self.sampler.capacity;
+        let room = |had: usize, needed: usize| if needed > had { 2 * needed } else { had };
+        let capacity = Capacity {
+            targets: room(targets, self.vms.len()),
+            table_chunks: room(table_chunks, self.libraries.chunks_mapped()),
+        };
+        Sampler::load(self.sampler.trigger, capacity, self.sampler.runtimes.clone())
+    }
+
+    fn replace_sampler(&mut self, larger: Sampler) -> Result<()> {
+        self.stop_sampler();
+        self.libraries.compact();
+        (self.sampler, self.lost_before) = (larger, self.profile.lost);
+        self.start_sampler()
+    }
+}
+
+pub(super) fn prepare(target: Target, mut attached: Box<dyn Runtime>, serial: u64, news: &mut Vec<String>) -> Vm {
+    news.extend(attached.take_notices().into_iter().map(|notice| format!("note: {notice}")));
+    Vm::new(target, attached, serial)
+}
