@@ -7,7 +7,7 @@ use beamsight_harness::beam::workloads;
 use beamsight_harness::checks::Verdict;
 use beamsight_harness::matrix::{Declarations, prefetch};
 use beamsight_harness::supply::host::{self, quietly};
-use beamsight_harness::supply::{cached, conda, root, scratch};
+use beamsight_harness::supply::{cached, conda, digest, root, scratch};
 use clap::Parser;
 use xshell::cmd;
 
@@ -34,6 +34,9 @@ const FAULTS: [(&str, &str, &[&str]); 6] = [
 ];
 
 const CHECKED_ERLANG: &str = "erlang=27.3.4";
+/// What the workloads call, beside `erts`. Dialyzer takes minutes over all of `kernel` and `stdlib`.
+const CALLED_MODULES: &str = "binary, code, erts_debug, ets, file, filelib, filename, gen_server, io, io_lib, lists, maps, os, proc_lib, re, \
+     string, timer, unicode";
 
 pub fn run() -> Result<()> {
     // What the cells need is fetched and built meanwhile, and is done before any test that keeps time.
@@ -85,12 +88,12 @@ fn lint() -> Result<()> {
     let environment = conda::environment(&[CHECKED_ERLANG])?;
     let (dialyzer, modules) =
         (environment.join("bin/dialyzer"), workloads::compiled(&Erlang(environment.join("lib/erlang")))?);
-    let table = cached(&format!("dialyzer-{CHECKED_ERLANG}"), |folder| {
-        quietly(cmd!(
-            shell,
-            "{dialyzer} --build_plt --output_plt {folder}/otp.plt -Wno_unknown --apps erts kernel stdlib"
-        ))
-        .map(drop)
+    let table = cached(&format!("dialyzer-{CHECKED_ERLANG}-{}", digest([CALLED_MODULES])), |folder| {
+        let find = format!("[io:format(\"~s~n\", [code:which(M)]) || M <- [{CALLED_MODULES}]], halt().");
+        let files = quietly(cmd!(shell, "{environment}/bin/erl -noshell -eval {find}"))?;
+        let files = files.lines();
+        quietly(cmd!(shell, "{dialyzer} --build_plt --output_plt {folder}/otp.plt -Wno_unknown --apps erts {files...}"))
+            .map(drop)
     })?;
     Ok(cmd!(shell, "{dialyzer} --quiet --no_check_plt --plt {table}/otp.plt -Wno_unknown {modules}").run()?)
 }
