@@ -53,7 +53,8 @@ fn a_wrapper_is_answered_with_the_vm_below_it() {
     let vm = BufReader::new(wrapper.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let line = record_error(wrapper.id());
     wrapper.wait().unwrap();
-    assert!(line.ends_with(&format!("(sh) is not an Erlang VM: one runs below it, so use --pid {vm}\n")), "{line}");
+    let expected = format!("(sh) is not an Erlang VM or a Ruby: one runs below it, so use --pid {vm}\n");
+    assert!(line.ends_with(&expected), "{line}");
 }
 
 #[test]

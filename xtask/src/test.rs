@@ -53,7 +53,7 @@ pub fn run() -> Result<()> {
         vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::checked_binary()?.display())];
     runner.extend([format!("BEAMSIGHT_CACHE={}", root().display()), format!("PATH={}", std::env::var("PATH")?)]);
     let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
-    cmd!(shell, "cargo test {runner} --locked --workspace").run()?;
+    cmd!(shell, "cargo test {runner} --locked --workspace --no-fail-fast").run()?;
     install::check()?;
 
     // Its figures stand beside ours, and no verdict depends on them.
