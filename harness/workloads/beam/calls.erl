@@ -6,20 +6,21 @@
 -spec start([string()]) -> driver:started().
 start([]) -> {[spawn(?MODULE, run, [1])], []}.
 
-%% Rounds vary in length, or they could keep step with the profiler's timer.
+%% Rounds vary widely in length and do not repeat, so that one sample says nothing of where the next will fall.
 -spec run(integer()) -> no_return().
-run(N) ->
+run(Seed) ->
+    N = 100 + (Seed bsr 21),
     _ = {once(N), twice(N), thrice(N)},
-    run((N * 77 + 1) band 255).
+    run((Seed * 1664525 + 1013904223) band 16#ffffffff).
 
 -spec once(integer()) -> integer().
-once(N) -> work(900 + N, N) + 1.
+once(N) -> work(N, N) + 1.
 
 -spec twice(integer()) -> integer().
-twice(N) -> work(1800 + N + N, N) + 2.
+twice(N) -> work(N + N, N) + 2.
 
 -spec thrice(integer()) -> integer().
-thrice(N) -> work(2700 + N + N + N, N) + 3.
+thrice(N) -> work(N + N + N, N) + 3.
 
 -spec work(non_neg_integer(), integer()) -> integer().
 work(0, N) -> N;

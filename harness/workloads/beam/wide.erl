@@ -7,11 +7,12 @@
 -spec start([string()]) -> driver:started().
 start([]) -> {[spawn(?MODULE, run, [1])], []}.
 
-%% Rounds vary in length, or they could keep step with the profiler's timer.
+%% Rounds vary widely in length and do not repeat, so that one sample says nothing of where the next will fall.
 -spec run(integer()) -> no_return().
-run(N) ->
+run(Seed) ->
+    N = Seed bsr 24,
     _ = {once(N), thrice(N)},
-    run((N * 77 + 1) band 255).
+    run((Seed * 1664525 + 1013904223) band 16#ffffffff).
 
 -spec once(integer()) -> integer().
 once(N) -> work(100 + N, N) + 1.
