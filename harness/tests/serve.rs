@@ -170,12 +170,12 @@ fn a_vm_for_which_there_is_no_room_costs_only_itself() {
     let mut parent = ruby.stdin(std::process::Stdio::piped()).spawn().unwrap();
     let serving = Serving::start(Path::new(&program()), &format!("-s -p {}", parent.id())).unwrap();
     until(&serving, "vms", |count| count == 1.0);
-    // Enough for eight more VMs and a client, and not for the larger sampler that the last of them needs.
-    let most = Some(Footprint::of(serving.pid()).unwrap().descriptors as u64 + 8 * 3 + 8);
+    // Enough for four more VMs and a client, and not for the larger sampler that the last of them needs.
+    let most = Some(Footprint::of(serving.pid()).unwrap().descriptors as u64 + 4 * 3 + 8);
     prlimit(Pid::from_raw(serving.pid() as i32), Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
-    std::io::Write::write_all(parent.stdin.as_mut().unwrap(), &[b'\n'; 8]).unwrap();
+    std::io::Write::write_all(parent.stdin.as_mut().unwrap(), &[b'\n'; 4]).unwrap();
     until(&serving, "vms_left_out_total", |count| count == 1.0);
-    until(&serving, "vms", |count| count == 8.0);
+    until(&serving, "vms", |count| count == 4.0);
     drop(parent.stdin.take());
     parent.wait().unwrap();
 }

@@ -44,8 +44,12 @@ impl<'a> Folded<'a> {
         }
 
         let unit = if measure != Measure::Cpu && measure.is_time() { 1000 } else { 1 };
-        sums.sort_unstable_by(|first, second| folded.stack(first.0).cmp(folded.stack(second.0)));
-        let alike = sums.chunk_by(|first, second| folded.stack(first.0).eq(folded.stack(second.0)));
+        let order = |first: &(Place, u64), second: &(Place, u64)| {
+            let [first, second] = shown.differences(first.0, second.0);
+            first.map(|frame| folded.ranks[frame]).cmp(second.map(|frame| folded.ranks[frame]))
+        };
+        sums.sort_unstable_by(order);
+        let alike = sums.chunk_by(|first, second| order(first, second).is_eq());
         let total = |all: &[(Place, u64)]| all.iter().map(|&(_, sum)| sum).fold(0, u64::saturating_add);
         folded.sums = alike.map(|all| (all[0].0, total(all).div_ceil(unit))).collect();
         Ok(folded)

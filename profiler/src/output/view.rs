@@ -74,7 +74,20 @@ impl<'a> Shown<'a> {
 
     /// Root first, as indices into [`Self::frames`].
     pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = usize> {
-        let frames = self.profile.stacks[place.stack as usize].iter().filter_map(|id| self.by_frame[id.0 as usize]);
-        self.group(place).into_iter().chain(frames).map(|id| id.0 as usize)
+        self.show(self.group(place), &self.profile.stacks[place.stack as usize])
+    }
+
+    /// Two stacks, without frames at the root that both have. Deep stacks differ in few.
+    pub fn differences(&self, first: Place, second: Place) -> [impl Iterator<Item = usize>; 2] {
+        let groups = [first, second].map(|place| self.group(place));
+        let stacks = [first, second].map(|place| &*self.profile.stacks[place.stack as usize]);
+        let pairs = stacks[0].iter().zip(stacks[1]);
+        let shared = if groups[0] == groups[1] { pairs.take_while(|(one, other)| one == other).count() } else { 0 };
+        [0, 1].map(|index| self.show(groups[index], &stacks[index][shared..]))
+    }
+
+    fn show(&self, group: Option<FrameId>, stack: &[FrameId]) -> impl DoubleEndedIterator<Item = usize> {
+        let frames = stack.iter().filter_map(|id| self.by_frame[id.0 as usize]);
+        group.into_iter().chain(frames).map(|id| id.0 as usize)
     }
 }

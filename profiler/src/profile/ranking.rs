@@ -1,7 +1,7 @@
 //! Where a profile's time went: by kind of work, by function, and by process.
 
-use super::{BUSY_WAIT, COLLECTION, DIRTY_IO, Kind, PORT, Profile, RUNTIME, SCHEDULER};
-use foldhash::{HashMap, HashSet};
+use super::{BUSY_WAIT, COLLECTION, DIRTY_IO, Frame, Interned, PORT, Profile, RUNTIME, SCHEDULER};
+use foldhash::HashMap;
 use std::sync::Arc;
 
 /// All time that has none of the markers.
@@ -22,6 +22,14 @@ impl std::ops::AddAssign for Times {
     }
 }
 
+/// What a frame counts as, with an index into the names of functions or into [`MARKERS`].
+#[derive(Clone, Copy)]
+enum Role {
+    Function(usize),
+    Marker(usize),
+    Other,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Ranking {
     pub total: u64,
@@ -36,28 +44,41 @@ impl Ranking {
     /// With `several_vms`, each process is named with its VM.
     pub fn of(profile: &Profile, several_vms: bool) -> Self {
         let mut ranking = Self::default();
-        let mut seen = HashSet::default();
-        for sample in profile.sums() {
-            let (stack, total) = (profile.stack(sample.place).filter(|frame| frame.kind.is_vm()), sample.weight);
-            let has = |marker: &&str| stack.clone().any(|frame| !frame.kind.is_function() && *frame.name == **marker);
-            ranking.total += total;
-            *ranking.shares.entry(MARKERS.into_iter().find(has).unwrap_or(APPLICATION)).or_default() += total;
-
-            // Recursion counts once.
-            seen.clear();
-            for frame in stack.clone().rev().filter(|frame| frame.kind.is_function()) {
-                let own = if seen.is_empty() { total } else { 0 };
-                if seen.insert(&frame.name) {
-                    *ranking.functions.entry(frame.name.clone()).or_default() += Times { own, total };
+        let mut names = Interned::default();
+        let role = |frame: &Frame| match frame.kind {
+            kind if kind.is_function() => Role::Function(names.insert_full(frame.name.clone()).0),
+            kind if kind.is_vm() => {
+                MARKERS.iter().position(|&marker| *marker == *frame.name).map_or(Role::Other, Role::Marker)
+            }
+            _ => Role::Other,
+        };
+        let roles = Vec::from_iter(profile.frames.0.iter().map(role));
+        // Each with the last sample that had it, since recursion counts once.
+        let mut functions = vec![(Times::default(), None); names.len()];
+        for (number, sample) in profile.sums().into_iter().enumerate() {
+            let (total, mut own, mut marker) = (sample.weight, sample.weight, MARKERS.len());
+            for id in profile.stacks[sample.place.stack as usize].iter().rev() {
+                match roles[id.0 as usize] {
+                    Role::Function(name) if functions[name].1.replace(number) != Some(number) => {
+                        functions[name].0 += Times { own: std::mem::take(&mut own), total };
+                    }
+                    Role::Marker(index) => marker = marker.min(index),
+                    _ => {}
                 }
             }
+            let kind = MARKERS.get(marker).copied().unwrap_or(APPLICATION);
+            ranking.total += total;
+            *ranking.shares.entry(kind).or_default() += total;
             let origin = profile.origin(sample.place);
             if let Some(process) = &origin.process {
-                let own = if stack.clone().any(|frame| frame.kind == Kind::Collection) { 0 } else { total };
+                let own = if kind == COLLECTION { 0 } else { total };
                 *ranking.processes.entry(origin.qualified(process.title(), several_vms).into()).or_default() +=
                     Times { own, total };
             }
         }
+        ranking
+            .functions
+            .extend(names.into_iter().zip(functions).filter_map(|(name, (times, last))| last.map(|_| (name, times))));
         ranking
     }
 

@@ -30,7 +30,7 @@ const IDLE_WAIT: Duration = Duration::from_secs(1);
 
 /// Room for the unwind tables of libraries that are loaded later, 1 MiB, and for VMs that start later.
 const SPARE_TABLE_CHUNKS: usize = 64;
-const WATCHING: Capacity = Capacity { targets: 8, table_chunks: 384 };
+const WATCHING: Capacity = Capacity { targets: 4, table_chunks: 192 };
 
 /// How to record.
 #[derive(Clone, Debug)]
