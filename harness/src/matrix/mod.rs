@@ -100,17 +100,22 @@ pub fn run(cells: &[Cell], options: &Options) -> Result<Vec<CellReport>> {
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} cells, {elapsed}")?;
     let bar = ProgressBar::new(cells.len() as u64).with_style(style);
     bar.enable_steady_tick(Duration::from_secs(1));
-    let (queue, reports) = (Mutex::new(cells.iter().enumerate()), Mutex::new(BTreeMap::new()));
     // Cells on the host run by its real clock, so they take turns. Guests have clocks of their own.
-    let host = Mutex::new(());
+    // So that no job waits for its turn while guests are left, only the first starts from the host's end.
+    let (mut queue, host) = (Vec::from_iter(cells.iter().enumerate()), Mutex::new(()));
+    queue.sort_by_key(|(_, cell)| !matches!(cell.kernel, Kernel::Host));
+    let (queue, reports) = (Mutex::new(queue.into_iter()), Mutex::new(BTreeMap::new()));
+    let next =
+        |first: bool| queue.lock().ok().and_then(|mut queue| if first { queue.next() } else { queue.next_back() });
+    let (next, built, host, bar, reports_so_far) = (&next, &built, &host, &bar, &reports);
     std::thread::scope(|scope| {
-        for _ in 0..options.jobs {
-            scope.spawn(|| {
-                while let Some((index, cell)) = queue.lock().ok().and_then(|mut queue| queue.next()) {
-                    let report = run_cell(cell, &built[&cell.arch], options, &host);
+        for job in 0..options.jobs {
+            scope.spawn(move || {
+                while let Some((index, cell)) = next(job == 0) {
+                    let report = run_cell(cell, &built[&cell.arch], options, host);
                     bar.suspend(|| eprint!("{}", report.summary(&options.logs)));
                     bar.inc(1);
-                    reports.lock().map(|mut reports| reports.insert(index, report)).ok();
+                    reports_so_far.lock().map(|mut reports| reports.insert(index, report)).ok();
                 }
             });
         }
