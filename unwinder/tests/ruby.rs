@@ -223,6 +223,17 @@ fn an_environment_on_the_heap_is_followed_and_a_lost_one_costs_only_its_frame() 
     assert_eq!(code(&Kernel::new().sample(&machine).1), shown);
 }
 
+#[test]
+fn an_environment_at_the_end_of_the_address_space_costs_only_its_frame() {
+    let (mut machine, shown) = Machine::new(&[Kind::Method]);
+    let (field, top) = (machine.environment_field(0), machine.words[CONTEXT as usize / 8 + 2]);
+    machine.write(CONTEXT, &[STACK.start, (u64::MAX - STACK.start) / 8 + FRAME_BYTES / 8, top]);
+    machine.write(field, &[u64::MAX]);
+    machine.words.resize(2 * machine.words.len(), 0);
+    let (_, frames) = Kernel::new().sample(&machine);
+    assert_eq!(code(&frames[..2]), [(0, 0), shown[1]]);
+}
+
 proptest! {
     #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 

@@ -141,8 +141,8 @@ fn load<M: Memory>(cursor: &mut Cursor, chunk: &mut Chunk, memory: &M) -> Result
         }
         // The callers' own environments are just below.
         let end = environment.wrapping_add(WORD);
-        let words = ((end - cursor.stack) / WORD).min(VALUES_WORDS);
-        cursor.values = Span { start: end - words * WORD, end };
+        let words = (end.wrapping_sub(cursor.stack) / WORD).min(VALUES_WORDS);
+        cursor.values = Span { start: end.wrapping_sub(words * WORD), end };
         read_prefix(memory, cursor.values.start, &mut chunk[FRAMES_WORDS..], words)?;
     }
     let at = FRAMES_WORDS + M::opaque(start.wrapping_sub(cursor.values.start) / WORD) as usize % VALUES_WORDS as usize;
