@@ -35,6 +35,12 @@ impl Memory for Current {
         unsafe { asm!("/* {0} */", inout(reg) value, options(nostack, preserves_flags)) };
         value
     }
+
+    #[inline(always)]
+    fn forget<T>(value: &mut T) {
+        // SAFETY: the assembly is empty.
+        unsafe { asm!("/* {0} */", in(reg) core::ptr::from_mut(value), options(nostack, preserves_flags)) };
+    }
 }
 
 #[inline(always)]

@@ -40,6 +40,12 @@ pub trait Memory {
         value
     }
 
+    /// Makes the verifier forget what it knows of a value in a map, which is read anew after this.
+    ///
+    /// It follows a loop once for each set of known values that enters it. `opaque` hides them only from LLVM.
+    #[inline(always)]
+    fn forget<T>(_value: &mut T) {}
+
     #[inline(always)]
     fn read_word(&self, address: u64) -> Result<u64, Fault> {
         let mut word = [0];

@@ -102,7 +102,9 @@ pub(crate) fn scan<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) ->
     walk.scan.position = first;
     walk.scan.stride = stride;
     walk.scan.limit = limit;
+    M::forget(walk);
     let full = sift::<M>(walk, chunk);
+    M::forget(walk);
     advance(walk, full)
 }
 

@@ -74,6 +74,7 @@ pub(crate) fn gather<M: Memory>(walk: &mut Walk, vm: &Vm, chunk: &mut Chunk, mem
         return Step::Stamp;
     }
     for _ in 0..TURNS {
+        M::forget(walk);
         if walk.ruby.gather.environment == 0 && !take_frame::<M>(walk, vm, chunk) {
             break;
         }

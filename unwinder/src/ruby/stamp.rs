@@ -60,6 +60,7 @@ impl Epochs {
 #[inline(always)]
 pub(crate) fn stamp<M: Memory>(walk: &mut Walk, code: &Code, fingerprints: &mut Fingerprints, memory: &M) -> Step {
     for _ in 0..FRAMES_PER_PROGRAM {
+        M::forget(walk);
         if walk.ruby.stamped >= walk.record.header.ruby.frames {
             return Step::Emit;
         }
