@@ -46,10 +46,10 @@ pub fn examine<M: Memory>(
 ) -> Result<Examined, Fault> {
     let (mut method, mut sum, mut flags, mut own_iseq) = (holder, 0, u64::MAX, 0);
     if holder != 0 {
-        copy(scratch, holder, code.entry_owner, memory)?;
+        copy_object(scratch, holder, code.entry_owner, memory);
         if scratch[0] & MEMO_MASK == SPECIAL_VARIABLES {
             method = scratch[1];
-            copy(scratch, method, code.entry_owner, memory)?;
+            copy_object(scratch, method, code.entry_owner, memory);
         }
         flags = scratch[0];
         sum = method_digest(code, scratch, memory)?;
@@ -57,7 +57,7 @@ pub fn examine<M: Memory>(
     }
     // A method's own code lives as long as the method does.
     if iseq != 0 && iseq != own_iseq {
-        copy(scratch, iseq, code.iseq_body, memory)?;
+        copy_object(scratch, iseq, code.iseq_body, memory);
         flags &= scratch[0];
         sum = digest(sum, iseq_digest(code, scratch, memory)?);
     }
@@ -94,12 +94,12 @@ fn iseq_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Res
         return Ok(sum);
     }
     let path = field::<M>(scratch, code.body_path);
-    copy(scratch, field::<M>(scratch, code.body_label), code.string_pointer, memory)?;
+    copy_object(scratch, field::<M>(scratch, code.body_label), code.string_pointer, memory);
     let sum = digest(sum, text_digest(code, scratch, memory)?);
-    copy(scratch, path, code.string_pointer, memory)?;
+    copy_object(scratch, path, code.string_pointer, memory);
     // A path and a real path, which an array always embeds.
     if scratch[0] & TYPE_MASK == ARRAY {
-        copy(scratch, field::<M>(scratch, code.array_embedded), code.string_pointer, memory)?;
+        copy_object(scratch, field::<M>(scratch, code.array_embedded), code.string_pointer, memory);
     }
     Ok(digest(sum, text_digest(code, scratch, memory)?))
 }
@@ -141,6 +141,13 @@ pub(super) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, me
     scratch[SCRATCH_WORDS - 1] = address;
     // A mask, since the verifier of Linux 5.4 forgets a comparison when the register is copied first.
     memory.read_words(address, &mut scratch[..=M::opaque(last / WORD) as usize % SCRATCH_WORDS])
+}
+
+/// An object that cannot be read has no type, which the caller checks anyway. Each branch saved is much to the verifier.
+#[inline(always)]
+fn copy_object<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) {
+    scratch[0] = 0;
+    let _ = copy(scratch, address, last, memory);
 }
 
 #[inline(always)]

@@ -22,7 +22,7 @@ pub const ROOT_FRAMES: u64 = 64;
 pub const LEAF_FRAMES: u64 = MAX_FRAMES as u64 - ROOT_FRAMES;
 
 /// Each looks at one environment. A method takes one, and a block one more for each level.
-const TURNS: usize = 256;
+const TURNS: usize = 384;
 const MAX_LEVELS: u64 = 64;
 
 const ROOT_PROGRAMS: u64 = 2;
@@ -33,6 +33,7 @@ const _: () = assert!((LAST_LEAF_PROGRAM - 2 - native::PROGRAMS) * TURNS as u64 
 
 /// The chunk holds frames, and after them values.
 const FRAMES_WORDS: usize = 2048;
+const COPIED_FRAMES: u64 = 256;
 const VALUES_WORDS: u64 = 1024;
 
 #[derive(Default)]
@@ -67,7 +68,7 @@ impl Cursor {
 #[inline(always)]
 pub(crate) fn gather<M: Memory>(walk: &mut Walk, vm: &Vm, chunk: &mut Chunk, memory: &M) -> Step {
     let cursor = &mut walk.ruby.gather;
-    let bytes = cursor.frames.end.saturating_sub(cursor.frames.start).min(TURNS as u64 * vm.frame_size);
+    let bytes = cursor.frames.end.saturating_sub(cursor.frames.start).min(COPIED_FRAMES * vm.frame_size);
     cursor.copied = Span { start: cursor.frames.start, end: cursor.frames.start.wrapping_add(bytes) };
     if read_prefix(memory, cursor.copied.start, &mut chunk[..FRAMES_WORDS], bytes / WORD).is_err() {
         walk.record.header.vm_stop = Stop::RubyThreadUnreadable.code();

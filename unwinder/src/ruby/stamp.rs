@@ -6,7 +6,8 @@ use crate::memory::window;
 use crate::record::{Header, URGENT};
 use crate::{Fault, Fingerprints, Memory, Step, Walk};
 
-const FRAMES_PER_PROGRAM: usize = 146;
+/// Each costs the verifier of Linux 7.2 thousands of instructions, of a million.
+const FRAMES_PER_PROGRAM: usize = 98;
 pub(super) const PROGRAMS: u64 = MAX_FRAMES.div_ceil(FRAMES_PER_PROGRAM) as u64;
 
 /// Digests of the spans of time within which no live object's address passes to another.
@@ -60,7 +61,6 @@ impl Epochs {
 #[inline(always)]
 pub(crate) fn stamp<M: Memory>(walk: &mut Walk, code: &Code, fingerprints: &mut Fingerprints, memory: &M) -> Step {
     for _ in 0..FRAMES_PER_PROGRAM {
-        M::forget(walk);
         if walk.ruby.stamped >= walk.record.header.ruby.frames {
             return Step::Emit;
         }
