@@ -111,18 +111,24 @@ pub(super) fn bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u
     if flags & TYPE_MASK != STRING {
         return Err(Fault);
     }
-    if flags & NOT_EMBEDDED != 0 {
-        return Ok((field::<M>(scratch, code.string_pointer), length));
-    }
-    let length = if code.string_embedded == code.string_length { flags >> 14 & 0x1f } else { length };
-    Ok((scratch[SCRATCH_WORDS - 1].wrapping_add(code.string_embedded), length))
+    let (apart, embedded) = (flags & NOT_EMBEDDED, scratch[SCRATCH_WORDS - 1].wrapping_add(code.string_embedded));
+    let start = choose::<M>(apart, field::<M>(scratch, code.string_pointer), embedded);
+    Ok((start, choose::<M>(apart | (code.string_embedded ^ code.string_length), length, flags >> 14 & 0x1f)))
+}
+
+/// `first` if `bits` has any, without a branch. Its highest must be clear.
+#[inline(always)]
+fn choose<M: Memory>(bits: u64, first: u64, second: u64) -> u64 {
+    let mask = M::opaque((M::opaque(bits).wrapping_neg() as i64 >> 63) as u64);
+    first & mask | second & !mask
 }
 
 #[inline(always)]
 fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     let (start, length) = bytes::<M>(code, scratch)?;
-    let kept = length.min(TEXT_WORDS as u64 * WORD);
-    let words = kept.div_ceil(WORD);
+    const MOST: u64 = TEXT_WORDS as u64 * WORD;
+    let kept = choose::<M>(length / MOST, MOST, length);
+    let words = (kept + WORD - 1) >> WORD.ilog2();
     let text = scratch.first_chunk_mut::<TEXT_WORDS>().ok_or(Fault)?;
     *text = [M::opaque(0); _];
     // What follows a text may be unmapped, and what comes before it is its object's or its allocator's.
