@@ -1,8 +1,10 @@
 //! The names of kernel functions. There are some 100,000, and few are ever needed, so they are kept compressed.
 
 use crate::profile::{FrameId, Frames, Kind, UNKNOWN};
+use flate2::bufread::DeflateDecoder;
 use flate2::{Compress, Compression, FlushCompress};
 use foldhash::HashMap;
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
@@ -18,6 +20,17 @@ struct Block {
     lowest: u64,
     highest: u64,
     deflated: Box<[u8]>,
+    /// Kept once needed: the time to unpack it for each new address would let short-lived code go unnamed.
+    unpacked: OnceCell<Vec<(u64, Box<str>)>>,
+}
+
+impl Block {
+    fn functions(&self) -> &[(u64, Box<str>)] {
+        self.unpacked.get_or_init(|| {
+            let text = std::io::read_to_string(DeflateDecoder::new(&*self.deflated)).unwrap_or_default();
+            text.lines().filter_map(function).map(|(start, name)| (start, name.into())).collect()
+        })
+    }
 }
 
 #[derive(Default)]
@@ -62,7 +75,7 @@ impl KernelSymbols {
             if text.len() >= BLOCK_BYTES || (!goes_on && !text.is_empty()) {
                 let mut deflated = Vec::with_capacity(2 * text.len() + 64);
                 let _ = compressor.compress_vec(text.as_bytes(), &mut deflated, FlushCompress::Finish);
-                blocks.push(Block { lowest, highest, deflated: deflated[..].into() });
+                blocks.push(Block { lowest, highest, deflated: deflated[..].into(), unpacked: OnceCell::new() });
                 compressor.reset();
                 text.clear();
                 (lowest, highest) = (u64::MAX, 0);
@@ -81,6 +94,7 @@ impl KernelSymbols {
     pub fn forget_frames(&mut self) {
         self.names.retain(|address, _| self.frames.contains_key(address));
         self.frames.clear();
+        self.blocks.iter_mut().for_each(|block| _ = block.unpacked.take());
     }
 
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
@@ -123,10 +137,9 @@ fn name(blocks: &[Block], address: u64) -> Box<str> {
     let reached = blocks.iter().filter(|block| block.lowest <= address);
     let known = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
     let nearest = reached.clone().map(known).max().unwrap_or(0);
-    let inflate = |block: &Block| std::io::read_to_string(flate2::bufread::DeflateDecoder::new(&*block.deflated));
-    let text = String::from_iter(reached.filter(|block| block.highest >= nearest).flat_map(inflate));
-    let before = text.lines().filter_map(function).filter(|&(start, _)| start <= address);
-    before.max_by_key(|&(start, _)| start).map_or(UNKNOWN, |(_, name)| name).into()
+    let near = reached.filter(|block| block.highest >= nearest).flat_map(Block::functions);
+    let before = near.filter(|(start, _)| *start <= address);
+    before.max_by_key(|(start, _)| *start).map_or(UNKNOWN.into(), |(_, name)| name.clone())
 }
 
 fn function(line: &str) -> Option<(u64, &str)> {
