@@ -20,7 +20,7 @@ const FAULTS: [(&str, &str, &[&str]); 6] = [
             "legal stacks: calls",
             "whole: 900",
             "own backtrace",
-            "under its caller: nif",
+            "under its caller: gc by allocation",
             "root reached",
             "single-step",
             "names against",
