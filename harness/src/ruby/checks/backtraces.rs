@@ -111,13 +111,17 @@ pub(super) fn dump(session: &mut Session) -> Result<Vec<Check>> {
     for line in &printed {
         let mut fields = line.split('|');
         let [address, name, state] = [(); 3].map(|()| fields.next().unwrap_or_default());
-        let own = threads.iter().find(|thread| thread["name"] == name).context("a thread is missing from the dump")?;
+        let Some(own) = threads.iter().find(|thread| thread["name"] == name) else {
+            wrong.push(format!("no thread is named {name}"));
+            continue;
+        };
         let stack: Vec<String> = serde_json::from_value(own["stack"].clone())?;
         let is_right = own["pid"] == format!("#<Thread:{address}>") && own["state"] == state;
         wrong.extend((!is_right || !agree(&stack, &expected(fields)?, session)).then(|| format!("{own} for {line}")));
     }
     // The driver has two more.
     let has_all = threads.len() == printed.len() + 2 && threads[0]["label"] == "main" && threads[1]["name"] == "reader";
-    wrong.extend((!has_all).then(|| format!("{} threads", threads.len())));
+    let names = || Vec::from_iter(threads.iter().map(|thread| thread["name"].to_string())).join(", ");
+    wrong.extend((!has_all).then(|| format!("the threads are {}", names())));
     Ok(vec![Check::of("dump agrees with each thread's backtrace", wrong.is_empty() && !printed.is_empty(), wrong)])
 }

@@ -4,6 +4,7 @@ pub(super) mod accessor;
 mod local_storage;
 pub(super) mod program;
 mod proof;
+mod thread_name;
 
 use super::objects::{Heap, Layout};
 use super::threads::Threads;
@@ -94,11 +95,12 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
 
     let follow = |function| accessor::last_load(Arch::HOST, function, memory);
     let collector = program.accessors.and_then(|[flags, count]| Some([follow(flags)?, follow(count)?]));
+    let code = program.segments.code();
     let mut vm = Attached {
         banner: program.banner.clone(),
         table: table.name(),
         notices: Vec::new(),
-        thread_name: proof::thread_name(Heap { layout: &layout, memory }, main),
+        thread_name: thread_name::find(Heap { layout: &layout, memory }, main, &code),
         threads: Threads { layout, main },
         context_slot: local_storage.as_ref().map(|storage| storage.slot),
         first_context,
@@ -107,7 +109,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
         collector: collector.filter(|[flags, count]| (1..16 << 10).contains(&count.wrapping_sub(*flags))),
         major_count: None,
         instructions: [0; 2],
-        code: program.segments.code(),
+        code,
     };
     let body;
     (body, vm.instructions) = proof::oldest_code(&vm, target).ok_or("the layout of frames and code")?;

@@ -2,11 +2,11 @@
 
 use super::Attached;
 use crate::ruby::code::Code;
-use crate::ruby::objects::{ARRAY, DATA, Heap, Layout, OBJECT, STRING, is_nil};
+use crate::ruby::objects::{ARRAY, DATA, Heap, Layout};
 use crate::sample::{Outside, Walker};
 use crate::target::{Globals, Mappings, Source};
 use beamsight_offsets::ruby::Field;
-use beamsight_unwinder::ruby::{Frame, MAX_THREAD_BYTES, examine};
+use beamsight_unwinder::ruby::{Frame, examine};
 use beamsight_unwinder::{Runtime, Stop, Subject};
 
 /// How far a patch release, an architecture or a libc may move a field that follows its own.
@@ -74,19 +74,6 @@ pub(super) fn is_whole_thread(heap: Heap, main: u64, mappings: &Mappings) -> boo
     heap.word(main, Field::ThreadObject).and_then(|object| heap.flags(object, &[DATA])).is_some()
         && heap.native_thread(main).is_some_and(|id| mappings.is_readable(id))
         && status.is_some_and(|word| word != 0 && !mappings.is_readable(word))
-}
-
-/// A thread's name follows a mutex and a `jmp_buf`, whose sizes differ. It is the first field after
-/// its root fiber that is `nil` or a string, but from 3.0 comes after a scheduler and a small count.
-pub(super) fn thread_name(heap: Heap, main: u64) -> Option<u32> {
-    let holds =
-        |offset, kind| heap.memory.word(main, offset).is_some_and(|it| is_nil(it) || heap.flags(it, &[kind]).is_some());
-    let follows_scheduler = |offset: u32| {
-        holds(offset - 16, OBJECT) && heap.memory.number(main, offset - 8, 4).is_some_and(|count| count <= 1)
-    };
-    let has_scheduler = heap.layout.get(Field::VmRactors).is_some();
-    let mut offsets = (heap.layout.get(Field::ThreadRootFiber)?.max(16)..MAX_THREAD_BYTES as u32).step_by(8);
-    offsets.find(|&offset| holds(offset, STRING) && (!has_scheduler || follows_scheduler(offset)))
 }
 
 /// The body of the oldest code on the main thread's stack, which no longer changes, and the addresses
