@@ -66,7 +66,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .filter(|report| arguments.fault.is_none() && !matches_snapshot(report, arguments.record))
         .count();
     let count = |verdict| reports.iter().filter(|report| report.verdict == verdict).count();
-    let red = reports.iter().filter(|report| report.is_red()).count();
+    // Again, so that the end of a long log gives the causes.
+    let summaries = Vec::from_iter(reports.iter().filter(|it| it.is_red()).map(|it| it.summary(&logs())));
+    eprint!("{}", summaries.concat());
+    let red = summaries.len();
     println!(
         "matrix: {} passed, {red} failed, {} skipped",
         count(Verdict::Passed),
@@ -90,18 +93,16 @@ pub fn reports(arguments: &Arguments) -> Result<Vec<CellReport>> {
         cells.iter().for_each(|cell| println!("{}", cell.name()));
         return Ok(Vec::new());
     }
-    let logs = repository().join("target/matrix");
     let timeout = Duration::from_secs(arguments.timeout);
-    let options = Options {
-        jobs: arguments.jobs.into(),
-        kvm: arguments.kvm,
-        timeout,
-        fault: arguments.fault,
-        logs: logs.clone(),
-    };
+    let options =
+        Options { jobs: arguments.jobs.into(), kvm: arguments.kvm, timeout, fault: arguments.fault, logs: logs() };
     let cells = matrix::run(&cells, &options)?;
-    write(&Report { cells: cells.clone() }, &logs)?;
+    write(&Report { cells: cells.clone() }, &logs())?;
     Ok(cells)
+}
+
+fn logs() -> PathBuf {
+    repository().join("target/matrix")
 }
 
 fn write(report: &Report, folder: &Path) -> Result<()> {

@@ -107,19 +107,15 @@ pub fn run(cells: &[Cell], options: &Options) -> Result<Vec<CellReport>> {
     let (queue, reports) = (Mutex::new(queue.into_iter()), Mutex::new(BTreeMap::new()));
     let next =
         |first: bool| queue.lock().ok().and_then(|mut queue| if first { queue.next() } else { queue.next_back() });
-    let (next, built, host, bar, reports_so_far) = (&next, &built, &host, &bar, &reports);
-    std::thread::scope(|scope| {
-        for job in 0..options.jobs {
-            scope.spawn(move || {
-                while let Some((index, cell)) = next(job == 0) {
-                    let report = run_cell(cell, &built[&cell.arch], options, host);
-                    bar.suspend(|| eprint!("{}", report.summary(&options.logs)));
-                    bar.inc(1);
-                    reports_so_far.lock().map(|mut reports| reports.insert(index, report)).ok();
-                }
-            });
+    let work = |first: bool| {
+        while let Some((index, cell)) = next(first) {
+            let report = run_cell(cell, &built[&cell.arch], options, &host);
+            bar.suspend(|| eprint!("{}", report.summary(&options.logs)));
+            bar.inc(1);
+            reports.lock().map(|mut reports| reports.insert(index, report)).ok();
         }
-    });
+    };
+    std::thread::scope(|scope| (0..options.jobs).for_each(|job| _ = scope.spawn(move || work(job == 0))));
     bar.finish_and_clear();
     Ok(reports.into_inner()?.into_values().collect())
 }

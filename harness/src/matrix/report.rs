@@ -66,7 +66,7 @@ impl CellReport {
     }
 
     /// A line, and one more for each thing that went wrong.
-    pub(super) fn summary(&self, logs: &Path) -> String {
+    pub fn summary(&self, logs: &Path) -> String {
         let mut lines = vec![format!("{:<12}{} ({} s)", self.verdict, self.name, self.seconds)];
         lines.extend(self.details.error.iter().map(|error| format!("    {error}")));
         for check in self.details.checks.iter().filter(|check| check.verdict == Verdict::Failed) {
