@@ -103,6 +103,24 @@ fn a_main_thread_that_switches_between_fibers_all_the_time() {
 }
 
 #[test]
+fn an_idle_ruby_whose_last_running_thread_has_ended() {
+    let text = "Thread.main.name = 'idle'; Thread.new { Thread.pass until Thread.main.stop?; puts 'ready' }; sleep";
+    for name in ["ruby-26", "ruby-27", "ruby-40"] {
+        let node = Node::spawn(script(&ruby(name), text)).unwrap();
+        let threads = || {
+            let (json, _) = succeeds(&mut beamsight(&format!("dump --json -p {}", node.pid())));
+            serde_json::from_str::<serde_json::Value>(&json).unwrap()["processes"].as_array().unwrap().clone()
+        };
+        (0..100).find(|_| threads().len() == 1).expect("the thread never ended");
+        let main = &threads()[0];
+        assert!(
+            main["name"] == "idle" && main["stack"] == serde_json::json!(["<main>", "Kernel#sleep"]),
+            "{name}: {main}"
+        );
+    }
+}
+
+#[test]
 fn a_method_that_is_bound_anew_for_each_call_keeps_its_name() {
     let text = "module Route; def get = Array.new(200) { [] }; end
         route = Route.instance_method(:get); puts 'ready'; route.bind(Object.new).call while true";

@@ -20,9 +20,14 @@ pub(super) struct Threads {
 
 impl Heap<'_> {
     /// The thread of this execution context, which may have gone on to another fiber.
-    pub(super) fn thread_of(self, context: u64) -> Option<u64> {
+    pub(super) fn owner_of(self, context: u64) -> Option<u64> {
         let thread = self.word(context, Field::ContextThread)?;
-        self.is_thread(thread, self.word(thread, Field::ThreadVm)?).then_some(())?;
+        self.is_thread(thread, self.word(thread, Field::ThreadVm)?).then_some(thread)
+    }
+
+    /// The same, if the context has a stack.
+    pub(super) fn thread_of(self, context: u64) -> Option<u64> {
+        let thread = self.owner_of(context)?;
         let used = self.word(context, Field::ContextFrame)?.checked_sub(self.word(context, Field::ContextStack)?)?;
         (used / 8 <= self.word(context, Field::ContextStackSize)?.min(1 << 32)).then_some(thread)
     }

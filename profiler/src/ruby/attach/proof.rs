@@ -38,11 +38,13 @@ pub(super) fn main_thread(heap: Heap, pointers: &[(u64, u64)]) -> Option<(u64, u
         heap.thread_of(heap.word(main, Field::ThreadContext)?)?;
         return Some((main, main + heap.layout.offset(Field::ThreadContext)));
     }
-    // Before 3.0 a global has the context that holds the GVL, and the main thread is the first in the VM's list.
-    let (global, thread) = pointers.iter().find_map(|&(address, context)| Some((address, heap.thread_of(context)?)))?;
+    // Before 3.0 a global has the context that last held the GVL. Its thread may have ended and lost its stack,
+    // but still leads into the VM's list, where the main thread is the first.
+    let (global, thread) = pointers.iter().find_map(|&(address, context)| Some((address, heap.owner_of(context)?)))?;
     let vm = heap.word(thread, Field::ThreadVm)?;
     let head = heap.ring(thread).into_iter().find(|&node| !heap.is_thread(node, vm))?;
-    Some((heap.memory.word(head, 0).filter(|&main| heap.is_thread(main, vm))?, global))
+    let main = heap.memory.word(head, 0).filter(|&main| heap.is_thread(main, vm))?;
+    heap.thread_of(heap.word(main, Field::ThreadContext)?).and(Some((main, global)))
 }
 
 /// The address of the symbols' table. The `ID` of an operator of one character is that character.

@@ -1,37 +1,38 @@
 //! Where a thread has its name.
 //!
 //! After its root fiber a thread has a `jmp_buf` up to 3.0, then a scheduler and a small count from 3.0, and
-//! then the name. The kind of `jmp_buf` is the build's choice. It holds registers, which may pass for `nil` or
-//! a string, so only the places that can follow one are tried.
+//! then the name. The sizes of that buffer and of an earlier mutex are the build's choice, so the name is
+//! searched for. Saved registers may pass for `nil` or a string, so it is known by what stands before it.
 
 use crate::ruby::objects::{Heap, OBJECT, STRING, is_nil};
 use beamsight_offsets::ruby::Field;
 use beamsight_unwinder::ruby::MAX_THREAD_BYTES;
 use std::ops::Range;
 
-/// The size of what `__builtin_setjmp` fills. Its second word is the address at which to resume.
-const COMPILER_BUFFER: u32 = 40;
-/// Those of glibc and musl, on x86_64 and on aarch64. Each ends in a long signal mask, which Ruby leaves zero.
-const LIBC_BUFFERS: [u32; 2] = [200, 312];
-const SCHEDULER_BYTES: u32 = 16;
+/// The smallest `jmp_buf`, which `__builtin_setjmp` fills.
+const BUFFER_WORDS: u32 = 5;
 
 /// `code` is the VM's machine code.
 pub(super) fn find(heap: Heap, main: u64, code: &[Range<u64>]) -> Option<u32> {
-    let word = |offset| heap.memory.word(main, offset);
-    let holds = |offset, kind| word(offset).is_some_and(|it| is_nil(it) || heap.flags(it, &[kind]).is_some());
-    let buffer = heap.layout.get(Field::ThreadRootFiber).filter(|&it| it < MAX_THREAD_BYTES as u32)? + 8;
-    let resume = word(buffer + 8)?;
-    let is_compilers = resume == 0 || code.iter().any(|segment| segment.contains(&resume));
+    let holds =
+        |offset, kind| heap.memory.word(main, offset).is_some_and(|it| is_nil(it) || heap.flags(it, &[kind]).is_some());
+    let root_fiber = heap.layout.get(Field::ThreadRootFiber)?.max(16);
+    let follows_scheduler =
+        |name: u32| holds(name - 16, OBJECT) && heap.memory.number(main, name - 8, 4).is_some_and(|count| count <= 1);
+    let follows_buffer = |name: u32| {
+        let start = name.checked_sub(8 * BUFFER_WORDS).filter(|&start| start >= root_fiber);
+        let words = start.and_then(|start| heap.memory.words(main.checked_add(start.into())?, BUFFER_WORDS as usize));
+        words.is_some_and(|words| ends_buffer(&words, code))
+    };
     let has_scheduler = heap.layout.get(Field::VmRactors).is_some();
+    let mut offsets = (root_fiber..MAX_THREAD_BYTES as u32).step_by(8);
+    offsets
+        .find(|&name| holds(name, STRING) && if has_scheduler { follows_scheduler(name) } else { follows_buffer(name) })
+}
 
-    let sizes = [has_scheduler.then_some(0), is_compilers.then_some(COMPILER_BUFFER)].into_iter().flatten();
-    let mut places = sizes.chain(LIBC_BUFFERS).map(|size| buffer + size).filter_map(|after| match has_scheduler {
-        true => {
-            (holds(after, OBJECT) && heap.memory.number(main, after + 8, 4)? <= 1).then_some(after + SCHEDULER_BYTES)
-        }
-        false => Some(after),
-    });
-    places.find(|&name| holds(name, STRING)).filter(|&name| name < MAX_THREAD_BYTES as u32)
+/// A libc's ends in a signal mask, which Ruby leaves zero. The compiler's has the address at which to resume second.
+fn ends_buffer(words: &[u64], code: &[Range<u64>]) -> bool {
+    words.iter().all(|&word| word == 0) || code.iter().any(|segment| segment.contains(&words[1]))
 }
 
 #[cfg(test)]
@@ -61,11 +62,16 @@ mod tests {
     #[test]
     fn no_saved_register_is_taken_for_the_name() {
         for (register, name) in [(NIL, NIL), (A_STRING, NIL), (NIL, A_STRING)] {
-            let compilers = vec![register, CODE.start, register, register, register];
+            let compilers = vec![register, CODE.start, register, 0, 0];
+            // Some builds reserve a libc's, and fill it as the compiler does.
+            let padded = [&compilers[..], &[0; 20]].concat();
             let libcs = |registers| [vec![register; registers], vec![0; 17]].concat();
-            for buffer in [compilers, libcs(8), libcs(22), vec![0; 5], vec![0; 25], vec![0; 39]] {
-                assert_eq!(found(Minor(2, 6), &[&buffer[..], &[name]].concat()), Some(buffer.len()));
-                assert_eq!(found(Minor(3, 0), &[&buffer[..], &[NIL, 1, name]].concat()), Some(buffer.len() + 2));
+            for buffer in [compilers, padded, libcs(8), libcs(22), vec![0; 5], vec![0; 25], vec![0; 39]] {
+                // aarch64's mutex is a word longer.
+                for before in [buffer.clone(), [&[0], &buffer[..]].concat()] {
+                    assert_eq!(found(Minor(2, 6), &[&before[..], &[name]].concat()), Some(before.len()));
+                    assert_eq!(found(Minor(3, 0), &[&before[..], &[NIL, 1, name]].concat()), Some(before.len() + 2));
+                }
             }
         }
     }
