@@ -152,9 +152,13 @@ fn matches_snapshot(report: &CellReport, update: bool) -> bool {
     settings.set_prepend_module_to_snapshot(false);
     settings.set_omit_expression(true);
     let (name, snapshot) = (report.name.clone(), report.snapshot());
-    // insta reports a difference by panicking.
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| settings.bind(|| insta::assert_snapshot!(name, snapshot))))
-        .is_ok()
+    // insta prints a difference and then panics. A backtrace would only bury that.
+    let hook = std::panic::take_hook();
+    std::panic::set_hook(Box::new(|panic| eprintln!("{}", panic.payload_as_str().unwrap_or_default())));
+    let compare = std::panic::AssertUnwindSafe(|| settings.bind(|| insta::assert_snapshot!(name, snapshot)));
+    let matches = std::panic::catch_unwind(compare).is_ok();
+    std::panic::set_hook(hook);
+    matches
 }
 
 #[cfg(test)]
