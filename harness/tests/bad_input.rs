@@ -19,6 +19,10 @@ fn record_error(pid: impl std::fmt::Display) -> String {
 
 /// A VM whose executable has `from` replaced by `to`.
 fn patched(from: &str, to: &str) -> (Node, tempfile::TempDir) {
+    patched_with_flags(from, to, &[])
+}
+
+fn patched_with_flags(from: &str, to: &str, flags: &[String]) -> (Node, tempfile::TempDir) {
     let (runtime, folder) = (runtime("conda-27"), scratch().unwrap());
     let prefix = folder.path().join("prefix");
     succeeds(Command::new("cp").arg("-al").arg(runtime.prefix(beamsight_offsets::Arch::HOST).unwrap()).arg(&prefix));
@@ -27,7 +31,7 @@ fn patched(from: &str, to: &str) -> (Node, tempfile::TempDir) {
     // process ever have it open for writing, which another test's fork could inherit.
     let emulator = erlang.programs().unwrap().join("beam.smp");
     succeeds(Command::new("sed").env("LC_ALL", "C").args(["-i", &format!("s|{from}|{to}|")]).arg(emulator));
-    let mut node = Node::start(&erlang, &runtime.workloads().unwrap(), &[]).unwrap();
+    let mut node = Node::start(&erlang, &runtime.workloads().unwrap(), flags).unwrap();
     node.run("deep narrow 300").unwrap();
     (node, folder)
 }
@@ -99,6 +103,19 @@ fn an_unknown_release_is_inferred_with_a_notice() {
     assert!(errors.contains("note: there is no offset table for OTP 77"), "{errors}");
     assert!(errors.contains("note: Process.reds could not be proved"), "{errors}");
     assert!(profile.count(|stack| stack.erlang().len() == 300 && stack.0[0] == "deep:run/3") > 30);
+}
+
+#[test]
+fn a_vm_without_line_tables_loses_only_its_lines() {
+    for (release, is_known) in [(27, true), (77, false)] {
+        let (node, _folder) = patched_with_flags("Erlang/OTP 27%s", &format!("Erlang/OTP {release}%s"), &["+L".into()]);
+        let (profile, errors) = record(&node, "--lines");
+        assert!(
+            if is_known { !errors.contains("note:") } else { errors.contains("so frames have no lines") },
+            "{errors}"
+        );
+        assert!(profile.count(|stack| stack.erlang().len() == 300 && stack.0[0] == "deep:run/3") > 30);
+    }
 }
 
 #[test]

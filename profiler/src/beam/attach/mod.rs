@@ -125,6 +125,7 @@ fn inference_notices(banner: &Banner, table: Option<&Table>, proved: &Proved) ->
     };
     let needs = [
         (Field::ProcessReductions, "samples cost more, and the first in each module have no lines"),
+        (Field::HeaderLineTable, "frames have no lines"),
         (Field::SchedulerProcess, "work on dirty schedulers has no Erlang stack"),
         (Field::ExportMfa, "most BIFs are named only by their C functions"),
         (Field::BifSize, "guard BIFs are named only by their C functions"),

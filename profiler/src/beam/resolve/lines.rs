@@ -28,7 +28,7 @@ impl Lines {
     /// Of the module at `start`, whose name is the atom `name`. One with no table has no lines.
     pub fn read(memory: &dyn Source, vm: &Attached, start: u64, name: u64, functions: usize) -> Option<Self> {
         let (layout, atoms) = (&vm.proved.layout, &vm.proved.atoms);
-        let table = memory.word(start, layout[Field::HeaderLineTable])?;
+        let table = layout.get(Field::HeaderLineTable).map_or(Some(0), |offset| memory.word(start, offset))?;
         if table == 0 {
             return Some(Self::default());
         }

@@ -6,6 +6,7 @@
 mod atoms;
 mod bifs;
 mod inventory;
+mod lines;
 mod modules;
 mod processes;
 mod schedulers;

@@ -1,7 +1,7 @@
 //! The code index, the ranges, and the layout of a loaded module.
 
-use super::{Evidence, Proof, Prover, Unproved, pairs, words_below};
-use crate::beam::structures::{CODE_INDICES, CodeIndex, MAX_FUNCTIONS, MFA_BYTES, Mfa, is_atom, string};
+use super::{Evidence, Proof, Prover, Unproved, lines, pairs, words_below};
+use crate::beam::structures::{CODE_INDICES, CodeIndex, MAX_FUNCTIONS, MFA_BYTES, Mfa};
 use crate::target::Source;
 use beamsight_offsets::Field;
 use std::collections::HashSet;
@@ -51,10 +51,10 @@ pub(super) fn code_index(evidence: &Evidence, prover: &mut Prover) -> Proof<Code
     })
 }
 
-struct Module {
-    range: Range<u64>,
+pub(super) struct Module {
+    pub range: Range<u64>,
     /// The address of each function's code info, and then of the last function's end.
-    functions: Vec<u64>,
+    pub functions: Vec<u64>,
 }
 
 /// Returns the code of some functions, each from its entry.
@@ -90,7 +90,7 @@ pub(super) fn headers(evidence: &Evidence, prover: &mut Prover, code_index: &Cod
     let entry = u64::from(prover.settle(Field::CodeInfoSize, words_below(128), |size| size == mfa + MFA_BYTES)?);
 
     let header_bytes = prover.layout[Field::HeaderFunctions];
-    let line_table = lines(memory, prover, &modules, header_bytes)?;
+    let line_table = lines::fields(memory, prover, &modules)?;
     prover.settle(Field::HeaderMd5, words_below(header_bytes), |offset| {
         let digests = modules.iter().map(|module| {
             let address = memory.word(module.range.start, offset)?;
@@ -100,47 +100,7 @@ pub(super) fn headers(evidence: &Evidence, prover: &mut Prover, code_index: &Cod
         // Old and current code may be alike, and one digest in 256 starts as a term does.
         let digests: HashSet<u64> = digests.collect::<Option<_>>().unwrap_or_default();
         let plausible = digests.iter().filter(|&digest| digest & 0xff != EXTERNAL_TERM && digest >> 48 != 0).count();
-        offset != line_table && offset < header_bytes && 2 * plausible > modules.len()
+        Some(offset) != line_table && offset < header_bytes && 2 * plausible > modules.len()
     })?;
     Ok(modules.iter().flat_map(|module| module.functions.windows(2).map(|pair| pair[0] + entry..pair[1])).collect())
-}
-
-/// Returns the offset of the line table in the header.
-fn lines(memory: &dyn Source, prover: &mut Prover, modules: &[Module], header_bytes: u32) -> Proof<u32> {
-    let fields = [Field::HeaderLineTable, Field::LinesFunctions];
-    let tables: Vec<(&Module, u64)> =
-        prover.settle_together(fields, pairs(words_below(header_bytes), words_below(64)), |[table, functions]| {
-            let tables = modules.iter().map(|module| Some((module, memory.word(module.range.start, table)?)));
-            let mut tables: Vec<_> = tables.collect::<Option<_>>()?;
-            // Preloaded and stripped modules have none.
-            tables.retain(|&(_, table)| table != 0);
-            let fits = |&(module, table): &(&Module, u64)| {
-                let array = module.range.contains(&table).then(|| table + u64::from(functions))?;
-                let starts = memory.words(array, module.functions.len())?;
-                // The addresses of the lines follow that array, and are in the module's code.
-                let follows = starts[0] == array + 8 * starts.len() as u64 && starts.is_sorted();
-                (follows && module.range.contains(&memory.word(starts[0], 0)?)).then_some(())
-            };
-            (!tables.is_empty() && tables.iter().all(|table| fits(table).is_some())).then_some(tables)
-        })?;
-
-    let inner = prover.layout[Field::LinesFunctions];
-    let all = |test: &dyn Fn(&Module, u64) -> Option<bool>| {
-        tables.iter().all(|&(module, table)| test(module, table) == Some(true))
-    };
-    let size = prover.settle(Field::LinesLocationSize, words_below(inner), |offset| {
-        all(&|_, table| Some(matches!(memory.number(table, offset, 4)?, 2 | 4)))
-    })?;
-    // The names are strings. In OTP 24 they are atoms, and where there are none the locations start in their place.
-    let fields = [Field::LinesFiles, Field::LinesLocations];
-    prover.settle_together(fields, pairs(words_below(inner), words_below(inner)), |[files, locations]| {
-        let are_apart = files != locations && [files, locations].iter().all(|&offset| offset < inner && offset != size);
-        let fit = |module: &Module, table| {
-            let (names, locations) = (memory.word(table, files)?, memory.word(table, locations)?);
-            let is_name = |term| is_atom(term) || string(memory, term).is_some();
-            Some(module.range.contains(&locations) && (names == locations || is_name(memory.word(names, 0)?)))
-        };
-        (are_apart && all(&fit)).then_some(())
-    })?;
-    Ok(prover.layout[Field::HeaderLineTable])
 }
