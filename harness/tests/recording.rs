@@ -134,8 +134,15 @@ fn elixir_frames_are_named_as_elixir_names_them() {
 
 #[test]
 fn functions_that_are_being_traced_keep_their_callers() {
-    let (profile, _) = record(&node("conda-27", "traced"), "");
-    assert_stack(&profile, &["traced:run/0", "traced:timed/0", "traced:returned/0", "traced:spin/1"]);
+    for (runtime, workload) in [
+        ("conda-27", "traced"),
+        ("conda-27", "traced counted"),
+        ("debian-25", "traced counted"),
+        ("conda-24", "traced counted"),
+    ] {
+        let (profile, _) = record(&node(runtime, workload), "");
+        assert_stack(&profile, &["traced:run/0", "traced:timed/0", "traced:returned/0", "traced:spin/1"]);
+    }
 }
 
 #[test]

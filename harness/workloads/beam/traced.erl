@@ -1,8 +1,12 @@
 %% Spins under functions that the VM is tracing, which puts frames of its own between theirs.
+%% With `counted', each turn of the loop goes through the VM's breakpoint.
 -module(traced).
 -export([start/1, run/0, timed/0, returned/0, spin/1]).
 
 -spec start([string()]) -> driver:started().
+start(["counted"]) ->
+    1 = erlang:trace_pattern({?MODULE, spin, 1}, true, [call_count]),
+    {[spawn(?MODULE, run, [])], []};
 start([]) ->
     1 = erlang:trace_pattern({?MODULE, timed, 0}, true, [call_time]),
     1 = erlang:trace_pattern({?MODULE, returned, 0}, [{'_', [], [{exception_trace}]}], [local]),

@@ -46,7 +46,7 @@ pub(in crate::beam) struct State {
 }
 
 impl State {
-    fn at_depth(flavour: Flavour, depth: i32) -> Self {
+    pub fn at_depth(flavour: Flavour, depth: i32) -> Self {
         let link = if flavour == Flavour::Aarch64 && depth == 0 { Link::Register(role::LINK) } else { Link::Stack };
         Self { depth, link, runtime: None, register_is_current: false }
     }

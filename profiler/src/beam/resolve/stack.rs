@@ -16,6 +16,9 @@ use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, flag, role};
 /// Fragments call each other at most two deep.
 const MAX_FRAGMENTS: usize = 4;
 
+/// `BEAM_ASM_FUNC_PROLOGUE_SIZE` on x86_64: a short jump, a flag or padding, and a call.
+const PROLOGUE_BYTES: u64 = 8;
+
 /// A place in JIT code that is on the stack.
 #[derive(Clone, Copy)]
 struct Site {
@@ -125,6 +128,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         for _ in 0..MAX_FRAGMENTS {
             site = self.through_veneer(site);
             if site.pointer.module != 0 {
+                let site = self.traced_function(site).unwrap_or(site);
                 return self.running_function(site).map(Some);
             }
             if let Some(stub) = own_code.stub(site.pointer.address) {
@@ -170,6 +174,18 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             Some(_) => Site { pointer: self.raw.roles[role::LINK], in_call: true, ..site },
             None => site,
         }
+    }
+
+    /// Up to OTP 25 a traced function's prologue calls a trampoline in its module's header. If `site` is
+    /// in that, returns the function.
+    fn traced_function(&mut self, site: Site) -> Option<Site> {
+        let (memory, vm, flavour) = (self.context.memory, self.vm, self.vm.own_code.flavour);
+        let is_in_header =
+            self.functions.module(memory, vm, site.pointer)?.module.function(site.pointer.address).is_none();
+        (is_in_header && flavour.uses_native_stack()).then_some(())?;
+        let caller = self.caller(site, State::at_depth(flavour, 0)).ok()?;
+        let (module, address) = (&self.functions.module(memory, vm, site.pointer)?.module, caller.pointer.address);
+        (module.code(vm, module.function(address)?).start + PROLOGUE_BYTES == address).then_some(caller)
     }
 
     /// Adds a fragment's frame, or that of the BIF that it runs. Returns its caller, unless it was jumped to.
@@ -263,12 +279,16 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         let module = &mut self.functions.module(memory, vm, pointer).ok_or(Stop::CodeGone)?.module;
         let function = module.function(pointer.address - u64::from(site.in_call)).ok_or(Stop::FrameSizeUnknown)?;
         // Its code info holds the call that raises `function_clause`, which comes before any slot is allocated.
-        if pointer.address < module.code(vm, function).start {
-            return Ok(site.slot + i32::from(site.in_call && vm.own_code.flavour.uses_native_stack()));
+        let (entry, flavour) = (module.code(vm, function).start, vm.own_code.flavour);
+        if pointer.address < entry {
+            return Ok(site.slot + i32::from(site.in_call && flavour.uses_native_stack()));
         }
         let analysis = module.analysis(memory, vm, function).ok_or(Stop::CodeGone)?;
         let state = if site.in_call { analysis.during_call(pointer.address) } else { analysis.at(pointer.address) };
-        let state = state.ok_or(Stop::FrameSizeUnknown)?;
+        // The prologue jumps over its call until the function is traced, which may be after it was analysed.
+        let in_prologue = || pointer.address <= entry + PROLOGUE_BYTES && flavour != Flavour::Aarch64;
+        let state =
+            state.or_else(|| in_prologue().then(|| State::at_depth(flavour, 0))).ok_or(Stop::FrameSizeUnknown)?;
         self.check_stack_pointer(state)?;
 
         let caller = self.caller(site, state)?;
@@ -280,7 +300,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             return Ok(i32::MAX);
         }
         // Without the native stack, the slot that the address was taken from may not be cleared yet.
-        Ok(caller.slot + i32::from(vm.own_code.flavour == Flavour::Separate))
+        Ok(caller.slot + i32::from(flavour == Flavour::Separate))
     }
 
     /// The kernel chose between rsp, a register and the process's `stop` by a glance at the code.
