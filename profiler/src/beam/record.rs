@@ -22,6 +22,10 @@ impl<'a> Record<'a> {
         root.sort_by_key(|pointer| pointer.slot);
         Self { raw, roles, stack, root }
     }
+
+    pub fn pointers(&mut self) -> impl Iterator<Item = &mut Pointer> {
+        self.roles.iter_mut().chain(&mut self.stack).chain(&mut self.root)
+    }
 }
 
 impl std::ops::Deref for Record<'_> {

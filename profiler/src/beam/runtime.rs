@@ -90,7 +90,7 @@ impl Runtime for Resolver {
     }
 
     fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread {
-        self.resolve(&Record::new(raw), context)
+        self.resolve(&self.record(raw, context), context)
     }
 
     fn process(&mut self, raw: &Raw, memory: &dyn Source) -> Process {

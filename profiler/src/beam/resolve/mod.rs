@@ -11,11 +11,12 @@ use super::attach::{Attached, Role};
 use super::record::Record;
 use crate::profile::{BUSY_WAIT, FrameId, Kind, PORT, Process, RUNTIME, SCHEDULER, UNKNOWN};
 use crate::runtime::{Context, Thread};
-use crate::target::Source;
+use crate::sample::Raw;
+use crate::target::{Cached, Source};
 use beamsight_offsets::Field;
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::Vm;
-use beamsight_unwinder::beam::record::{flag, role};
+use beamsight_unwinder::beam::record::{Pointer, flag, role};
 use beamsight_unwinder::record::Header;
 use functions::Functions;
 use identities::Identities;
@@ -66,6 +67,29 @@ impl Resolver {
 
     pub fn process(&mut self, header: &Header, memory: &dyn Source) -> Process {
         self.identities.process(header, memory, &self.vm, &mut self.functions)
+    }
+
+    /// Takes a record apart, and places the pointers that the kernel could not. It cannot read a module's header
+    /// or digest while their page is not mapped, which running the code does not change, and reading from here does.
+    pub fn record<'a>(&self, raw: &'a Raw, context: &Context) -> Record<'a> {
+        let (mut record, memory, vm) = (Record::new(raw), context.memory, &self.vm);
+        let is_stray = |pointer: &Pointer| {
+            pointer.module == 0
+                && context.mappings.is_jit_code(pointer.address)
+                && vm.own_code.fragment(pointer.address).is_none()
+                && vm.own_code.stub(pointer.address).is_none()
+        };
+        if !raw.header.has(flag::PROCESS) || !record.pointers().any(|pointer| is_stray(pointer)) {
+            return record;
+        }
+        let cached = &Cached::new(memory);
+        for pointer in record.pointers().filter(|pointer| is_stray(pointer)) {
+            if let Some((instance, _)) = module::Instance::at(cached, vm, pointer.address) {
+                (pointer.module, pointer.fingerprint) = (instance.start, instance.fingerprint);
+            }
+        }
+        // Only if nothing has been purged since is that the code which was there.
+        if module::epoch(memory, vm) == Some(raw.header.beam.epoch) { record } else { Record::new(raw) }
     }
 
     /// The stack of a process that no thread has, root first.
@@ -207,12 +231,7 @@ impl Resolver {
     pub fn frame_at(&mut self, address: u64, context: &mut Context) -> Option<FrameId> {
         let memory = context.memory;
         let (instance, _) = module::Instance::at(memory, &self.vm, address)?;
-        let pointer = beamsight_unwinder::beam::record::Pointer {
-            address,
-            slot: 0,
-            module: instance.start,
-            fingerprint: instance.fingerprint,
-        };
+        let pointer = Pointer { address, slot: 0, module: instance.start, fingerprint: instance.fingerprint };
         self.functions.frame(memory, &self.vm, pointer, address, 0, context.frames)
     }
 }
