@@ -8,7 +8,7 @@ use support::*;
 
 fn by_process(runtime: &str, flags: &[&str], workload: &str) -> (Folded, String) {
     let mut command = erl(runtime);
-    command.args(flags).args(["-s", "driver", "main"]);
+    command.args(flags).args(["+S", "2:2", "-s", "driver", "main"]);
     let mut node = Node::spawn(command).unwrap();
     node.run(workload).unwrap();
     let arguments = format!("record --pid {} -d 1s -F 1999 -f folded -o - --group-by process", node.pid());
