@@ -2,15 +2,11 @@
 
 mod support;
 
-use beamsight_harness::beam::node::Node;
 use beamsight_harness::folded::Folded;
 use support::*;
 
 fn by_process(runtime: &str, flags: &[&str], workload: &str) -> (Folded, String) {
-    let mut command = erl(runtime);
-    command.args(flags).args(["+S", "2:2", "-s", "driver", "main"]);
-    let mut node = Node::spawn(command).unwrap();
-    node.run(workload).unwrap();
+    let node = node_with(runtime, &[flags, &["+S", "2:2"]].concat(), workload);
     let arguments = format!("record --pid {} -d 1s -F 1999 -f folded -o - --group-by process", node.pid());
     let (folded, errors) = succeeds(&mut beamsight(&arguments));
     (Folded::parse(&folded).unwrap(), errors)

@@ -181,12 +181,15 @@ fn a_label_that_changes_is_followed_though_part_of_it_has_no_text() {
     assert!(counts.iter().all(|&count| count * 4 > profile.total()), "{:#?}", profile.examples());
 }
 
-/// OTP 24 collects this workload all the time. In about one sample in 750, the new heap's `hend` is yet to be stored.
+/// This workload is collected all the time. In about one sample in 1,000, the new heap's `hend` is yet to be stored.
 #[test]
 fn a_stack_that_a_collection_has_just_moved_is_whole() {
-    let node = node("conda-24", "wide");
-    let (folded, _) = succeeds(&mut beamsight(&format!("record --pid {} -d 3s -F 9999 -f folded -o -", node.pid())));
-    let profile = Folded::parse(&folded).unwrap();
-    let cut = profile.filter(|stack| stack.0[0] == "[truncated]" && stack.has("wide:run/1"));
-    assert!(profile.count(|stack| stack.has("[gc]")) > 500 && cut.total() <= 1, "{:#?}", cut.examples());
+    for (runtime, flags) in [("conda-24", &[][..]), ("debian-25", &["+JPperf", "true"])] {
+        let node = node_with(runtime, flags, "wide");
+        let arguments = format!("record --pid {} -d 3s -F 9999 -f folded -o -", node.pid());
+        let profile = Folded::parse(&succeeds(&mut beamsight(&arguments)).0).unwrap();
+        let cut = profile.filter(|stack| stack.0[0] == "[truncated]" && stack.has("wide:run/1"));
+        let collecting = profile.count(|stack| stack.has("[gc]"));
+        assert!(collecting > 500 && cut.total() <= 1, "{runtime}, {collecting}: {:#?}", cut.examples());
+    }
 }

@@ -25,8 +25,13 @@ fn declared(name: &str) -> matrix::Runtime {
 }
 
 pub fn node(runtime_name: &str, workload: &str) -> Node {
+    node_with(runtime_name, &[], workload)
+}
+
+pub fn node_with(runtime_name: &str, flags: &[&str], workload: &str) -> Node {
     let runtime = runtime(runtime_name);
-    let mut node = Node::start(&runtime.on_host().unwrap(), &runtime.workloads().unwrap(), &[]).unwrap();
+    let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).collect();
+    let mut node = Node::start(&runtime.on_host().unwrap(), &runtime.workloads().unwrap(), &flags).unwrap();
     node.run(workload).unwrap();
     node
 }

@@ -365,10 +365,12 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         at_root.then_some(()).ok_or(Stop::RootNotReached)
     }
 
-    /// Whether the stack's first word is the return address that the collector saved, which no other frame
+    /// Whether the stack starts with the return address that the collector saved, which no other frame
     /// has. Then it has not slid under `stop`, and only its end is out of date.
     fn starts_at_collection(&self) -> bool {
-        let (saved, top) = (self.raw.roles[role::SAVED_PC], self.raw.stack.iter().find(|it| it.slot == SLOTS_BELOW));
+        // The collector's fragment pushes a frame pointer too, where there are any.
+        let first = SLOTS_BELOW + u16::from(self.vm.own_code.flavour == Flavour::FramePointers);
+        let (saved, top) = (self.raw.roles[role::SAVED_PC], self.raw.stack.iter().find(|it| it.slot == first));
         self.raw.header.has(flag::COLLECTING)
             && saved.module != 0
             && top.is_some_and(|top| top.address == saved.address)
