@@ -154,7 +154,7 @@ fn a_chrome_trace_nests_the_calls_of_a_c_glob() {
         let span = |bar: &serde_json::Value| {
             (bar["ts"].as_f64().unwrap(), bar["ts"].as_f64().unwrap() + bar["dur"].as_f64().unwrap())
         };
-        assert_eq!(bars.len(), 40, "{name}: {trace}");
+        assert_eq!(bars.len(), 10_000, "{name}");
         for [outer, inner] in bars.as_chunks().0 {
             let ((start, end), (inner_start, inner_end)) = (span(outer), span(inner));
             assert!(

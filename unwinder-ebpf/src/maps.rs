@@ -102,7 +102,9 @@ pub fn chunk(index: u32) -> Option<&'static mut Chunk> {
 pub fn claim_walk(thread: u32, now: u64) -> Option<&'static mut Walk> {
     for index in 0..WALKS_PER_CPU {
         let walk = walk(index)?;
-        if walk.owner == 0 || walk.owner == thread.into() || now.wrapping_sub(walk.record.header.time_ns) >> 30 != 0 {
+        // It may have been claimed after `now`, while this probe was preempted.
+        let age = now.wrapping_sub(walk.record.header.time_ns) as i64;
+        if walk.owner == 0 || walk.owner == thread.into() || age >= 1 << 30 {
             (walk.record.header.time_ns, walk.owner) = (now, thread.into());
             return Some(walk);
         }

@@ -77,14 +77,8 @@ fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: boo
     let mut copy = [Current::opaque(0); WORDS];
     memory::read_kernel(address, &mut copy).ok()?;
     let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
-    report(
-        context,
-        slot,
-        subject,
-        &registers,
-        Event { action: action::EVENT, function: point.function, value: 1, other: 0 },
-        0,
-    )
+    let event = Event { action: action::EVENT, function: point.function, value: 1, other: 0 };
+    report(context, slot, subject, &registers, now(), event, 0)
 }
 
 #[inline(always)]
@@ -96,6 +90,8 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     let required = hit.argument(point.required);
     let mut event = Event { action: point.action, function: point.function, value: 0, other: 0 };
     let popped = 8 * u64::from(hit.pushes);
+    // One reading ends a duration and dates its record, so that their difference is exactly its start.
+    let now = now();
     match point.action {
         action::EVENT if required != 0 => event.value = first.wrapping_mul(second).wrapping_mul(point.scale),
         action::SEND => {
@@ -115,13 +111,13 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
         action::COPY_MESSAGE => {
             (event.other, event.value) = (take([id, 0], first)?.value, second.wrapping_mul(point.scale));
         }
-        action::ENTER => return begin(point, [id, hit.registers.sp], return_address(&hit)?),
-        action::LEAVE => end(point, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
+        action::ENTER => return begin(point, now, [id, hit.registers.sp], return_address(&hit)?),
+        action::LEAVE => end(point, now, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
         action::CALL | action::CALL_BIF => {
             event.other = return_address(&hit)?;
             let place =
                 if point.action == action::CALL { erlang_key(subject, &hit, 0)? } else { [id, hit.registers.sp] };
-            begin(point, place, event.other)?;
+            begin(point, now, place, event.other)?;
             // User space hears of each new caller once, and gives it a breakpoint if one is free.
             let caller = [key(subject.serial, event.other), point.function];
             if let Some(count) = maps::CALLERS.get_ptr_mut(caller) {
@@ -132,17 +128,17 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
             maps::CALLERS.insert(caller, 1, 0).ok()?;
             event.value = u64::MAX;
         }
-        action::EXIT => end(point, &mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
-        action::RETURN => end(point, &mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
+        action::EXIT => end(point, now, &mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
+        action::RETURN => end(point, now, &mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
         // No term has this tag. A BIF returns it to raise, or to go on later.
         action::RETURN_BIF if hit.result & 3 == 0 => return maps::PENDING.remove([id, hit.registers.sp - popped]).ok(),
         action::CALL_ANY => return maps::PENDING.remove(erlang_key(subject, &hit, popped)?).ok(),
-        action::RETURN_BIF => end(point, &mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
+        action::RETURN_BIF => end(point, now, &mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
         action::RUN if subject.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
-            return begin(point, [id, 0], 0);
+            return begin(point, now, [id, 0], 0);
         }
         action::YIELD if first != 0 => {
-            end(point, &mut event, [id, 0], 0)?;
+            end(point, now, &mut event, [id, 0], 0)?;
             hit.registers.tracked[PROCESS] = first;
         }
         _ => return None,
@@ -150,7 +146,7 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     (event.value >= maps::SETTINGS.get(0)?.least).then_some(())?;
     // A new caller needs its breakpoint before its call returns.
     let flags = point.flags as u32 | if event.value == u64::MAX { URGENT } else { 0 };
-    report(context, slot, subject, &hit.registers, event, flags)
+    report(context, slot, subject, &hit.registers, now, event, flags)
 }
 
 #[inline(always)]
@@ -175,9 +171,9 @@ fn now() -> u64 {
 }
 
 #[inline(always)]
-fn begin(point: &Point, key: [u64; 2], witness: u64) -> Option<()> {
+fn begin(point: &Point, now: u64, key: [u64; 2], witness: u64) -> Option<()> {
     maps::tally(point.function)?.began += 1;
-    maps::PENDING.insert(key, Pending { value: now(), witness, function: point.function }, 0).ok()
+    maps::PENDING.insert(key, Pending { value: now, witness, function: point.function }, 0).ok()
 }
 
 #[inline(always)]
@@ -188,8 +184,8 @@ fn take(key: [u64; 2], witness: u64) -> Option<Pending> {
 }
 
 #[inline(always)]
-fn end(point: &Point, event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
-    let (now, pending) = (now(), take(key, witness).filter(|pending| pending.value >= point.since_ns)?);
+fn end(point: &Point, now: u64, event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
+    let pending = take(key, witness).filter(|pending| pending.value >= point.since_ns)?;
     (event.function, event.value) = (pending.function, now.wrapping_sub(pending.value));
     maps::tally(pending.function)?.buckets[bucket::<Current>(event.value)] += 1;
     Some(())
@@ -201,11 +197,12 @@ fn report(
     slot: u32,
     subject: &Subject,
     registers: &Registers,
+    now: u64,
     event: Event,
     flags: u32,
 ) -> Option<()> {
     maps::count(Counter::Taken);
-    let (thread, now) = (bpf_get_current_pid_tgid() as u32, now());
+    let thread = bpf_get_current_pid_tgid() as u32;
     let walk = maps::claim_walk(thread, now)?;
     crate::introduce(walk, slot, subject);
     walk.registers = Registers {

@@ -47,7 +47,8 @@ part("popular") ->
     Each = fun() -> [?MODULE:popular(2), ?MODULE:popular(3), ?MODULE:popular(4), ?MODULE:popular(5), ?MODULE:popular(6)] end,
     [length([Each() || _ <- lists:seq(1, 10)])];
 part("bif") -> [length([erlang:md5(binary:copy(<<Index>>, 1000)) || Index <- lists:seq(1, 200)])];
-part("spin") -> [length([natives:spin(100000) || _ <- lists:seq(1, 20)])];
+%% Enough calls for interrupts to fall inside the probes of some.
+part("spin") -> [length([begin timer:sleep(2), [natives:spin(1000) || _ <- lists:seq(1, 25)] end || _ <- lists:seq(1, 200)])];
 part("sends") ->
     {Sink, Large} = {spawn_link(timer, sleep, [infinity]), lists:seq(1, 5000)},
     _ = [case Index rem 11 of 0 -> ?MODULE:send_large(Sink, Large); _ -> Sink ! {Index} end || Index <- lists:seq(1, 2200)],
