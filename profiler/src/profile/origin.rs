@@ -36,6 +36,9 @@ pub(crate) struct Process {
     /// Its registered name.
     pub name: Option<Arc<str>>,
     pub label: Option<Arc<str>>,
+    /// The label with `_` in place of everything but its atoms, so that it holds no user's data. Captures lack it.
+    #[serde(skip)]
+    pub label_shape: Option<Arc<str>>,
     pub initial_call: Option<Arc<str>>,
 }
 
@@ -75,6 +78,7 @@ impl Origin {
 
     /// Without what differs among processes that do the same job.
     pub(super) fn anonymous(self) -> Self {
-        Self { process: self.process.map(|process| Process { pid: None, label: None, ..process }), ..self }
+        let process = self.process.map(|process| Process { pid: None, label: None, label_shape: None, ..process });
+        Self { process, ..self }
     }
 }

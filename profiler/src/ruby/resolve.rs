@@ -263,6 +263,7 @@ impl Resolver {
             pid: raw.header.has(flag::THREAD).then(|| format!("#<Thread:{:#018x}>", head.thread).into()),
             name: name.map(|name| printable(&String::from_utf8_lossy(name)).into()),
             label: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
+            label_shape: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
             initial_call: root.and_then(|code| Some(format!("{}:{}", code.path.as_ref()?, code.lines.first()?).into())),
         }
     }

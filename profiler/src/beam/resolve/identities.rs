@@ -96,6 +96,7 @@ impl Identities {
             pid: terms.pid(identity.id).map(shown),
             name: terms.atom(identity.name).map(shown),
             label: earlier.or(label.map(shown)),
+            label_shape: None,
             initial_call: initial_call.and_then(|mfa| functions.name(memory, vm, mfa)),
         };
         if self.known.len() >= MAX_REMEMBERED {

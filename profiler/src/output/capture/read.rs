@@ -124,9 +124,9 @@ fn clean_origin(Origin { os_process, thread, thread_name, process }: Origin) -> 
     let OsProcess { pid, name, runtime, node, container } = &*os_process;
     let [node, container] = [node, container].map(|text| text.as_deref().map(cut));
     let os_process = OsProcess { pid: *pid, name: cut(name), runtime: cut(runtime), node, container }.into();
-    let process = process.map(|Process { pid, name, label, initial_call }| {
+    let process = process.map(|Process { pid, name, label, initial_call, .. }| {
         let [pid, name, label, initial_call] = [pid, name, label, initial_call].map(|text| text.map(clean));
-        Process { pid, name, label, initial_call }
+        Process { pid, name, label, label_shape: None, initial_call }
     });
     Origin { os_process, thread, thread_name: clean(thread_name), process }
 }
