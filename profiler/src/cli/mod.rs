@@ -6,6 +6,7 @@ mod info;
 mod launch;
 mod offsets;
 mod output;
+mod quantities;
 mod record;
 mod report;
 mod serve;

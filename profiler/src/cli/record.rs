@@ -3,6 +3,7 @@
 use super::destination::Destination;
 use super::launch::Streams;
 use super::output::Output;
+pub(super) use super::quantities::duration;
 use super::session::{Rate, Session, Targets};
 use super::{Outcome, say, summary};
 use crate::Format;
@@ -102,28 +103,4 @@ fn progress_bar(duration: Option<Duration>) -> ProgressBar {
         None => (ProgressBar::new_spinner(), "{spinner} {elapsed} · {msg}"),
     };
     bar.with_style(ProgressStyle::with_template(template).expect("the templates are valid"))
-}
-
-/// A bare number is seconds, as in py-spy and rbspy.
-pub(super) fn duration(text: &str) -> Result<Duration, String> {
-    let parsed = match text.trim().parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    parsed
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "expected a time above zero, such as 30s, 500ms or 5m".into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn durations_read_as_people_type_them() {
-        let milliseconds = |text| duration(text).ok().map(|duration| duration.as_millis());
-        let good = ["30", "1.5", "30s", "1.5s", "500ms", "1m 30s", "2min"].map(milliseconds);
-        assert_eq!(good, [30_000, 1500, 30_000, 1500, 500, 90_000, 120_000].map(Some));
-        assert_eq!(["0", "0s", "-1", "inf", "NaN", "soon", ""].map(milliseconds), [None; 7]);
-    }
 }

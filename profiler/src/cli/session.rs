@@ -1,7 +1,7 @@
 //! What `record`, `top`, `trace` and `serve` share: choosing targets, and sampling them until something ends that.
 
 use super::launch::{Launched, Streams};
-use super::{Outcome, say};
+use super::{Outcome, quantities, say};
 use crate::recorder::{Mode, Scope};
 use crate::runtime::glance_at_process;
 use crate::target::Target;
@@ -40,7 +40,7 @@ pub(super) struct Targets {
 #[derive(clap::Args)]
 pub(super) struct Rate {
     /// Samples for each second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = Options::default().frequency, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = Options::default().frequency, value_parser = quantities::frequency)]
     pub frequency: u32,
 }
 

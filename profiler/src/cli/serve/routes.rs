@@ -2,6 +2,7 @@
 
 use super::MAX_PROFILES;
 use super::http::{Client, Request, Response};
+use crate::cli::quantities;
 use crate::recorder::Bell;
 use crate::{Format, Profile, View};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -101,7 +102,7 @@ impl Desk {
 
 fn duration(query: &str) -> Result<Duration, String> {
     let given = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "seconds");
-    let duration = given.map_or(Ok(Duration::from_secs(DEFAULT_SECONDS)), |(_, it)| crate::cli::record::duration(&it));
+    let duration = given.map_or(Ok(Duration::from_secs(DEFAULT_SECONDS)), |(_, it)| quantities::duration(&it));
     (duration.ok().filter(|&duration| duration <= Duration::from_secs(MAX_SECONDS)))
         .ok_or_else(|| format!("`seconds` must be a number above 0 and at most {MAX_SECONDS}"))
 }
