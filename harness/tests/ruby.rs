@@ -131,6 +131,35 @@ fn a_method_that_is_bound_anew_for_each_call_keeps_its_name() {
 }
 
 #[test]
+fn methods_that_share_a_block_or_differ_only_in_bytes_that_are_not_utf_8_stay_apart() {
+    let text = r#"class Order; { tax: 0.001, ship: 0.003 }.each { |name, time| define_method(name) { spin(time) } }; end
+        latin = ["gr\xF6n", "gr\xFCn"].map { |name| name.dup.force_encoding('ISO-8859-1') }
+        latin.zip([0.001, 0.003]) { |name, time| Order.class_eval("def #{name}; spin(#{time}); end") }
+        Thread.current.name = latin[0]; order = Order.new
+        puts 'ready'; [:tax, :ship, *latin].each { |name| order.send(name) } while true"#;
+    let node = Node::spawn(script(&ruby("ruby-34"), text)).unwrap();
+    let (profile, _) = record(&node, "--frames vm -g process");
+    for pair in [["Order#tax", "Order#ship"], [r"Order#gr\xF6n", r"Order#gr\xFCn"]] {
+        let [less, more] = pair.map(|method| profile.count(|it| it.0[0] == r"gr\xF6n" && it.has(method)));
+        assert!(less >= 5 && more > less, "{:#?}", profile.examples());
+    }
+}
+
+#[test]
+fn a_dump_names_the_holder_of_the_gvl() {
+    let text =
+        "%w[one other].each { |name| Thread.new { nil while true }.name = name }; sleep 0.01; puts 'ready'; sleep";
+    let node = Node::spawn(script(&ruby("ruby-34"), text)).unwrap();
+    let is_told = |text: &str| {
+        let holder = text.lines().find(|line| line.ends_with(", holds the GVL")).and_then(|line| line.split_once(": "));
+        holder.is_some_and(|(names, _)| text.contains(&format!(", waits for the GVL, held by {names}\n    [gvl]\n")))
+    };
+    // The GVL may change hands during one.
+    let dumps = std::iter::repeat_with(|| succeeds(&mut beamsight(&format!("dump -p {}", node.pid()))).0);
+    assert!(dumps.take(5).inspect(|text| println!("{text}")).any(|text| is_told(&text)));
+}
+
+#[test]
 fn a_master_is_told_from_its_workers() {
     let node = Node::spawn(script(&ruby("ruby-34"), "fork { puts 'ready'; $stdin.read }; sleep")).unwrap();
     assert!(record(&node, "").1.contains("add --subprocesses"));

@@ -4,7 +4,8 @@ use crate::error::{Cause, Result};
 use crate::native::Libraries;
 use crate::profile::{Frame, FrameId, Frames, Kind, OsProcess, Process, UNKNOWN};
 use crate::recorder::{Options, Recorder, Vm};
-use crate::runtime::{self, Census, Context, Facts, Tables};
+use crate::ruby::GVL;
+use crate::runtime::{self, Census, Context, Facts, GvlUse, Tables};
 use crate::sample::Walker;
 use crate::target::{Cached, Source, Target};
 use std::collections::HashMap;
@@ -22,6 +23,7 @@ const SAMPLING: Duration = Duration::from_millis(200);
 pub(crate) struct Row {
     pub process: Process,
     pub facts: Facts,
+    pub gvl: Option<GvlUse>,
     /// Root first.
     pub stack: Vec<FrameId>,
     address: u64,
@@ -72,6 +74,7 @@ pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
         let again = again.filter(|again| again.process.pid == row.process.pid && !again.stack.is_empty());
         row.stack = again.map_or(vec![unknown], |again| again.stack);
     }
+    dump.mark_gvl_waits();
     if vm.target.is_gone() {
         return Err(Cause::Exited(vm.target.pid).into());
     }
@@ -91,13 +94,15 @@ fn read_all(
     let (live, resolver) = (&vm.target, &mut vm.resolver);
     let mut read = |memory: &dyn Source, address| {
         let (facts, raw) = (inventory.facts(memory, address)?, walker.process(memory, address));
+        let gvl = inventory.gvl(memory, address);
         let process = Some(resolver.runtime.process(&raw, memory)).filter(|process| process.pid.is_some())?;
         let context = &mut Context { memory: live, mappings: &resolver.mappings, native: &resolver.native, frames };
         let waits = facts.is_on_a_thread && !last_resort;
         let stack = if waits { Vec::new() } else { resolver.runtime.parked(&raw, facts.is_on_a_thread, context) };
-        Some(Row { process, facts, stack, address })
+        Some(Row { process, facts, gvl, stack, address })
     };
     let cached = Cached::new(live);
+    let mut read = |cached: &Cached, address| read(if inventory.may_cache_pages() { cached } else { live }, address);
     let steady = |&address: &u64| {
         let mut row = read(&cached, address);
         for _ in 0..ATTEMPTS {
@@ -117,6 +122,15 @@ fn read_all(
 impl Dump {
     fn lacks_stacks(&self) -> bool {
         !self.on_threads.is_empty()
+    }
+
+    /// A stack that was sampled later may show another moment, so only a row's own facts decide.
+    fn mark_gvl_waits(&mut self) {
+        let marker = self.frames.named(Kind::Marker, GVL);
+        for row in &mut self.rows {
+            row.stack.pop_if(|leaf| *leaf == marker);
+            row.stack.extend(matches!(row.gvl, Some(GvlUse::Waits(_))).then_some(marker));
+        }
     }
 
     fn fill(&mut self, process: Option<&Process>, mut stack: Vec<FrameId>) {

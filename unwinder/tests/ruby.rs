@@ -3,7 +3,7 @@
 use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::record::{Header, URGENT};
-use beamsight_unwinder::ruby::{Code, Frame, LEAF_FRAMES, ROOT_FRAMES, Vm, flag};
+use beamsight_unwinder::ruby::{Code, Frame, LEAF_FRAMES, Locks, ROOT_FRAMES, Vm, flag};
 use beamsight_unwinder::{Fault, Fingerprints, MAX_PROGRAMS, Memory, Runtime, Span, Stop, Subject, Walk, Workspace};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -14,6 +14,11 @@ const CONTEXT: u64 = 0x1200;
 const THREAD: u64 = 0x1300;
 const COLLECTOR: u64 = 0x1400;
 const TEXT: u64 = 0x1500;
+/// Three entries of a line, a node and events.
+const LINES: u64 = 0x1600;
+const RACTOR: u64 = 0x1700;
+/// The count of Ractors, and the one that holds the VM's lock.
+const VM: u64 = 0x1800;
 /// Each method's entry, definition, iseq and body, 64 bytes apart, and then a block's iseq and body.
 const METHODS: u64 = 0x2000;
 const METHOD_COUNT: u64 = 50;
@@ -72,7 +77,7 @@ impl Machine {
             machine.write(at + 0x40, &[at + 0x80, at, at]);
             for (iseq, kind) in [(at + 0x80, 1), (at + 0x100, 2)] {
                 machine.write(iseq, &[0x701a, 0, iseq + 0x40]);
-                machine.write(iseq + 0x40, &[kind, iseq, TEXT, TEXT, iseq]);
+                machine.write(iseq + 0x40, &[kind, iseq, TEXT, TEXT, LINES, 3]);
             }
         }
         let (mut frame, mut environment, mut outer, mut method) = (STACK.end - FRAME_BYTES, STACK.start, 0, 0);
@@ -120,6 +125,9 @@ impl Kernel {
             body_path: 16,
             body_label: 24,
             body_lines: 32,
+            body_line_count: 40,
+            body_parent: 48,
+            line_entry_size: 12,
             entry_definition: 16,
             entry_owner: 32,
             definition_serial: 16,
@@ -197,6 +205,8 @@ fn other_code_at_the_same_addresses_has_another_fingerprint() {
     };
     assert_eq!(changed(&mut machine, entry(1) + 0x50, 7), [true, true, false], "a serial number");
     assert_eq!(changed(&mut machine, TEXT + 24, u64::from_le_bytes(*b"other.rb")), [true, false, false], "a path");
+    assert_eq!(changed(&mut machine, LINES + 24, 200), [true, false, false], "a line");
+    assert_eq!(changed(&mut machine, LINES + 8, 0x1_0000), [false; 3], "an event that coverage clears");
 }
 
 #[test]
@@ -208,6 +218,45 @@ fn only_a_runnable_thread_is_collecting() {
         kernel.sample(&machine).0.has(flag::COLLECTING)
     };
     assert_eq!([collects(0x22, 0x50), collects(0x22, 0x51), collects(0x02, 0x50)], [true, false, false]);
+}
+
+/// A thread of `RACTOR`, which has the holder of its GVL in its second word.
+fn with_locks(thread_unblock: u64) -> (Machine, Kernel) {
+    let ((mut machine, _), mut kernel) = (Machine::new(&[]), Kernel::new());
+    let (ractor_count, vm_lock_holder) = (VM, VM + 8);
+    kernel.0.ruby.locks =
+        Locks { thread_ractor: 16, gvl_holder: 8, thread_queue: 24, thread_unblock, ractor_count, vm_lock_holder };
+    kernel.0.ruby.thread_bytes = 40;
+    machine.write(THREAD + 16, &[RACTOR]);
+    (machine, kernel)
+}
+
+#[test]
+fn a_collection_is_that_of_the_thread_that_holds_the_locks() {
+    let (mut machine, mut kernel) = with_locks(0);
+    machine.write(COLLECTOR, &[0x22]);
+    let mut collects = |gvl_holder, ractors, vm_lock_holder| {
+        machine.write(RACTOR + 8, &[gvl_holder]);
+        machine.write(VM, &[ractors, vm_lock_holder]);
+        kernel.sample(&machine).0.has(flag::COLLECTING)
+    };
+    assert!(collects(THREAD, 1, 0) && collects(THREAD, 2, RACTOR));
+    assert!(!collects(THREAD + 0x80, 1, 0) && !collects(THREAD, 2, RACTOR + 0x80) && !collects(THREAD, 2, 0));
+}
+
+#[test]
+fn a_thread_waits_for_the_gvl_in_its_queue_or_after_its_time_slice() {
+    let (unlinked, linked, runnable, stopped) = (THREAD + 24, RACTOR + 16, 0, 1 << 8);
+    let waits = |thread_unblock, status, next_in_queue, unblock| {
+        let (mut machine, mut kernel) = with_locks(thread_unblock);
+        machine.write(THREAD + 8, &[status, RACTOR, next_in_queue, unblock]);
+        kernel.sample(&machine).0.has(flag::WAITS_FOR_GVL)
+    };
+    // Up to 3.2, where a thread that is being interrupted has the same node in another list.
+    assert!(waits(32, stopped, linked, 0) && waits(32, runnable, unlinked, 0));
+    assert!(!waits(32, stopped, unlinked, 0) && !waits(32, stopped, linked, INTERPRETER));
+    // From 3.3, where an M:N thread stays runnable while it waits for input.
+    assert!(waits(0, stopped, linked, INTERPRETER) && !waits(0, runnable, unlinked, 0) && !waits(0, stopped, 0, 0));
 }
 
 #[test]

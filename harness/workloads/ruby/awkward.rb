@@ -48,7 +48,7 @@ module Awkward
     end
     alias another_name original_name
 
-    define_method(:defined_by_block) { __send__(:inherited_method) }
+    define_method(:defined_by_block) { tap { __send__(:inherited_method) } }
 
     def rescuing
       raise ArgumentError

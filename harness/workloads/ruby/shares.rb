@@ -46,6 +46,18 @@ module Shares
     both.map { |ractor| ractor.respond_to?(:value) ? ractor.value : ractor.take }
   end
 
+  def self.litter(seconds)
+    start = Driver.cpu_time
+    2000.times { 'x' * 100 } while Driver.cpu_time - start < seconds
+    seconds
+  end
+
+  # `light` allocates nothing, and runs on while the other Ractor sweeps.
+  def self.garbage_in_a_ractor(seconds)
+    ractor = Ractor.new(seconds) { |own| Shares.litter(own) }
+    [light(seconds), ractor.respond_to?(:value) ? ractor.value : ractor.take]
+  end
+
   def self.allocate(kept)
     20_000.times { |index| kept[index % 5000] = [index.to_s, {}] }
   end

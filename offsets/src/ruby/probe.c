@@ -1,6 +1,7 @@
 /* Compiled in a Ruby source tree, for its debug information. Nothing in it is ever run. */
 
 #include "ruby/internal/config.h"
+#include "ruby/version.h"
 
 #include "id.h"
 #include "internal/class.h"
@@ -8,6 +9,7 @@
 #include "iseq.h"
 #include "method.h"
 #include "vm_core.h"
+#include "ractor_core.h"
 
 /* The walk has these built in. Each is the same from 2.6 to 4.0. */
 _Static_assert(VM_FRAME_MAGIC_MASK == 0x7fff0001, "frame magic");
@@ -22,8 +24,22 @@ _Static_assert(offsetof(struct iseq_insn_info_entry, line_no) == 0, "line entry"
 _Static_assert(ISEQ_TYPE_METHOD == 1 && ISEQ_TYPE_BLOCK == 2 && ISEQ_TYPE_RESCUE == 4, "iseq types");
 _Static_assert(ISEQ_TYPE_ENSURE == 5 && ISEQ_TYPE_EVAL == 6 && ISEQ_TYPE_PLAIN == 8, "iseq types");
 _Static_assert(THREAD_RUNNABLE == 0 && THREAD_STOPPED_FOREVER == 2, "thread status");
+_Static_assert(VM_METHOD_TYPE_BMETHOD == 4 && VM_METHOD_TYPE_MINIMUM_BITS == 4 && block_type_proc == 3, "define_method");
+_Static_assert(offsetof(rb_proc_t, block.as.captured.code) == 16 && offsetof(rb_proc_t, block.type) == 24, "proc");
+_Static_assert(RUBY_EVENT_COVERAGE_LINE == 0x10000 && RUBY_EVENT_COVERAGE_BRANCH == 0x20000, "events");
 _Static_assert(RUBY_T_OBJECT == 1 && RUBY_T_CLASS == 2 && RUBY_T_MODULE == 3 && RUBY_T_STRING == 5, "types");
 _Static_assert(RUBY_T_ARRAY == 7 && RUBY_T_DATA == 12 && RUBY_T_IMEMO == 26, "types");
 _Static_assert(RSTRING_NOEMBED == 1 << 13 && RARRAY_EMBED_FLAG == 1 << 13, "embedding");
 _Static_assert(RARRAY_EMBED_LEN_SHIFT == 15 && RUBY_ID_SCOPE_SHIFT == 4, "shifts");
 _Static_assert(offsetof(struct RArray, as.ary) == offsetof(struct RArray, as.heap.len), "array");
+
+/* profiler/src/ruby/attach/locks.rs finds the locks by these distances. */
+#define DISTANCE(type, first, second) (offsetof(type, second) - offsetof(type, first))
+#define MUTEX sizeof(rb_nativethread_lock_t)
+_Static_assert(DISTANCE(rb_thread_t, self, ractor) == 8, "a thread's Ractor");
+_Static_assert(DISTANCE(rb_vm_t, ractor.set, ractor.cnt) == 16, "the count of Ractors");
+_Static_assert(DISTANCE(rb_vm_t, ractor.main_thread, ractor.sync.lock_owner) == 8 + MUTEX, "the VM's lock");
+#if RUBY_API_VERSION_CODE >= 30300
+_Static_assert(DISTANCE(rb_ractor_t, threads.set, threads.sched.running) == 32 + MUTEX, "the GVL");
+_Static_assert(DISTANCE(rb_thread_t, ec, sched.node.readyq) == 24, "the queue for the GVL");
+#endif

@@ -4,8 +4,10 @@ use super::destination::Destination;
 use super::{Outcome, say};
 use crate::dump::{self, Dump, Row};
 use crate::profile::{FrameId, Process};
+use crate::runtime::GvlUse;
 use indicatif::HumanBytes;
 use serde::Serialize;
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -40,7 +42,41 @@ struct Entry<'a> {
     state: &'a str,
     message_queue_len: Option<u64>,
     memory: Option<u64>,
+    /// `holds` or `waits`, for a Ruby thread that does either.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gvl: Option<&'static str>,
+    /// For one that waits, the thread that holds the GVL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gvl_holder: Option<&'a Process>,
     stack: Vec<&'a str>,
+}
+
+/// The Ruby threads that others wait for, by pid.
+struct GvlHolders<'a>(HashMap<&'a str, Option<&'a Process>>);
+
+impl<'a> GvlHolders<'a> {
+    fn new(dump: &'a Dump) -> Self {
+        let mut holders = HashMap::from_iter(dump.rows.iter().filter_map(Self::awaited).map(|pid| (pid, None)));
+        for Row { process, .. } in &dump.rows {
+            if let Some(holder) = process.pid.as_deref().and_then(|pid| holders.get_mut(pid)) {
+                *holder = Some(process);
+            }
+        }
+        Self(holders)
+    }
+
+    fn awaited(row: &Row) -> Option<&str> {
+        if let Some(GvlUse::Waits(pid)) = &row.gvl { pid.as_deref() } else { None }
+    }
+
+    fn of(&self, row: &Row) -> Option<&'a Process> {
+        *self.0.get(Self::awaited(row)?)?
+    }
+}
+
+/// Its pid, and whichever names it has.
+fn names(process: &Process) -> String {
+    Vec::from_iter([&process.pid, &process.name, &process.label].into_iter().flatten().map(|name| &**name)).join(" ")
 }
 
 pub(super) fn run(Arguments { pid, json, lines, offsets }: Arguments) -> Outcome {
@@ -52,11 +88,14 @@ pub(super) fn run(Arguments { pid, json, lines, offsets }: Arguments) -> Outcome
 }
 
 fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result<()> {
-    let processes = dump.rows.iter().map(|Row { process, facts, stack, .. }| Entry {
+    let holders = GvlHolders::new(dump);
+    let processes = dump.rows.iter().map(|row @ Row { process, facts, gvl, stack, .. }| Entry {
         process,
         state: facts.state,
         message_queue_len: facts.message_queue_len,
         memory: facts.memory,
+        gvl: gvl.as_ref().map(|gvl| if matches!(gvl, GvlUse::Holds) { "holds" } else { "waits" }),
+        gvl_holder: holders.of(row),
         stack: stack.iter().map(|frame| &*labels[frame.0 as usize]).collect(),
     });
     let vm = &dump.os_process;
@@ -69,13 +108,18 @@ fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
 fn write_text(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result<()> {
     let vm = &dump.os_process;
     writeln!(out, "{} ({}): {} {}", vm.runtime, vm.details(), dump.rows.len(), dump.heading)?;
-    for Row { process, facts, stack, .. } in &dump.rows {
-        let names = [&process.pid, &process.name, &process.label].into_iter().flatten().map(|name| &**name);
-        write!(out, "\n{}: {}", Vec::from_iter(names).join(" "), facts.state)?;
+    let holders = GvlHolders::new(dump);
+    for row @ Row { process, facts, stack, .. } in &dump.rows {
+        write!(out, "\n{}: {}", names(process), facts.state)?;
         facts.memory.map(|bytes| write!(out, ", {}", HumanBytes(bytes))).transpose()?;
         facts.message_queue_len.map(|count| write!(out, ", {count} queued")).transpose()?;
         process.initial_call.as_ref().map(|call| write!(out, ", started as {call}")).transpose()?;
-        writeln!(out)?;
+        match (&row.gvl, holders.of(row)) {
+            (Some(GvlUse::Holds), _) => writeln!(out, ", holds the GVL"),
+            (Some(_), Some(holder)) => writeln!(out, ", waits for the GVL, held by {}", names(holder)),
+            (Some(_), None) => writeln!(out, ", waits for the GVL"),
+            (None, _) => writeln!(out),
+        }?;
         for run in stack.chunk_by(FrameId::eq).rev() {
             let repeats = if run.len() > 1 { format!(", {} times", run.len()) } else { String::new() };
             writeln!(out, "    {}{repeats}", labels[run[0].0 as usize])?;

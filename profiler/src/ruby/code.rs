@@ -1,7 +1,9 @@
 //! What a control frame is running, named as vm_backtrace.c of Ruby 3.4 does.
+//!
+//! A method that `define_method` made is the exception. Backtraces name it by its block, which many methods may share.
 
 use super::lines::Lines;
-use super::objects::{ARRAY, Heap};
+use super::objects::{ARRAY, DATA, Heap, TYPED_DATA};
 use crate::profile::printable;
 use crate::sample::Outside;
 use crate::target::Cached;
@@ -18,6 +20,13 @@ const EVAL: u64 = 6;
 const PLAIN: u64 = 8;
 /// `BUILTIN_ATTR_C_TRACE`, from 3.4.
 const AS_IF_IN_C: u64 = 8;
+
+/// `VM_METHOD_TYPE_BMETHOD`, in the first four bits of a definition.
+const MADE_FROM_BLOCK: u64 = 4;
+/// In `rb_proc_t`: the block's code, and its type. One of the type `WRAPS_PROC` starts with another `Proc`.
+const PROC_CODE: u32 = 16;
+const PROC_TYPE: u32 = 24;
+const WRAPS_PROC: u64 = 3;
 
 const MAX_NESTING: usize = 256;
 
@@ -62,7 +71,7 @@ impl Code {
         let (kind, paths) = (heap.half(body, Field::BodyType)?, heap.word(body, Field::BodyPath)?);
         let path = heap.text(heap.flags(paths, &[ARRAY]).map_or(Some(paths), |_| heap.element(paths, 0))?)?;
         Some(Self {
-            name: printable(&label(heap, iseq, &qualifier)?).into(),
+            name: printable(&label(heap, iseq, method, &qualifier)?).into(),
             path: Some(printable(&path).into()),
             lines: Lines::read(heap, body)?,
             function: None,
@@ -81,19 +90,40 @@ fn method_name(heap: Heap, method: u64) -> Option<String> {
     heap.symbol(heap.word(heap.word(method, Field::EntryDefinition)?, Field::DefinitionName)?)
 }
 
+/// The iseq of the block that `define_method` made into this method. 0 for any other method.
+fn defining_block(heap: Heap, method: u64) -> Option<u64> {
+    let definition = heap.word(method, Field::EntryDefinition)?;
+    if heap.memory.number(definition, 0, 1)? & 0xf != MADE_FROM_BLOCK {
+        return Some(0);
+    }
+    // The `Proc` has the place in the definition's union that a function in C has.
+    let mut object = heap.word(definition, Field::DefinitionFunction)?;
+    for _ in 0..MAX_NESTING {
+        heap.flags(object, &[DATA])?;
+        let block = heap.memory.word(object, TYPED_DATA)?;
+        if heap.memory.number(block, PROC_TYPE, 4)? != WRAPS_PROC {
+            return heap.memory.word(block, PROC_CODE);
+        }
+        object = heap.memory.word(block, 0)?;
+    }
+    None
+}
+
 /// A block is named by its depth and by what it is in. Clauses and evaluated code count as what they are in.
-fn label(heap: Heap, mut iseq: u64, qualifier: &str) -> Option<String> {
+fn label(heap: Heap, mut iseq: u64, method: u64, qualifier: &str) -> Option<String> {
+    let defining = if method == 0 { 0 } else { defining_block(heap, method)? };
     let (mut levels, mut in_block) = (0, false);
     for _ in 0..MAX_NESTING {
         let body = heap.word(iseq, Field::IseqBody)?;
         let (kind, parent) = (heap.half(body, Field::BodyType)?, heap.word(body, Field::BodyParent)?);
-        if matches!(kind, BLOCK | PLAIN | RESCUE | ENSURE | EVAL) && parent != 0 {
+        if matches!(kind, BLOCK | PLAIN | RESCUE | ENSURE | EVAL) && parent != 0 && iseq != defining {
             (iseq, levels) = (parent, levels + usize::from(kind == BLOCK));
             in_block |= matches!(kind, BLOCK | PLAIN);
             continue;
         }
-        let (own, qualifier) =
-            (heap.text(heap.word(body, Field::BodyLabel)?)?, if kind == METHOD { qualifier } else { "" });
+        let is_defining = iseq == defining;
+        let own = if is_defining { method_name(heap, method)? } else { heap.text(heap.word(body, Field::BodyLabel)?)? };
+        let qualifier = if kind == METHOD || is_defining { qualifier } else { "" };
         return Some(match levels {
             _ if !in_block => format!("{qualifier}{own}"),
             0 | 1 => format!("block in {qualifier}{own}"),

@@ -15,5 +15,5 @@ pub(crate) use attach::try_attach;
 pub(crate) use attach::{accessor::last_load, program::accessors};
 #[cfg(feature = "proof")]
 pub use resolve::Defect;
-pub(crate) use resolve::Resolver;
+pub(crate) use resolve::{GVL, Resolver};
 pub(crate) use runtime::LOOKS;

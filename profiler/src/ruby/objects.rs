@@ -20,8 +20,9 @@ const ID_SCOPE_BITS: u32 = 4;
 
 /// `ID_ENTRY_UNIT`, in symbol.c.
 const SYMBOLS_PER_CHUNK: u64 = 512;
-/// `RTypedData.data`, and the size and capacity with which that starts.
-const CHUNK_DATA: u32 = 32;
+/// `RTypedData.data`
+pub(super) const TYPED_DATA: u32 = 32;
+/// From 4.0, the data of a chunk of symbols starts with its size and capacity.
 const CHUNK_HEADER: u64 = 16;
 
 /// Longer texts are cut.
@@ -58,6 +59,17 @@ pub(super) struct Heap<'a> {
 /// `nil` is 8 up to 3.1, and 4 from 3.2.
 pub(super) fn is_nil(value: u64) -> bool {
     matches!(value, 4 | 8)
+}
+
+/// Ruby's names may be in any encoding. A byte that is not UTF-8 becomes `\xF6`, as in `String#inspect`,
+/// so that names that differ only in such bytes stay apart.
+pub(super) fn decode(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02X}")));
+    }
+    text
 }
 
 impl Heap<'_> {
@@ -99,7 +111,7 @@ impl Heap<'_> {
         } else {
             (string.checked_add(embedded)?, self.word(string, Field::StringLength)?)
         };
-        Some(String::from_utf8_lossy(&self.memory.bytes(start, length.min(MAX_TEXT_BYTES) as usize)?).into())
+        Some(decode(&self.memory.bytes(start, length.min(MAX_TEXT_BYTES) as usize)?))
     }
 
     pub fn element(self, array: u64, index: u64) -> Option<u64> {
@@ -122,7 +134,7 @@ impl Heap<'_> {
         let serial = if id <= self.layout.offset(Field::LastOperator) { id } else { id >> ID_SCOPE_BITS };
         let (chunk, index) = (self.element(chunks, serial / SYMBOLS_PER_CHUNK)?, 2 * (serial % SYMBOLS_PER_CHUNK));
         self.text(match self.flags(chunk, &[DATA]) {
-            Some(_) => self.nth(self.memory.word(chunk, CHUNK_DATA)?.checked_add(CHUNK_HEADER)?, index + 1)?,
+            Some(_) => self.nth(self.memory.word(chunk, TYPED_DATA)?.checked_add(CHUNK_HEADER)?, index + 1)?,
             None => self.element(chunk, index)?,
         })
     }

@@ -2,6 +2,8 @@
 
 use super::attach::Attached;
 use super::code::Code;
+use super::objects::decode;
+use super::threads::thread_pid;
 use super::top_frame;
 use crate::profile::{
     self, COLLECTION, FrameId, Frames, Kind, Location, Process, RUNTIME, TRUNCATED, UNKNOWN, printable,
@@ -19,6 +21,9 @@ use std::rc::Rc;
 const MAX_CACHED: usize = 100_000;
 
 const RETRYING_NS: u64 = 100_000_000;
+
+/// A thread that could run, but for the GVL.
+pub(crate) const GVL: &str = "[gvl]";
 
 /// The path of the core methods that are written in Ruby starts so.
 const INTERNAL: &str = "<internal:";
@@ -185,7 +190,8 @@ impl Resolver {
             Some(native.iter().position(|address| extent.contains(address))? + usize::from(depth == 0))
         });
         let collection = header.has(flag::COLLECTING).then(|| context.frames.named(Kind::Collection, COLLECTION));
-        let frames = collection.into_iter().chain(self.place(named, context.frames)).collect();
+        let gvl = header.has(flag::WAITS_FOR_GVL).then(|| context.frames.named(Kind::Marker, GVL));
+        let frames = collection.or(gvl).into_iter().chain(self.place(named, context.frames)).collect();
         Thread { frames, native_frames: own.unwrap_or(native.len()), stop, in_process: true, addresses: Vec::new() }
     }
 
@@ -260,8 +266,8 @@ impl Resolver {
             object::pod::bytes_of_slice(&head.name).get(..head.name_length as usize).filter(|name| !name.is_empty());
         let root = self.frames(raw).rev().find(|frame| frame.iseq != 0).and_then(|frame| self.code(frame, raw, memory));
         Process {
-            pid: raw.header.has(flag::THREAD).then(|| format!("#<Thread:{:#018x}>", head.thread).into()),
-            name: name.map(|name| printable(&String::from_utf8_lossy(name)).into()),
+            pid: raw.header.has(flag::THREAD).then(|| thread_pid(head.thread)),
+            name: name.map(|name| printable(&decode(name)).into()),
             label: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
             label_shape: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
             initial_call: root.and_then(|code| Some(format!("{}:{}", code.path.as_ref()?, code.lines.first()?).into())),

@@ -1,13 +1,20 @@
 //! A Ruby's threads, from the VM's own lists.
 
 use super::objects::{Heap, Layout};
-use crate::runtime::{Census, Facts};
+use crate::runtime::{Census, Facts, GvlUse};
+use crate::sample::Outside;
 use crate::target::Source;
 use beamsight_offsets::ruby::Field;
+use beamsight_unwinder::ruby::{Locks, ThreadState};
 use std::collections::{BTreeMap, HashSet};
+use std::hash::BuildHasher;
+use std::sync::Arc;
 
 /// No list is followed further.
 const MAX_NODES: usize = 1 << 17;
+
+/// Of a deeper stack, only this much of the newest control frames tells whether the thread has run.
+const STAMPED_BYTES: u64 = 64 << 10;
 
 /// `rb_thread_status`, as `Thread#inspect` spells it.
 const STATES: [&str; 4] = ["run", "sleep", "sleep_forever", "dead"];
@@ -16,6 +23,22 @@ const STATES: [&str; 4] = ["run", "sleep", "sleep_forever", "dead"];
 pub(super) struct Threads {
     pub layout: Layout,
     pub main: u64,
+    pub locks: Locks,
+}
+
+/// What stands for a thread's pid: its `Thread` object, as `inspect` prints that.
+pub(super) fn thread_pid(object: u64) -> Arc<str> {
+    format!("#<Thread:{object:#018x}>").into()
+}
+
+/// What a thread's structure says of it at one moment.
+pub(super) struct Snapshot {
+    /// An index into [`STATES`].
+    status: usize,
+    /// False for an M:N thread that has been switched out.
+    pub has_native_thread: bool,
+    pub waits_for_gvl: bool,
+    state: ThreadState,
 }
 
 impl Heap<'_> {
@@ -74,6 +97,21 @@ impl Threads {
         Some(nodes)
     }
 
+    pub fn snapshot(&self, memory: &dyn Source, thread: u64) -> Option<Snapshot> {
+        let status_byte = self.layout.offset(Field::ThreadPriority).checked_sub(1)?;
+        let last = status_byte.max(self.locks.thread_queue).max(self.locks.thread_unblock);
+        let words = memory.words(thread, last as usize / 8 + 1)?;
+        let field = |offset: u64| words.get(offset as usize / 8).copied().unwrap_or(0);
+        let status = (field(status_byte) >> (status_byte % 8 * 8) & 3) as usize;
+        let state = self.locks.thread(thread, status == 0, field);
+        Some(Snapshot {
+            status,
+            has_native_thread: self.layout.get(Field::ThreadNative).is_none_or(|native| field(native.into()) != 0),
+            waits_for_gvl: self.locks.waits_for_gvl(&state, &Outside::new(memory)),
+            state,
+        })
+    }
+
     /// Each thread's `pthread_t`, by the top of the C stack that it is on: its own, or its fiber's.
     pub fn stacks(&self, memory: &dyn Source) -> BTreeMap<u64, u64> {
         let heap = Heap { layout: &self.layout, memory };
@@ -93,15 +131,35 @@ impl Census for Threads {
     }
 
     fn facts(&self, memory: &dyn Source, thread: u64) -> Option<Facts> {
-        let status = memory.number(thread, self.layout.get(Field::ThreadPriority)?.checked_sub(1)?, 1)? & 3;
-        let (state, stamp) = (STATES[status as usize], self.stamp(memory, thread)?);
-        Some(Facts { state, is_on_a_thread: status == 0, message_queue_len: None, memory: None, stamp })
+        let (stamp, now) = (self.stamp(memory, thread)?, self.snapshot(memory, thread)?);
+        let is_on_a_thread = now.state.is_runnable && now.has_native_thread && !now.waits_for_gvl;
+        Some(Facts { state: STATES[now.status], is_on_a_thread, message_queue_len: None, memory: None, stamp })
+    }
+
+    /// A page that was cached a moment ago may have another string where a thread's name is now.
+    fn may_cache_pages(&self) -> bool {
+        false
+    }
+
+    fn gvl(&self, memory: &dyn Source, thread: u64) -> Option<GvlUse> {
+        let now = self.snapshot(memory, thread).filter(|_| self.locks.are_known())?;
+        let heap = Heap { layout: &self.layout, memory };
+        match self.locks.gvl_holder(&now.state, &Outside::new(memory)).ok()? {
+            holder if holder == thread => Some(GvlUse::Holds),
+            holder => now.waits_for_gvl.then(|| GvlUse::Waits(heap.word(holder, Field::ThreadObject).map(thread_pid))),
+        }
     }
 
     fn stamp(&self, memory: &dyn Source, thread: u64) -> Option<[u64; 3]> {
         let heap = Heap { layout: &self.layout, memory };
         let context = heap.word(thread, Field::ThreadContext)?;
         let frame = heap.word(context, Field::ContextFrame)?;
-        Some([context, frame, heap.word(frame, Field::FrameIseq).unwrap_or(0)])
+        // The newest frame's pc moves all the time in a thread that runs, while its callers stay as they are.
+        let callers = frame.checked_add(self.layout.offset(Field::FrameSize))?;
+        let words = heap.word(context, Field::ContextStackSize)?;
+        let end = heap.word(context, Field::ContextStack)?.checked_add(words.checked_mul(8)?)?;
+        let callers = memory.bytes(callers, end.saturating_sub(callers).min(STAMPED_BYTES) as usize);
+        let top = heap.word(frame, Field::FrameIseq);
+        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top, callers))])
     }
 }

@@ -15,6 +15,7 @@ use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
 use crate::trace::{Callee, Caller, Code, Probe, Probed};
 use beamsight_unwinder::{Stop, Subject};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// One VM whose layout has been proved.
@@ -138,6 +139,22 @@ pub(crate) trait Census {
 
     /// See [`Facts::stamp`].
     fn stamp(&self, memory: &dyn Source, address: u64) -> Option<[u64; 3]>;
+
+    /// Whether each page may be read once for all processes, which a VM with very many of them needs.
+    fn may_cache_pages(&self) -> bool {
+        true
+    }
+
+    /// `None` unless it is a Ruby thread that holds its GVL or waits for it.
+    fn gvl(&self, _memory: &dyn Source, _address: u64) -> Option<GvlUse> {
+        None
+    }
+}
+
+pub(crate) enum GvlUse {
+    Holds,
+    /// With the pid of the thread that holds it, if one does.
+    Waits(Option<Arc<str>>),
 }
 
 pub(crate) struct Facts {

@@ -1,7 +1,7 @@
 //! From the sampled thread to its own Ruby thread, whether or not that holds the GVL.
 
 use super::examine::{bytes, copy};
-use super::{Vm, flag};
+use super::{ThreadState, Vm, flag};
 use crate::memory::{WORD, read_prefix};
 use crate::native::push_frame;
 use crate::record::LEAVING_CPU;
@@ -95,8 +95,20 @@ fn enter_context<M: Memory>(walk: &mut Walk, vm: &Vm, context: u64, memory: &M) 
     read_prefix(memory, thread, &mut walk.window, vm.thread_bytes / WORD)?;
     walk.record.header.flags |= flag::THREAD | if thread == vm.main_thread { flag::MAIN_THREAD } else { 0 };
     walk.record.header.ruby.thread = field::<M>(walk, vm.thread_object);
-    note_collector(walk, vm, memory);
-    if copy_name(walk, vm, memory).is_err() {
+    let is_runnable = field::<M>(walk, vm.thread_status) >> (vm.thread_status % WORD * 8) & 3 == 0;
+    let state = vm.locks.thread(
+        thread,
+        is_runnable,
+        #[inline(always)]
+        |offset| field::<M>(walk, offset),
+    );
+    note_collector(walk, vm, &state, memory);
+    // Only a walk from user space has no thread id, and it too is of a thread that is not running.
+    let is_off_cpu = walk.record.header.has(LEAVING_CPU) || walk.record.header.thread == 0;
+    if is_off_cpu && vm.locks.waits_for_gvl(&state, memory) {
+        walk.record.header.flags |= flag::WAITS_FOR_GVL;
+    }
+    if copy_name(walk, vm, thread, memory).is_err() {
         walk.record.header.ruby.name_length = 0;
     }
     // A thread or fiber that is starting or ending has no stack.
@@ -104,7 +116,7 @@ fn enter_context<M: Memory>(walk: &mut Walk, vm: &Vm, context: u64, memory: &M) 
 }
 
 #[inline(always)]
-fn note_collector<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) {
+fn note_collector<M: Memory>(walk: &mut Walk, vm: &Vm, thread: &ThreadState, memory: &M) {
     walk.ruby.stamped = M::opaque(0);
     let (Ok(count), Ok(flags)) = (memory.read_word(vm.collector_count), memory.read_word(vm.collector_flags)) else {
         return walk.ruby.epochs.set::<M>(&walk.record.header, None, None, false, false);
@@ -112,16 +124,14 @@ fn note_collector<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) {
     let majors = if vm.collector_majors == 0 { None } else { memory.read_word(vm.collector_majors).ok() };
     let is_collecting = flags >> DURING_GC & 1 != 0;
     walk.ruby.epochs.set::<M>(&walk.record.header, Some(count), majors, flags & MODE == MARKING, is_collecting);
-    // The flag is the whole VM's. A thread that has let go of the GVL counts as stopped.
-    let is_runnable = field::<M>(walk, vm.thread_status) >> (vm.thread_status % WORD * 8) & 3 == 0;
-    if is_collecting && is_runnable && !walk.record.header.has(LEAVING_CPU) {
+    if is_collecting && !walk.record.header.has(LEAVING_CPU) && vm.locks.may_collect(thread, memory) {
         walk.record.header.flags |= flag::COLLECTING;
     }
 }
 
 /// The thread may have another name, or be gone, before user space could look.
 #[inline(always)]
-fn copy_name<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) -> Result<(), Fault> {
+fn copy_name<M: Memory>(walk: &mut Walk, vm: &Vm, thread: u64, memory: &M) -> Result<(), Fault> {
     let name = field::<M>(walk, vm.thread_name);
     // A read that faults is slow, and `nil` is 4 or 8.
     if vm.thread_name == 0 || name <= 8 {
@@ -132,5 +142,7 @@ fn copy_name<M: Memory>(walk: &mut Walk, vm: &Vm, memory: &M) -> Result<(), Faul
     let (start, length) = bytes::<M>(&vm.code, scratch)?;
     let head = &mut walk.record.header.ruby;
     head.name_length = length.min(size_of_val(&head.name) as u64);
-    read_prefix(memory, start, &mut head.name, head.name_length.div_ceil(WORD))
+    read_prefix(memory, start, &mut head.name, head.name_length.div_ceil(WORD))?;
+    // If the thread was renamed meanwhile, the old string may have been freed, and these bytes be another's.
+    if memory.read_word(thread.wrapping_add(vm.thread_name))? == name { Ok(()) } else { Err(Fault) }
 }

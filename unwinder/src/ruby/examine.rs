@@ -1,7 +1,7 @@
 //! The fingerprint of a frame's code. The kernel and user space both make it, by this one function.
 //!
 //! A freed method's addresses often all go to the next one. A method is therefore known by its serial
-//! number. Other code has none, and is known by the text of its label and path.
+//! number. Other code has none, and is known by its label, its path, its place in the source and its lines.
 
 use super::Code;
 use crate::fingerprints::digest;
@@ -20,8 +20,11 @@ const ISEQ: u64 = 0x701a;
 const METHOD_TYPE: u32 = 1;
 const NOT_EMBEDDED: u64 = 1 << 13;
 
-/// Of a text only this many words count, from its end.
-const TEXT_WORDS: usize = 8;
+/// `RUBY_EVENT_COVERAGE_LINE` and `_BRANCH`, in either half of a word. Ruby clears them in a table of lines as it runs.
+const COVERAGE_EVENTS: u64 = 0x3_0000 << 32 | 0x3_0000;
+
+/// Of a text or a table of lines only this many words count, from its end.
+const TAIL_WORDS: usize = 16;
 const SCRATCH_WORDS: usize = 32;
 
 pub type Scratch = [u64; SCRATCH_WORDS];
@@ -86,15 +89,23 @@ fn iseq_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Res
     if scratch[0] & MEMO_MASK != ISEQ {
         return Err(Fault);
     }
-    copy(scratch, field::<M>(scratch, code.iseq_body), code.body_lines, memory)?;
+    copy(scratch, field::<M>(scratch, code.iseq_body), code.body_parent, memory)?;
     // The type's word has the length too.
     let kind = field::<M>(scratch, code.body_type);
-    let sum = digest(digest(kind, field::<M>(scratch, code.body_code)), field::<M>(scratch, code.body_lines));
+    let lines = field::<M>(scratch, code.body_lines);
+    let mut sum = digest(digest(kind, field::<M>(scratch, code.body_code)), lines);
     if kind as u32 == METHOD_TYPE {
         return Ok(sum);
     }
-    let path = field::<M>(scratch, code.body_path);
-    copy_object(scratch, field::<M>(scratch, code.body_label), code.string_pointer, memory);
+    // The lines and columns at which it starts and ends fill three or four words between the label and the lines.
+    let place = [code.body_label + WORD, code.body_lines - 2 * WORD, code.body_lines - WORD, code.body_parent];
+    for offset in place {
+        sum = mix(sum, field::<M>(scratch, offset));
+    }
+    let (label, path) = (field::<M>(scratch, code.body_label), field::<M>(scratch, code.body_path));
+    let line_bytes = u64::from(field::<M>(scratch, code.body_line_count) as u32) * code.line_entry_size;
+    let sum = digest(sum, tail_digest(lines, line_bytes, !COVERAGE_EVENTS, scratch, memory)?);
+    copy_object(scratch, label, code.string_pointer, memory);
     let sum = digest(sum, text_digest(code, scratch, memory)?);
     copy_object(scratch, path, code.string_pointer, memory);
     // A path and a real path, which an array always embeds.
@@ -126,19 +137,31 @@ fn choose<M: Memory>(bits: u64, first: u64, second: u64) -> u64 {
 #[inline(always)]
 fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     let (start, length) = bytes::<M>(code, scratch)?;
-    const MOST: u64 = TEXT_WORDS as u64 * WORD;
+    tail_digest(start, length, u64::MAX, scratch, memory)
+}
+
+/// Of the last of `length` bytes at `start`. Only the bits of `mask` count in each word.
+#[inline(always)]
+fn tail_digest<M: Memory>(start: u64, length: u64, mask: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
+    const MOST: u64 = TAIL_WORDS as u64 * WORD;
     let kept = choose::<M>(length / MOST, MOST, length);
     let words = (kept + WORD - 1) >> WORD.ilog2();
-    let text = scratch.first_chunk_mut::<TEXT_WORDS>().ok_or(Fault)?;
+    let text = scratch.first_chunk_mut::<TAIL_WORDS>().ok_or(Fault)?;
     *text = [M::opaque(0); _];
     // What follows a text may be unmapped, and what comes before it is its object's or its allocator's.
     read_prefix(memory, start.wrapping_add(length).wrapping_sub(words * WORD), text, words)?;
     text[0] >>= kept.wrapping_neg() % WORD * 8;
     let mut sum = length;
     for word in text {
-        sum = (sum.rotate_left(23) ^ *word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        sum = mix(sum, *word & mask);
     }
     Ok(sum)
+}
+
+/// A cheaper [`digest`], for a row of words.
+#[inline(always)]
+fn mix(sum: u64, word: u64) -> u64 {
+    (sum.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// Copies a structure, up to its word at the offset `last`. The scratch's own last word gets the address.

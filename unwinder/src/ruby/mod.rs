@@ -4,6 +4,7 @@
 mod enter;
 mod examine;
 mod gather;
+mod locks;
 mod record;
 mod stamp;
 mod vm;
@@ -12,6 +13,7 @@ pub(crate) use enter::{enter, enter_suspended};
 pub use examine::{Examined, Scratch, examine};
 pub(crate) use gather::gather;
 pub use gather::{LEAF_FRAMES, ROOT_FRAMES};
+pub use locks::{Locks, ThreadState};
 pub use record::{FRAME_WORDS, Frame, Head, MAX_FRAMES, flag};
 pub(crate) use stamp::stamp;
 pub use vm::{Code, MAX_THREAD_BYTES, Vm};

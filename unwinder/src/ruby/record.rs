@@ -18,6 +18,8 @@ pub mod flag {
     pub const METHOD_ON_TOP: u32 = 1 << 4;
     /// It is that of a method in C, but the frame has code or a pc.
     pub const MIXED_TOP: u32 = 1 << 5;
+    /// The thread is off its CPU, and waits for the GVL.
+    pub const WAITS_FOR_GVL: u32 = 1 << 6;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

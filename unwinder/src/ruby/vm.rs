@@ -1,5 +1,6 @@
 //! What user space tells the walk about one Ruby. Offsets are in bytes.
 
+use super::Locks;
 use crate::Span;
 use crate::walk::WINDOW_WORDS;
 
@@ -42,6 +43,7 @@ pub struct Vm {
     pub frame_iseq: u64,
     pub frame_environment: u64,
 
+    pub locks: Locks,
     pub code: Code,
 }
 
@@ -57,6 +59,9 @@ pub struct Code {
     pub body_path: u64,
     pub body_label: u64,
     pub body_lines: u64,
+    pub body_line_count: u64,
+    pub body_parent: u64,
+    pub line_entry_size: u64,
     pub entry_definition: u64,
     pub entry_owner: u64,
     pub definition_iseq: u64,

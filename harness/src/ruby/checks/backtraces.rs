@@ -12,7 +12,7 @@ use std::process::Command;
 const QUALIFIED: Minor = Minor(3, 4);
 
 /// Frames of `awkward.rb` from the root, written down from its source. Core methods may come between them.
-const CLASSES: [&str; 25] = [
+const CLASSES: [&str; 26] = [
     "Awkward::Prepended#wrapped",
     "Awkward::Größe#wrapped",
     "Awkward::Included#from_mixin",
@@ -20,7 +20,8 @@ const CLASSES: [&str; 25] = [
     "Awkward::Größe.on_class",
     "Awkward::Extended#from_extend",
     "Awkward::Größe#original_name",
-    "block in <class:Größe>",
+    "Awkward::Größe#defined_by_block",
+    "block in Awkward::Größe#defined_by_block",
     "Awkward::Base#inherited_method",
     "Enumerable#each_with_index",
     "Array#each",
@@ -55,9 +56,18 @@ fn expected<'a>(lines: impl Iterator<Item = &'a str>) -> Result<Vec<String>> {
     Ok(frames)
 }
 
+/// What backtraces call the frames of the method that `awkward.rb` makes with `define_method`.
+const NAMED_BY_BLOCK: [(&str, &str); 2] = [
+    ("Awkward::Größe#defined_by_block", "block in <class:Größe>"),
+    ("block in Awkward::Größe#defined_by_block", "block (2 levels) in <class:Größe>"),
+];
+
 /// As that version would print it.
 fn as_printed(frame: &str, version: Minor) -> String {
     let label = parts(frame).0;
+    if let Some((_, theirs)) = NAMED_BY_BLOCK.iter().find(|(ours, _)| *ours == label) {
+        return frame.replacen(label, theirs, 1);
+    }
     let start = label.rfind(' ').map_or(0, |space| space + 1);
     match label[start..].find(['#', '.']).filter(|_| version < QUALIFIED) {
         Some(mark) => format!("{}{}", &frame[..start], &frame[start + mark + 1..]),

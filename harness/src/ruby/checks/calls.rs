@@ -13,7 +13,7 @@ const PATHS: [&[&str]; 6] = [
     &["Calls#left", "Calls#left_inner", "Calls#left_leaf"],
     &["Calls#right", "Calls#yielding", "block in Calls#right", "Calls#right_leaf"],
     &["Calls#right", "Array#each", "block in Calls#right", "Calls#each_leaf", "Math.sqrt"],
-    &["Calls#middle", "block in <class:Calls>", "Calls::Helper.single"],
+    &["Calls#middle", "Calls#by_block", "Calls::Helper.single"],
     &["Calls#middle", "Kernel#catch", "block in Calls#middle", "Calls#thrower", "Kernel#throw"],
     &["Integer#odd?"],
 ];

@@ -71,3 +71,23 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         Check::of("churn: many generations", seen.len() >= 8, vec![format!("{seen:?}")]),
     ])
 }
+
+/// The line that `reuse.rb` calls its mark from, and the lines of the template's frames.
+fn template_lines(stack: &Stack) -> Option<(u32, Vec<u32>)> {
+    let mark: u32 = stack.0.iter().find_map(|frame| parts(frame).0.strip_prefix("Reuse.mark_")?.parse().ok())?;
+    let line = |frame: &String| parts(frame).1.filter(|(file, _)| *file == "page.erb").map(|(_, line)| line);
+    Some((100 * mark, stack.0.iter().filter_map(line).collect()))
+}
+
+pub(super) fn lines(session: &mut Session) -> Result<Vec<Check>> {
+    let (_, profile) = session.measure("reuse", wanted(session.job.emulated) / 2)?;
+    let marked = profile.filter(|stack| template_lines(stack).is_some());
+    Ok(vec![
+        Check::share("reused addresses: no line of other code", &marked, 1.0, |stack| {
+            template_lines(stack).is_some_and(|(right, lines)| lines.iter().all(|&line| line == right))
+        }),
+        Check::share("reused addresses: with lines", &marked, 0.85, |stack| {
+            template_lines(stack).is_some_and(|(_, lines)| lines.len() >= 2)
+        }),
+    ])
+}

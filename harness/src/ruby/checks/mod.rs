@@ -5,6 +5,7 @@ mod calls;
 mod churn;
 mod session;
 mod shares;
+mod waits;
 
 use crate::checks::Outcome;
 use anyhow::Result;
@@ -15,8 +16,10 @@ type Job = crate::checks::Job<super::Ruby>;
 pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     let mut session = Session::start(job)?;
     outcome.identify(&session.recording.recorder);
-    // Shares come last, since a second Ractor changes how the VM works for good.
-    for group in [backtraces::check, calls::check, calls::deep, churn::check, backtraces::dump, shares::check] {
+    // These two come last, since a second Ractor changes how the VM works for good.
+    let with_ractors = [shares::check, waits::check];
+    let others = [backtraces::check, calls::check, calls::deep, churn::check, churn::lines, backtraces::dump];
+    for group in others.into_iter().chain(with_ractors) {
         outcome.checks.extend(group(&mut session)?);
     }
     session.recording.finish(outcome);

@@ -59,9 +59,9 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     });
     println!("[gc] has a share of {ours:.3}, and GC.total_time of {theirs:.3}");
 
-    let name = "shares: two Ractors";
+    let (name, own_garbage) = ("shares: two Ractors", "[gc] is only in the Ractor that collects");
     if session.version < Minor(3, 0) {
-        checks.push(Check::not_run(name, "Ractors came with 3.0"));
+        checks.extend([name, own_garbage].map(|name| Check::not_run(name, "Ractors came with 3.0")));
     } else {
         let (times, profile) = measure(session, "ractors")?;
         checks.push(shares(
@@ -69,6 +69,9 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
             times,
             ["Shares.heavy", "Shares.light"].map(|method| profile.count(|it| is_in(it, method))),
         ));
+        let (_, profile) = measure(session, "garbage_in_a_ractor")?;
+        let collections = profile.filter(|stack| stack.has("[gc]"));
+        checks.push(Check::share(own_garbage, &collections, 0.99, |it| is_in(it, "Shares.litter")));
     }
     Ok(checks)
 }

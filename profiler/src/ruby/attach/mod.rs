@@ -2,6 +2,7 @@
 
 pub(super) mod accessor;
 mod local_storage;
+mod locks;
 pub(super) mod program;
 mod proof;
 mod thread_name;
@@ -86,7 +87,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     let has_local_storage = layout.get(Field::VmRactors).is_some();
     let local_storage = has_local_storage.then(|| local_storage::find(Arch::HOST, heap, main)).flatten();
     layout.symbols = proof::symbols(heap, &pointers);
-    for field in [Field::ThreadPriority, Field::ThreadRootFiber] {
+    for field in [Field::ThreadPriority, Field::ThreadInterrupts, Field::ThreadRootFiber] {
         layout.offsets.entry(field).and_modify(|offset| *offset = offset.saturating_add_signed(shift));
     }
     proof::is_whole_thread(Heap { layout: &layout, memory }, main, mappings)
@@ -96,12 +97,13 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     let follow = |function| accessor::last_load(Arch::HOST, function, memory);
     let collector = program.accessors.and_then(|[flags, count]| Some([follow(flags)?, follow(count)?]));
     let code = program.segments.code();
+    let locks = locks::find(Heap { layout: &layout, memory: target }, main, program.banner.minor).unwrap_or_default();
     let mut vm = Attached {
         banner: program.banner.clone(),
         table: table.name(),
         notices: Vec::new(),
         thread_name: thread_name::find(Heap { layout: &layout, memory }, main, &code),
-        threads: Threads { layout, main },
+        threads: Threads { layout, main, locks },
         context_slot: local_storage.as_ref().map(|storage| storage.slot),
         first_context,
         pthread_size: local_storage.map_or(0, |storage| storage.pthread_size),
@@ -119,6 +121,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
 
     let losses = [
         (vm.collector.is_none(), "this Ruby's collector was not found, so there is no [gc] and samples cost more"),
+        (!locks.are_known(), "this Ruby's GVL was not found, so there is no [gvl], and Ractors share their [gc]"),
         (vm.thread_name.is_none(), "this Ruby's threads have no names, since their place was not found"),
         (
             has_local_storage && vm.context_slot.is_none(),
@@ -146,6 +149,7 @@ impl Attached {
         let offset = |field| self.threads.layout.offset(field);
         let [collector_flags, collector_count] = self.collector.unwrap_or_default();
         let (thread_name, thread_priority) = (self.thread_name.map_or(0, u64::from), offset(Field::ThreadPriority));
+        let locks = self.threads.locks;
         Vm {
             context_slot: self.context_slot.unwrap_or(0),
             first_context: self.first_context,
@@ -165,11 +169,13 @@ impl Attached {
             thread_id: offset(Field::ThreadId) + offset(Field::NativeThreadId),
             thread_status: thread_priority.saturating_sub(1),
             thread_name,
-            thread_bytes: thread_name.max(thread_priority) / 8 * 8 + 8,
+            thread_bytes: thread_name.max(thread_priority).max(locks.thread_queue).max(locks.thread_unblock) / 8 * 8
+                + 8,
             frame_size: offset(Field::FrameSize),
             frame_pc: offset(Field::FramePc),
             frame_iseq: offset(Field::FrameIseq),
             frame_environment: offset(Field::FrameEnvironment),
+            locks,
             code: Code {
                 // A class gets a new serial number with each new method, so in 2.6 no fingerprint is kept for long.
                 old_flags: if offset(Field::DefinitionSerial) == 0 { u64::MAX } else { offset(Field::OldFlags) },
@@ -179,6 +185,9 @@ impl Attached {
                 body_path: offset(Field::BodyPath),
                 body_label: offset(Field::BodyLabel),
                 body_lines: offset(Field::BodyLines),
+                body_line_count: offset(Field::BodyLineCount),
+                body_parent: offset(Field::BodyParent),
+                line_entry_size: offset(Field::LineEntrySize),
                 entry_definition: offset(Field::EntryDefinition),
                 entry_owner: offset(Field::EntryOwner),
                 // Both are the first word of a union.
