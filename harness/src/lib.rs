@@ -14,6 +14,7 @@ pub mod fuzz;
 pub mod matrix;
 pub mod pprof;
 pub mod ruby;
+pub mod seccomp;
 pub mod serving;
 pub mod supply;
 pub mod tracing;

@@ -1,5 +1,7 @@
 //! Every way in which attaching or recording can fail, each as one line that says what to do.
 
+use crate::privileges::{self, Privilege, why_denied};
+use crate::sample::UnknownLayout;
 use std::io;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -35,14 +37,22 @@ pub(crate) enum Cause {
     Exited(u32),
     #[error("process {0} is a kernel thread")]
     KernelThread(u32),
-    #[error(
-        "no permission to read process {0}: run beamsight with sudo, or give it CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
-    )]
+    #[error("no permission to read process {pid}: {why}", pid = .0, why = why_denied(Privilege::Process(*.0)))]
     NoAccess(u32),
+    #[error("no permission to {action}: {why}")]
+    NoPrivilege { action: &'static str, why: String },
     #[error(
-        "no permission to {0}: run beamsight with sudo, or give it CAP_BPF and CAP_PERFMON (before Linux 5.8, CAP_SYS_ADMIN)"
+        "the kernel is locked down in confidentiality mode, which forbids eBPF to read its memory whatever the capabilities: boot it with lockdown=integrity"
     )]
-    NoPrivilege(&'static str),
+    Lockdown,
+    #[error(
+        "this kernel does not let eBPF read a process's memory, so no stack can be walked: on aarch64 that takes Linux 5.5 or later, or a 5.4 to which bpf_probe_read_user was added"
+    )]
+    UserMemoryUnreadable,
+    #[error("process {pid} runs Ruby, whose stacks cannot be read here: {why}")]
+    NoRubyStacks { pid: u32, why: UnknownLayout },
+    #[error("the stacks of threads that block cannot be read here: {0}")]
+    NoOffCpu(UnknownLayout),
     #[error("process {pid} ({name}) is not an Erlang VM or a Ruby: {hint}")]
     NotAVm { pid: u32, name: String, hint: String },
     #[error("process {pid} runs OTP {release}, and beamsight supports OTP {OLDEST_RELEASE} and later")]
@@ -106,17 +116,40 @@ impl Error {
 pub(crate) trait Failed<T> {
     /// `action` completes "cannot ...".
     fn or_cannot(self, action: &'static str) -> Result<T>;
+
+    /// The same for an action that takes a privilege. If it is denied, the error says what this process lacks.
+    fn or_denied(self, action: &'static str, needs: Privilege) -> Result<T>;
 }
 
 impl<T, E: std::error::Error + 'static> Failed<T> for Result<T, E> {
     fn or_cannot(self, action: &'static str) -> Result<T> {
         self.map_err(|error| {
-            let chain = std::iter::successors(Some::<&dyn std::error::Error>(&error), |error| error.source());
-            let root = chain.last().unwrap_or(&error);
-            match root.downcast_ref::<io::Error>().map(io::Error::kind) {
-                Some(io::ErrorKind::PermissionDenied) => Cause::NoPrivilege(action).into(),
-                _ => Cause::System { action, reason: root.to_string() }.into(),
+            let mut reason = root_cause(&error).to_string();
+            // These are what the filters of container runtimes and of systemd answer.
+            if matches!(errno(&error), Some(libc::EPERM | libc::ENOSYS)) && privileges::has_seccomp_filter() {
+                reason += "; this process runs under a seccomp filter, which may be what refuses";
             }
+            Cause::System { action, reason }.into()
         })
     }
+
+    fn or_denied(self, action: &'static str, needs: Privilege) -> Result<T> {
+        match self {
+            Err(error) if matches!(errno(&error), Some(libc::EPERM | libc::EACCES)) => {
+                Err(Cause::NoPrivilege { action, why: why_denied(needs) }.into())
+            }
+            other => other.or_cannot(action),
+        }
+    }
+}
+
+fn root_cause<'a>(error: &'a (dyn std::error::Error + 'static)) -> &'a (dyn std::error::Error + 'static) {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error)
+}
+
+/// That of the system call whose failure caused `error`.
+pub(crate) fn errno(error: &(dyn std::error::Error + 'static)) -> Option<i32> {
+    let root = root_cause(error);
+    let of_rustix = root.downcast_ref::<rustix::io::Errno>().map(|errno| errno.raw_os_error());
+    root.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error).or(of_rustix)
 }

@@ -27,6 +27,7 @@ mod error;
 mod machine;
 mod native;
 mod output;
+mod privileges;
 mod profile;
 #[cfg(feature = "proof")]
 #[doc(hidden)]

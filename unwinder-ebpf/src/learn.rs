@@ -1,29 +1,48 @@
-//! A program that runs briefly at attach, to learn what would otherwise need kernel BTF or a new helper.
+//! A program that runs briefly at attach, to learn what would otherwise need kernel BTF or a new helper, and
+//! whether this kernel lets eBPF read memory at all.
 
-use crate::{maps, memory};
+use crate::maps;
+use crate::memory::{self, Current};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use beamsight_unwinder::interface::PROBE_SYSCALL;
+use beamsight_unwinder::Memory;
+use beamsight_unwinder::interface::{COOKIE_REGISTERS, SAVED_REGISTERS};
 
 /// On `sys_enter`: shows user space its own `task_struct` and where its user registers are saved.
+///
+/// Any process may make the same system call meanwhile. The loader is recognised by its cookie, since its pid
+/// differs inside a PID namespace.
 #[raw_tracepoint]
 fn probe_task(context: RawTracePointContext) {
     // SAFETY: this tracepoint's two arguments are the registers' address and the call's number.
-    let [registers, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
-    if number != PROBE_SYSCALL {
+    let [registers_address, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
+    let Some(probe) = maps::TASK_PROBE.get_ptr_mut(0) else { return };
+    // SAFETY: the value holds only integers. Other callers write at most `kernel_error`, with the same result.
+    let probe = unsafe { &mut *probe };
+    // The cookie is 0 until the loader has said what to look for.
+    if probe.cookie == 0 || number != probe.syscall {
         return;
     }
-    if let Some(probe) = maps::TASK_PROBE.get_ptr_mut(0) {
-        // SAFETY: only a caller of `PROBE_SYSCALL` gets here. Should two race, user space finds that
-        // the copy does not hold its own cookie or its own stack, and tries again.
-        let probe = unsafe { &mut *probe };
-        probe.registers_address = registers;
-        let _ = memory::read_kernel(registers, &mut probe.registers);
-        let mut address = memory::current_task();
-        for piece in &mut probe.task {
-            let _ = memory::read_kernel(address, piece);
-            address += size_of_val(piece) as u64;
+    if Current.read_word(probe.cookie_address).is_ok_and(|word| word == probe.cookie) {
+        probe.read_user_memory = 1;
+    }
+    let mut registers = core::mem::MaybeUninit::<[u64; SAVED_REGISTERS]>::uninit();
+    let registers = match memory::copy_from_kernel(registers_address, &mut registers) {
+        Ok(registers) => registers,
+        Err(error) => {
+            probe.kernel_error = error;
+            return;
         }
+    };
+    let [on_x86_64, on_aarch64] = COOKIE_REGISTERS;
+    if registers[on_x86_64] != probe.cookie && registers[on_aarch64] != probe.cookie {
+        return;
+    }
+    probe.registers_address = registers_address;
+    let mut address = memory::current_task();
+    for piece in &mut probe.task {
+        let _ = memory::read_kernel(address, piece);
+        address += size_of_val(piece) as u64;
     }
 }

@@ -9,6 +9,7 @@
 
 mod blocks;
 mod floor;
+mod hotplug;
 mod learn;
 mod maps;
 mod memory;

@@ -5,6 +5,7 @@ use aya_ebpf::helpers::generated as helpers;
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::{Fault, Memory};
 use core::arch::asm;
+use core::mem::MaybeUninit;
 
 pub struct Current;
 
@@ -52,6 +53,19 @@ fn status(code: i64) -> Result<(), Fault> {
 pub fn read_kernel(address: u64, into: &mut [u64]) -> Result<(), Fault> {
     // SAFETY: the helper writes at most the slice, and checks `address` itself.
     status(unsafe { helpers::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size_of_val(into) as u32, address as _) })
+}
+
+/// As [`read_kernel`], for a buffer on the stack, where zeroing it first would become a call. The error is a
+/// negative errno.
+#[inline(always)]
+pub fn copy_from_kernel<const N: usize>(address: u64, into: &mut MaybeUninit<[u64; N]>) -> Result<&[u64; N], i64> {
+    // SAFETY: the helper checks `address` itself, and when it succeeds it has written exactly the array.
+    unsafe {
+        match helpers::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size_of_val(into) as u32, address as _) {
+            0 => Ok(into.assume_init_ref()),
+            error => Err(error),
+        }
+    }
 }
 
 #[inline(always)]

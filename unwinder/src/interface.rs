@@ -17,10 +17,12 @@ pub enum Counter {
     Taken,
     /// Records that reached the buffer.
     Sent,
+    /// Steps by which this CPU has come online or gone offline.
+    HotplugSteps,
 }
 
 impl Counter {
-    pub const COUNT: u32 = 2;
+    pub const COUNT: u32 = 3;
 }
 
 /// The way from a task to its saved user registers: `*(task + stack) + registers`.
@@ -44,15 +46,41 @@ pub struct Settings {
     pub least: u64,
 }
 
-/// A system call that the loader makes to be seen by the probe. No kernel implements it.
-pub const PROBE_SYSCALL: u64 = 0xbea3;
+/// How many words of a `struct pt_regs` hold the first two arguments of a system call on both architectures.
+pub const SAVED_REGISTERS: usize = 14;
 
-/// The evidence from which the loader works out the [`TaskLayout`].
+/// Which of those words has the second argument: `rsi` on x86_64, and `x1` on aarch64.
+pub const COOKIE_REGISTERS: [usize; 2] = [13, 1];
+
+/// The evidence from which the loader works out the [`TaskLayout`]. The loader fills in the first three fields and
+/// makes the system call, and the program fills in the rest.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct TaskProbe {
+    /// The number of the system call.
+    pub syscall: u64,
+    /// What the loader passes as the call's second argument.
+    pub cookie: u64,
+    /// Where the loader has the cookie in its memory.
+    pub cookie_address: u64,
+    /// 1 if the program could read it there.
+    pub read_user_memory: u64,
+    /// The negative errno with which reading the caller's registers failed, or 0.
+    pub kernel_error: i64,
+    /// 0 unless the loader's own call was seen.
     pub registers_address: u64,
-    pub registers: [u64; 21],
     /// The caller's `task_struct`, and whatever follows. A piece that cannot be read is zeros.
     pub task: [[u64; 64]; 32],
+}
+
+impl TaskProbe {
+    pub const EMPTY: Self = Self {
+        syscall: 0,
+        cookie: 0,
+        cookie_address: 0,
+        read_user_memory: 0,
+        kernel_error: 0,
+        registers_address: 0,
+        task: [[0; _]; _],
+    };
 }

@@ -22,7 +22,7 @@ const LAST_HELPER_OF_5_4: i32 = 110;
 /// aya turns `bpf_probe_read_user` and `bpf_probe_read_kernel` into `bpf_probe_read` where they are missing.
 const REWRITTEN_HELPERS: [i32; 2] = [112, 113];
 /// They are loaded only where the kernel has ring buffers.
-const NEWER_PROGRAMS: [&str; 3] = ["emit_ring_buffer", "floor_x86_64", "floor_aarch64"];
+const NEWER_PROGRAMS: [&str; 4] = ["emit_ring_buffer", "hotplug_ring_buffer", "floor_x86_64", "floor_aarch64"];
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -1,5 +1,6 @@
 //! The checks of one cell: one VM, a series of workloads, and an oracle for each.
 
+mod machine;
 pub(crate) mod recording;
 pub(crate) mod score;
 
@@ -55,13 +56,15 @@ pub struct Job<V> {
     pub thorough: bool,
     /// Also run `trace`, which is slow to start under emulation.
     pub trace: bool,
+    /// Run the checks of CPU hotplug and lockdown, in place of all others.
+    pub machine: bool,
     pub fault: Option<Fault>,
 }
 
 impl Job<Vm> {
     fn with<V>(&self, vm: V) -> Job<V> {
-        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, fault, .. } = self.clone();
-        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, fault }
+        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault, .. } = self.clone();
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault }
     }
 }
 
@@ -103,6 +106,7 @@ pub fn run(job: &Job<Vm>) -> Outcome {
         Outcome { kernel: rustix::system::uname().release().to_string_lossy().into(), ..Outcome::default() };
     let result = match &job.vm {
         Vm::Beam(vm) => beam::checks::run(&job.with(vm.clone()), &mut outcome),
+        Vm::Ruby(ruby) if job.machine => machine::run(&job.with(ruby.clone()), &mut outcome),
         Vm::Ruby(ruby) => ruby::checks::run(&job.with(ruby.clone()), &mut outcome),
     };
     outcome.error = result.err().map(|error| format!("{error:#}"));

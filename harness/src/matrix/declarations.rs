@@ -93,10 +93,16 @@ pub struct Cell {
     pub peer: bool,
     pub thorough: bool,
     pub trace: bool,
+    pub machine: bool,
     pub default: bool,
 }
 
 impl Cell {
+    /// Whether its clock is the host's. Any other guest counts instructions, and so does not notice a busy host.
+    pub fn runs_in_real_time(&self) -> bool {
+        matches!(self.kernel, Kernel::Host) || self.machine
+    }
+
     pub fn name(&self) -> String {
         let variant = self.variant.as_ref().map(|variant| format!("-{variant}")).unwrap_or_default();
         format!("{}-{}-{}{variant}", self.arch, self.kernel_name, self.runtime_name)
@@ -120,6 +126,8 @@ struct DeclaredCell {
     thorough: bool,
     #[serde(default)]
     trace: bool,
+    #[serde(default)]
+    machine: bool,
 }
 
 #[derive(Deserialize)]
@@ -206,6 +214,7 @@ impl Declarations {
                 peer: false,
                 thorough: false,
                 trace: false,
+                machine: false,
                 default: false,
             })
         };
@@ -215,7 +224,8 @@ impl Declarations {
             .into_iter()
             .flat_map(|(default, cells)| cells.into_iter().map(move |cell| (default, cell)))
         {
-            let DeclaredCell { arch, kernel, runtime, variant, flags, offline_cpu, peer, thorough, trace } = cell;
+            let DeclaredCell { arch, kernel, runtime, variant, flags, offline_cpu, peer, thorough, trace, machine } =
+                cell;
             file.look_up("kernel", &kernel, &kernels)?;
             file.look_up("runtime", &runtime, &runtimes)?;
             let cell = Cell {
@@ -225,6 +235,7 @@ impl Declarations {
                 peer,
                 thorough,
                 trace,
+                machine,
                 default,
                 ..plain(*arch.get_ref(), kernel.get_ref(), runtime.get_ref())?
             };
@@ -232,6 +243,9 @@ impl Declarations {
                 Some(format!("`{}` is not to be had for {}", cell.runtime_name, cell.arch))
             } else if cell.root.is_none() && !matches!(cell.kernel, Kernel::Host) {
                 Some(format!("`{}` has no root, so it runs only on the host", cell.runtime_name))
+            } else if cell.machine && matches!((&cell.kernel, &cell.runtime), (Kernel::Host, _) | (_, Runtime::Beam(_)))
+            {
+                Some("a cell marked `machine` needs a guest and a Ruby".into())
             } else {
                 cells
                     .iter()
@@ -253,6 +267,7 @@ impl Declarations {
                 let is_pair = |cell: &Cell| {
                     (cell.arch, &cell.kernel_name, &cell.runtime_name) == (arch, kernel_name, runtime_name)
                         && cell.flags.is_empty()
+                        && !cell.machine
                 };
                 if !cells.iter().any(is_pair) {
                     cells.push(plain(arch, kernel_name, runtime_name)?);
@@ -320,5 +335,6 @@ mod tests {
             assert!(cells.iter().any(|cell| cell.name().starts_with(start)), "{start}");
         }
         assert!(cells.iter().any(|cell| cell.runtime.libc() == "musl") && cells.iter().any(|cell| cell.offline_cpu));
+        assert!(cells.iter().any(|cell| cell.machine));
     }
 }

@@ -81,12 +81,15 @@ pub(super) fn qemu(cell: &Cell, kernel: &Path, disk: &Path, kvm: bool) -> Result
     ]);
     if kvm {
         command.args(["-accel", "kvm", "-cpu", "host"]);
+    } else if cell.machine {
+        // With -icount a guest can hang once a second CPU runs.
+        command.args(["-accel", "tcg", "-cpu", cpu]);
     } else {
         // Without -icount an interrupt only ever lands at the start of a translated block, never in a prologue.
         command.args(["-accel", "tcg", "-cpu", cpu, "-icount", "shift=1,sleep=off"]);
     }
-    // A second CPU is present but never started.
-    let (cpus, limit) = if cell.offline_cpu { ("2", " maxcpus=1") } else { ("1", "") };
+    // A second CPU is present, and is not started at boot.
+    let (cpus, limit) = if cell.offline_cpu || cell.machine { ("2", " maxcpus=1") } else { ("1", "") };
     command.args(["-smp", cpus, "-kernel"]).arg(kernel);
     let file = disk.display().to_string().replace(',', ",,");
     command.args([

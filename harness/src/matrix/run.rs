@@ -47,8 +47,8 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
-        let Cell { flags, peer, thorough, trace, .. } = cell.clone();
-        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, fault: options.fault })
+        let Cell { flags, peer, thorough, trace, machine, .. } = cell.clone();
+        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault: options.fault })
     };
     let kernel = match &cell.kernel {
         Kernel::Host => {

@@ -1,6 +1,7 @@
 //! `beamsight info`
 
 use super::{Outcome, say};
+use crate::error::Cause;
 use crate::native::KernelSymbols;
 use crate::runtime::{self, Details, Tables};
 use crate::sample::{Capacity, Sampler, Trigger};
@@ -39,11 +40,14 @@ struct Info {
 struct Kernel {
     release: String,
     arch: Arch,
-    /// Whether the eBPF programs load, and if not, why.
+    /// Whether the eBPF programs load and their timers open, and if not, why.
     supported: bool,
     error: Option<String>,
     buffer: Option<&'static str>,
     user_stacks_in_kernel: Option<bool>,
+    ruby_stacks: Option<bool>,
+    /// Why either of the two is false.
+    limited_by: Option<String>,
     kernel_symbols: bool,
 }
 
@@ -54,6 +58,8 @@ struct Vm {
     json: serde_json::Value,
     #[serde(skip)]
     rows: Vec<(&'static str, String)>,
+    #[serde(skip)]
+    runtime: Runtime,
     notices: Vec<String>,
 }
 
@@ -64,14 +70,18 @@ pub(super) fn run(arguments: Arguments) -> Outcome {
         Capacity { targets: 1, table_chunks: 0 },
         Runtime::ALL.into(),
     )
-    .map(|sampler| sampler.support);
+    // Perf events take privileges that loading does not. With no target, nothing is sampled.
+    .and_then(|mut sampler| sampler.start().map(|()| sampler.support));
+    let support = sampler.as_ref().ok();
     let kernel = Kernel {
         release: rustix::system::uname().release().to_string_lossy().into(),
         arch: Arch::HOST,
         supported: sampler.is_ok(),
         error: sampler.as_ref().err().map(Error::to_string),
-        buffer: sampler.as_ref().ok().map(|support| if support.ring_buffer { "ring buffer" } else { "perf buffers" }),
-        user_stacks_in_kernel: sampler.as_ref().ok().map(|support| support.user_registers),
+        buffer: support.map(|support| if support.ring_buffer { "ring buffer" } else { "perf buffers" }),
+        user_stacks_in_kernel: support.map(|support| support.saved_registers.is_ok()),
+        ruby_stacks: support.map(|support| support.thread_pointer.is_ok()),
+        limited_by: support.and_then(|support| support.thread_pointer.err()).map(|why| why.to_string()),
         kernel_symbols: !KernelSymbols::load().is_empty(),
     };
     let info = Info {
@@ -86,7 +96,11 @@ pub(super) fn run(arguments: Arguments) -> Outcome {
     if !arguments.json {
         info.vm.iter().flat_map(|vm| &vm.notices).for_each(|notice| say(format!("note: {notice}")));
     }
-    Ok(sampler.map(drop)?)
+    let support = sampler?;
+    if let Some(Vm { pid, runtime: Runtime::Ruby, .. }) = info.vm {
+        support.thread_pointer.map_err(|why| Error::from(Cause::NoRubyStacks { pid, why }))?;
+    }
+    Ok(())
 }
 
 fn examine(pid: u32, offsets: Option<&Path>) -> Result<Vm, Error> {
@@ -94,7 +108,7 @@ fn examine(pid: u32, offsets: Option<&Path>) -> Result<Vm, Error> {
     let target = Target::open(pid)?;
     let mut vm = runtime::attach(&target, &tables)?;
     let Details { json, rows } = vm.details(&target);
-    Ok(Vm { pid: target.pid, json, rows, notices: vm.take_notices() })
+    Ok(Vm { pid: target.pid, json, rows, runtime: vm.kind(), notices: vm.take_notices() })
 }
 
 impl Info {
@@ -108,6 +122,8 @@ impl Info {
         rows.push(("Can sample", answer(kernel.supported)));
         rows.extend(kernel.buffer.map(|buffer| ("Samples arrive by", buffer.into())));
         rows.extend(kernel.user_stacks_in_kernel.map(|yes| ("User stacks in system calls", answer(yes))));
+        rows.extend(kernel.ruby_stacks.map(|yes| ("Ruby stacks", answer(yes))));
+        rows.extend(kernel.limited_by.clone().map(|why| ("Why not", why)));
         rows.push(("Kernel frames have names", answer(kernel.kernel_symbols)));
         rows.push(("Offset tables", self.tables.join(", ")));
         rows.extend(self.vm.iter().flat_map(|vm| vm.rows.clone()));

@@ -5,6 +5,7 @@ pub mod parts;
 mod snapshot;
 
 pub use crate::ruby::Defect;
+pub use crate::sample::FORCE_PERF_BUFFERS;
 pub use snapshot::Snapshot;
 
 use crate::native::Libraries;

@@ -1,11 +1,14 @@
 //! The way from the kernel to user space: one ring buffer, or before Linux 5.8 a perf buffer for each CPU.
 
 use super::Trigger;
+use super::hotplug::{online_cpus, unless_offline};
 use super::object::Object;
 use crate::error::{Failed, Result};
+use crate::privileges::Privilege;
 use aya::maps::perf::{PerfEvent, PerfEventArray, PerfEventArrayBuffer};
 use aya::maps::{MapData, RingBuf};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -25,18 +28,38 @@ pub(super) fn ring_bytes(bytes_per_cpu: u32, cpus: usize) -> u32 {
 
 pub(super) enum Buffers {
     Ring(RingBuf<MapData>),
-    PerCpu(Vec<PerfEventArrayBuffer<MapData>>),
+    PerCpu(PerfBuffers),
+}
+
+pub(super) struct PerfBuffers {
+    array: PerfEventArray<MapData>,
+    pages: usize,
+    by_cpu: BTreeMap<u32, PerfEventArrayBuffer<MapData>>,
+    /// Those that have been replaced, until their last records are drained.
+    replaced: Vec<PerfEventArrayBuffer<MapData>>,
 }
 
 impl Buffers {
-    pub fn open(object: &mut Object, cpus: &[u32], bytes_per_cpu: u32) -> Result<Self> {
+    pub fn open(object: &mut Object, bytes_per_cpu: u32) -> Result<Self> {
         if object.has_ring_buffer {
             return object.take_map("SAMPLES").map(Self::Ring);
         }
-        let mut array: PerfEventArray<MapData> = object.take_map("SAMPLES")?;
+        let array = object.take_map("SAMPLES")?;
         let pages = bytes_per_cpu as usize / procfs::page_size() as usize;
-        let buffers = cpus.iter().map(|&cpu| array.open(cpu, Some(pages)).or_cannot("open a perf buffer"));
-        buffers.collect::<Result<_>>().map(Self::PerCpu)
+        let mut buffers = Self::PerCpu(PerfBuffers { array, pages, by_cpu: BTreeMap::new(), replaced: Vec::new() });
+        online_cpus()?.into_iter().try_for_each(|cpu| buffers.open_on(cpu))?;
+        Ok(buffers)
+    }
+
+    /// Replaces the perf buffer of one CPU, unless it is offline. A ring buffer serves any CPU as it is.
+    pub fn open_on(&mut self, cpu: u32) -> Result<()> {
+        if let Self::PerCpu(PerfBuffers { array, pages, by_cpu, replaced }) = self {
+            let opened = unless_offline(array.open(cpu, Some(*pages)));
+            if let Some(buffer) = opened.or_denied("open a perf buffer", Privilege::PerfEvents)? {
+                replaced.extend(by_cpu.insert(cpu, buffer));
+            }
+        }
+        Ok(())
     }
 
     pub fn wait(&self, others: Vec<BorrowedFd>, mut timeout: Duration) {
@@ -55,8 +78,8 @@ impl Buffers {
     pub fn drain(&mut self, mut take: impl FnMut(&[u8])) -> bool {
         match self {
             Self::Ring(ring) => (0..RECORDS_PER_DRAIN).all(|_| ring.next().map(|record| take(&record)).is_some()),
-            Self::PerCpu(buffers) => {
-                for buffer in buffers {
+            Self::PerCpu(PerfBuffers { by_cpu, replaced, .. }) => {
+                for buffer in replaced.iter_mut().chain(by_cpu.values_mut()) {
                     buffer.for_each(|event| {
                         // The programs count lost samples themselves.
                         if let PerfEvent::Sample { head, tail } = event {
@@ -64,6 +87,7 @@ impl Buffers {
                         }
                     });
                 }
+                replaced.clear();
                 false
             }
         }

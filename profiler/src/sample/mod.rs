@@ -1,6 +1,7 @@
 //! Sampling: loads the eBPF programs, opens the events, and hands over raw records.
 
 mod buffers;
+mod hotplug;
 mod object;
 mod probes;
 mod record;
@@ -9,10 +10,13 @@ mod task_layout;
 mod timers;
 mod user_space;
 
+#[cfg(feature = "proof")]
+pub use object::FORCE_PERF_BUFFERS;
 pub(crate) use object::skip_kernel_btf;
 pub(crate) use probes::Hook;
 pub(crate) use record::Raw;
 pub(crate) use subjects::sees_global_ids;
+pub(crate) use task_layout::UnknownLayout;
 pub(crate) use user_space::{Outside, Walker};
 
 use crate::error::{Cause, Failed, Result};
@@ -24,12 +28,14 @@ use beamsight_unwinder::probe::{MAX_FUNCTIONS, MAX_PENDING, MAX_POINTS, WALKS_PE
 use beamsight_unwinder::record::Block;
 use beamsight_unwinder::{Runtime, Step, Subject};
 use buffers::Buffers;
+use hotplug::Cpus;
 use object::{Object, Plain};
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_CONTEXT_SWITCHES, PERF_COUNT_SW_CPU_CLOCK};
 use probes::Probes;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use subjects::Subjects;
+use timers::Timers;
 
 const UPDATE: &str = "update an eBPF map";
 
@@ -59,6 +65,10 @@ pub(crate) struct Support {
     pub ring_buffer: bool,
     /// Whether samples that land in the kernel get their user stacks.
     pub user_registers: bool,
+    /// The same, with the reason if they do not.
+    pub saved_registers: Result<(), UnknownLayout>,
+    /// Whether eBPF can find a thread's local storage, through which a Ruby's stack is found.
+    pub thread_pointer: Result<(), UnknownLayout>,
 }
 
 pub(crate) struct Sampler {
@@ -69,8 +79,10 @@ pub(crate) struct Sampler {
     counters: PerCpuArray<MapData, u64>,
     blocks: HashMap<MapData, u64, Plain<Block>>,
     probes: Probes,
-    cpus: Vec<u32>,
-    timers: Vec<OwnedFd>,
+    cpus: Cpus,
+    timers: Option<Timers>,
+    /// What the user should know and has not been told yet.
+    pub notices: Vec<String>,
     /// How far the kernel has the pool of unwind tables.
     pub uploaded: usize,
     pub trigger: Trigger,
@@ -89,9 +101,9 @@ impl Sampler {
         {
             return Err(Cause::Frequency { frequency, limit }.into());
         }
-        let cpus = aya::util::online_cpus().map_err(|(_, error)| error).or_cannot("list the online CPUs")?;
+        let cpus = Cpus::new()?;
         let (off_cpu, bytes_per_cpu) = (trigger == Trigger::LeavingCpu, buffers::bytes_per_cpu(trigger));
-        let (targets, cpu_ids) = (capacity.targets.max(1) as u32, cpus.iter().max().map_or(1, |last| last + 1));
+        let (targets, cpu_ids) = (capacity.targets.max(1) as u32, cpus.possible());
         let (hook, least) = if let Trigger::Probe(hook, least) = trigger { (Some(hook), least) } else { (None, 0) };
         let tracing = |size| if hook.is_some() { size } else { 1 };
         let sizes = [
@@ -108,9 +120,19 @@ impl Sampler {
             ("PENDING", tracing(MAX_PENDING)),
             ("TALLIES", tracing(MAX_FUNCTIONS)),
         ];
-        let mut object = Object::open(&sizes, hook, buffers::ring_bytes(bytes_per_cpu, cpus.len()))?;
+        let mut object = Object::open(&sizes, hook, buffers::ring_bytes(bytes_per_cpu, hotplug::online_cpus()?.len()))?;
 
-        let task = task_layout::learn(&mut object);
+        let task = task_layout::learn(&mut object)?;
+        let support = Support {
+            ring_buffer: object.has_ring_buffer,
+            user_registers: task.is_ok(),
+            saved_registers: task.map(drop),
+            thread_pointer: task_layout::has_thread_pointer(task),
+        };
+        // A thread is always in the kernel when it leaves its CPU.
+        if off_cpu {
+            support.saved_registers.map_err(Cause::NoOffCpu)?;
+        }
         let settings = Settings { task: task.unwrap_or_default(), off_cpu: off_cpu.into(), least };
         Array::try_from(object.map("SETTINGS")).and_then(|mut map| map.set(0, Plain(settings), 0)).or_cannot(UPDATE)?;
         let mut steps = Vec::from_iter(runtimes.iter().flat_map(|runtime| runtime.steps()).copied());
@@ -120,17 +142,19 @@ impl Sampler {
             Some(hook) => Probes::start(&mut object, hook)?,
             None => _ = object.load(object::ENTRY)?,
         }
+        hotplug::watch(&mut object)?;
         Ok(Self {
-            buffers: Buffers::open(&mut object, &cpus, bytes_per_cpu)?,
+            buffers: Buffers::open(&mut object, bytes_per_cpu)?,
             subjects: Subjects::new(&mut object, targets, targets > cpu_ids)?,
             tables: object.take_map("TABLES")?,
             counters: object.take_map("COUNTERS")?,
             blocks: object.take_map("BLOCKS")?,
             probes: Probes::new(&mut object)?,
-            support: Support { ring_buffer: object.has_ring_buffer, user_registers: task.is_some() },
+            support,
             object,
             cpus,
-            timers: Vec::new(),
+            timers: None,
+            notices: Vec::new(),
             uploaded: 0,
             trigger,
             capacity,
@@ -149,6 +173,9 @@ impl Sampler {
 
     /// Adds a target, or replaces what the walk knows of one.
     pub fn describe(&mut self, target: &Target, subject: &Subject) -> Result<()> {
+        if subject.runtime == Runtime::Ruby {
+            self.support.thread_pointer.map_err(|why| Cause::NoRubyStacks { pid: target.pid, why })?;
+        }
         self.subjects.describe(&mut self.object, target, subject)
     }
 
@@ -172,9 +199,7 @@ impl Sampler {
                 (PERF_COUNT_SW_CONTEXT_SWITCHES, 1)
             }
         };
-        let program = self.object.load(program)?;
-        let timers = self.cpus.iter().map(|&cpu| timers::open(program, event, period, cpu));
-        self.timers = timers.collect::<Result<_, _>>().or_cannot("open a perf event")?;
+        self.timers = Some(Timers::open(self.object.load(program)?, event, period)?);
         Ok(())
     }
 
@@ -182,6 +207,7 @@ impl Sampler {
     pub fn wait(&mut self, others: Vec<BorrowedFd>, timeout: Duration) {
         self.subjects.end_registrations(&mut self.object);
         self.buffers.wait(others, timeout);
+        self.follow_cpus();
     }
 
     /// Hands over records that are waiting, and says whether there may be more.
@@ -197,7 +223,7 @@ impl Sampler {
     /// Closes the events. Records that were already sent can still be drained.
     pub fn stop(&mut self) {
         self.probes.silence(None);
-        self.timers.clear();
+        self.timers = None;
     }
 
     /// How many samples were taken and not sent, as when the buffer was full.

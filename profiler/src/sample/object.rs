@@ -2,6 +2,7 @@
 
 use super::Hook;
 use crate::error::{Cause, Failed, Result};
+use crate::privileges::Privilege;
 use aya::maps::{Map, MapData, MapError, MapType, ProgramArray};
 use aya::programs::{PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
@@ -21,6 +22,10 @@ static LOADER: LazyLock<Mutex<EbpfLoader<'static>>> = LazyLock::new(|| {
     loader.btf(None);
     Mutex::new(loader)
 });
+
+/// Lets the harness try perf buffers on a kernel that has ring buffers.
+#[cfg(feature = "proof")]
+pub static FORCE_PERF_BUFFERS: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
 
 /// A new loader always reads the kernel's BTF, which takes 16 MiB and is not needed. This makes it while no
 /// file can be opened, so there must be no other thread.
@@ -66,7 +71,9 @@ impl Object {
         for limit in [getrlimit(Resource::Memlock).maximum, None] {
             let _ = setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit });
         }
-        let has_ring_buffer = aya::sys::is_map_supported(MapType::RingBuf).or_cannot("use eBPF")?;
+        let has_ring_buffer = aya::sys::is_map_supported(MapType::RingBuf).or_denied("use eBPF", Privilege::Bpf)?;
+        #[cfg(feature = "proof")]
+        let has_ring_buffer = has_ring_buffer && !FORCE_PERF_BUFFERS.load(std::sync::atomic::Ordering::Relaxed);
         let mut bytes = OBJECT.to_vec();
         if has_ring_buffer {
             make_ring_buffer(&mut bytes, ring_bytes).expect("a test checks that the object has this map");
@@ -80,7 +87,7 @@ impl Object {
         let mut loader = LOADER.lock().unwrap_or_else(PoisonError::into_inner);
         let ebpf =
             sizes.iter().fold(&mut *loader, |loader, &(map, size)| loader.map_max_entries(map, size)).load(&bytes);
-        Ok(Self { ebpf: ebpf.or_cannot("create eBPF maps")?, has_ring_buffer, steps: None })
+        Ok(Self { ebpf: ebpf.or_denied("create eBPF maps", Privilege::Bpf)?, has_ring_buffer, steps: None })
     }
 
     pub fn map(&mut self, name: &str) -> &mut Map {
@@ -122,7 +129,7 @@ impl Object {
     pub fn trace(&mut self, name: &'static str, tracepoint: &str) -> Result<()> {
         let program: &mut RawTracePoint = self.program(name).try_into().or_cannot("load an eBPF program")?;
         loaded(name, program.load())?;
-        program.attach(tracepoint).map(drop).or_cannot("attach to a scheduler tracepoint")
+        program.attach(tracepoint).map(drop).or_denied("attach to a tracepoint", Privilege::Bpf)
     }
 
     /// Loads the program of each step of a walk, and chains them.
@@ -159,7 +166,7 @@ pub(super) fn loaded(name: &'static str, result: Result<(), ProgramError>) -> Re
             let mut reasons = log.lines().rev().filter(|line| !statistics.iter().any(|start| line.starts_with(start)));
             Err(Cause::Verifier { program: name, reason: reasons.next().unwrap_or_default().into(), log }.into())
         }
-        Err(error) => Err(error).or_cannot("load an eBPF program"),
+        Err(error) => Err(error).or_denied("load an eBPF program", Privilege::Bpf),
     }
 }
 

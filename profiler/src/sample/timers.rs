@@ -1,13 +1,43 @@
 //! The events, one on each CPU, that run the first program.
 
+use super::hotplug::{online_cpus, unless_offline};
+use crate::error::{Failed, Result};
+use crate::privileges::Privilege;
 use aya::programs::ProgramFd;
 use perf_event_open_sys::bindings::{PERF_FLAG_FD_CLOEXEC, PERF_TYPE_SOFTWARE, perf_event_attr, perf_sw_ids};
 use perf_event_open_sys::{ioctls, perf_event_open};
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-/// Runs `program` at every `period` of a software `event`, unless the CPU is idle, until the descriptor is closed.
-pub(super) fn open(program: &ProgramFd, event: perf_sw_ids, period: u64, cpu: u32) -> io::Result<OwnedFd> {
+/// Runs a program at every `period` of a software `event`, unless the CPU is idle, until it is dropped.
+pub(super) struct Timers {
+    program: ProgramFd,
+    event: perf_sw_ids,
+    period: u64,
+    by_cpu: BTreeMap<u32, OwnedFd>,
+}
+
+impl Timers {
+    /// On each CPU that is online.
+    pub fn open(program: &ProgramFd, event: perf_sw_ids, period: u64) -> Result<Self> {
+        let program = program.try_clone().or_cannot("open a perf event")?;
+        let mut timers = Self { program, event, period, by_cpu: BTreeMap::new() };
+        online_cpus()?.into_iter().try_for_each(|cpu| timers.open_on(cpu))?;
+        Ok(timers)
+    }
+
+    /// Replaces the event of one CPU. A CPU that is offline gets none.
+    pub fn open_on(&mut self, cpu: u32) -> Result<()> {
+        // The old one is closed first, so that nothing is sampled twice.
+        self.by_cpu.remove(&cpu);
+        let opened = unless_offline(open(&self.program, self.event, self.period, cpu));
+        self.by_cpu.extend(opened.or_denied("open a perf event", Privilege::PerfEvents)?.map(|event| (cpu, event)));
+        Ok(())
+    }
+}
+
+fn open(program: &ProgramFd, event: perf_sw_ids, period: u64, cpu: u32) -> io::Result<OwnedFd> {
     let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
     let (size, config) = (size_of::<perf_event_attr>() as u32, event.into());
     let mut attributes = perf_event_attr { type_: PERF_TYPE_SOFTWARE, size, config, ..Default::default() };

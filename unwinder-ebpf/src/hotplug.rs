@@ -1,0 +1,28 @@
+//! Tells user space of CPUs that come online or go offline, so that it can open their perf events again.
+//!
+//! Both programs are for `cpuhp_exit`, which fires after each step of such a change. The step that starts or ends
+//! a CPU's perf events is one of those that the CPU takes itself.
+
+use crate::maps;
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use beamsight_unwinder::interface::Counter;
+
+/// With perf buffers, user space never sleeps for long.
+#[raw_tracepoint]
+fn hotplug_perf_buffer(context: RawTracePointContext) {
+    count_own_step(&context);
+}
+
+/// Counts the step if the CPU that changes took it itself, and says whether it did.
+#[inline(always)]
+fn count_own_step(context: &RawTracePointContext) -> bool {
+    // SAFETY: this tracepoint's first argument is the CPU that changes, and the helper has no preconditions.
+    let is_own = unsafe { context.as_ptr().cast::<u64>().read() as u32 == helpers::bpf_get_smp_processor_id() };
+    if is_own {
+        maps::count(Counter::HotplugSteps);
+    }
+    is_own
+}
