@@ -5,15 +5,30 @@ use beamsight_harness::beam::node::Node;
 use beamsight_harness::matrix::{Declarations, Runtime};
 use beamsight_harness::repository;
 use beamsight_harness::supply::host::{quietly, sudo};
-use beamsight_harness::supply::{root, scratch};
+use beamsight_harness::supply::{TempDir, root, scratch};
 use std::path::Path;
 use xshell::cmd;
 
 const LIBRARIES: [&str; 2] = ["beamsight-offsets", "beamsight-unwinder"];
 
+/// A folder with two installations of the profiler.
+pub struct Installed(TempDir);
+
 pub fn check() -> Result<()> {
-    let (shell, work, version) = (crate::shell()?, scratch()?, env!("CARGO_PKG_VERSION"));
-    let (work, packages) = (work.path(), LIBRARIES.into_iter().chain(["beamsight"]));
+    install()?.check()
+}
+
+impl Installed {
+    /// Has each of them record a VM.
+    pub fn check(&self) -> Result<()> {
+        records(&self.0.path().join("packaged"), "the packaged crates")?;
+        records(&self.0.path().join("cloned"), "the last commit, by a git URL")
+    }
+}
+
+pub fn install() -> Result<Installed> {
+    let (shell, folder, version) = (crate::shell()?, scratch()?, env!("CARGO_PKG_VERSION"));
+    let (work, packages) = (folder.path(), LIBRARIES.into_iter().chain(["beamsight"]));
     let chosen = packages.clone().map(|name| format!("--package={name}"));
     // Without the lock file, packaging does not look for the two libraries in a registry.
     quietly(cmd!(shell, "cargo package --allow-dirty --no-verify --exclude-lockfile --target-dir {work} {chosen...}"))?;
@@ -33,13 +48,11 @@ pub fn check() -> Result<()> {
         shell,
         "cargo install {patches...} --debug --target-dir {target} --root packaged --path beamsight-{version}"
     ))?;
-    records(&work.join("packaged"), "the packaged crates")?;
     quietly(cmd!(shell, "cargo install --locked --debug --target-dir {target} --root cloned --git {url} beamsight"))?;
-    records(&work.join("cloned"), "the last commit, by a git URL")?;
     // Their paths are new in each run, so they would only pile up.
     shell.change_dir(repository());
-    quietly(cmd!(shell, "cargo clean --target-dir {target} -p beamsight -p beamsight-offsets -p beamsight-unwinder"))
-        .map(drop)
+    quietly(cmd!(shell, "cargo clean --target-dir {target} -p beamsight -p beamsight-offsets -p beamsight-unwinder"))?;
+    Ok(Installed(folder))
 }
 
 fn records(prefix: &Path, source: &str) -> Result<()> {

@@ -8,6 +8,7 @@ mod fuzz;
 mod install;
 mod matrix;
 mod offsets;
+mod phases;
 mod test;
 
 use anyhow::Result;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use beamsight_harness::checks::{Fault, Verdict};
 use beamsight_harness::matrix::report::{CellReport, Report};
-use beamsight_harness::matrix::{self, Declarations, Options, Selection};
+use beamsight_harness::matrix::{self, Cell, Declarations, Options, Selection};
 use beamsight_harness::repository;
 use beamsight_harness::supply::host;
 use std::fs;
@@ -54,12 +54,32 @@ fn shard(text: &str) -> Result<(usize, usize), &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let reports = reports(arguments)?;
+    let cells = arguments.cells()?;
     if arguments.list {
+        cells.iter().for_each(|cell| println!("{}", cell.name()));
         return Ok(());
     }
+    conclude(&matrix::run(&cells, &arguments.options())?, arguments)
+}
+
+impl Arguments {
+    pub fn cells(&self) -> Result<Vec<Cell>> {
+        let selection =
+            Selection { full: self.full, filters: self.filter.clone(), shard: self.shard, kernel: self.kernel.clone() };
+        matrix::select(Declarations::of_repository()?.cells, &selection)
+    }
+
+    pub fn options(&self) -> Options {
+        let timeout = Duration::from_secs(self.timeout);
+        Options { jobs: self.jobs.into(), kvm: self.kvm, timeout, fault: self.fault, logs: logs(), progress_bar: true }
+    }
+}
+
+/// Leaves the report of these cells in `target/matrix`, and fails unless each passed and matches its snapshot.
+pub fn conclude(reports: &[CellReport], arguments: &Arguments) -> Result<()> {
+    write(&Report { cells: reports.to_vec() }, &logs())?;
     if arguments.record {
-        record(reports.clone())?;
+        record(reports.to_vec())?;
     }
     let changed = reports
         .iter()
@@ -78,27 +98,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(red == 0, "{red} of {} cells did not pass", reports.len());
     ensure!(changed == 0, "{changed} cells differ from their snapshots: if that is right, run them with --record");
     Ok(())
-}
-
-/// Runs the cells, and leaves their report in `target/matrix`.
-pub fn reports(arguments: &Arguments) -> Result<Vec<CellReport>> {
-    let selection = Selection {
-        full: arguments.full,
-        filters: arguments.filter.clone(),
-        shard: arguments.shard,
-        kernel: arguments.kernel.clone(),
-    };
-    let cells = matrix::select(Declarations::of_repository()?.cells, &selection)?;
-    if arguments.list {
-        cells.iter().for_each(|cell| println!("{}", cell.name()));
-        return Ok(Vec::new());
-    }
-    let timeout = Duration::from_secs(arguments.timeout);
-    let options =
-        Options { jobs: arguments.jobs.into(), kvm: arguments.kvm, timeout, fault: arguments.fault, logs: logs() };
-    let cells = matrix::run(&cells, &options)?;
-    write(&Report { cells: cells.clone() }, &logs())?;
-    Ok(cells)
 }
 
 fn logs() -> PathBuf {

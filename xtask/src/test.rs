@@ -1,14 +1,22 @@
 //! `cargo xtask test`: every check of the project, cheapest first.
+//!
+//! Most of the time of the tests and of the host's cells goes to waiting for samples. So whatever has no clock to
+//! keep, which is builds and emulated guests, runs beside them on the CPU time that they leave.
 
+use crate::phases::Phases;
 use crate::{ebpf, install, matrix, offsets};
 use anyhow::{Result, ensure};
 use beamsight_harness::beam::node::Erlang;
 use beamsight_harness::beam::workloads;
 use beamsight_harness::checks::Verdict;
-use beamsight_harness::matrix::{Declarations, prefetch};
+use beamsight_harness::matrix::{Cell, Options, prefetch, run as run_cells};
 use beamsight_harness::supply::host::{self, quietly};
-use beamsight_harness::supply::{cached, conda, digest, root, scratch};
+use beamsight_harness::supply::{cached, conda, digest, programs, root, scratch};
+use beamsight_offsets::Arch;
 use clap::Parser;
+use std::sync::Mutex;
+use std::thread::{self, ScopedJoinHandle};
+use std::time::Duration;
 use xshell::cmd;
 
 /// A cell, a deliberate defect, and the checks that must notice it.
@@ -38,30 +46,78 @@ const CHECKED_ERLANG: &str = "erlang=27.3.4";
 const CALLED_MODULES: &str = "binary, code, erts_debug, ets, file, filelib, filename, gen_server, io, io_lib, lists, maps, os, proc_lib, re, \
      string, timer, unicode";
 
-pub fn run() -> Result<()> {
-    // What the cells need is fetched and built meanwhile, and is done before any test that keeps time.
-    let cells = Declarations::of_repository()?.cells;
-    let supplies = std::thread::spawn(move || cells.iter().filter(|cell| cell.default).for_each(prefetch));
-    lint()?;
-    ebpf::run(&ebpf::Arguments { check: true })?;
-    offsets::run(&offsets::Arguments::check())?;
-    supplies.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+/// A guest may get less than half a core while the tests run.
+const GUEST_TIMEOUT: Duration = Duration::from_secs(1800);
 
+pub fn run() -> Result<()> {
+    let phases = Phases::start();
+    let outcome = run_phases(&phases);
+    phases.print();
+    outcome
+}
+
+fn run_phases(phases: &Phases) -> Result<()> {
+    let arguments = matrix::Arguments::parse_from(["matrix"]);
+    let cells = arguments.cells()?;
+    let (real_time, guests): (Vec<_>, Vec<_>) = cells.iter().cloned().partition(Cell::runs_in_real_time);
+    let options = Options { progress_bar: false, ..arguments.options() };
+    let guest_options = Options { timeout: GUEST_TIMEOUT, ..options.clone() };
+
+    thread::scope(|scope| {
+        // What the cells need is fetched and built meanwhile, and is done before any test that keeps time.
+        let supplies = scope.spawn(|| {
+            phases.run("fetch and build runtimes", || {
+                cells.iter().for_each(prefetch);
+                Ok(())
+            })
+        });
+        let cross_build = scope.spawn(|| {
+            let mut others = Arch::ALL.into_iter().filter(|&arch| arch != Arch::HOST);
+            let build = |arch| programs::build_for_cells(arch).map(drop);
+            phases.run_when_idle("build for the other arch", || others.try_for_each(build))
+        });
+        phases.run("lint", lint)?;
+        phases.run("eBPF object", || ebpf::run(&ebpf::Arguments { check: true }))?;
+        phases.run("build for this arch", crate::checked_binary)?;
+        phases.run("offset tables", || offsets::run(&offsets::Arguments::check()))?;
+        phases.run("build the tests", || cargo_test("--no-run"))?;
+        join(supplies)?;
+        // Its figures stand beside ours, and no verdict depends on them.
+        if host::require("perf", "linux-perf").is_err() {
+            println!("perf cannot be installed, so it is skipped");
+        }
+
+        // From here on every phase runs whatever fails, since the guests have to be waited for anyway.
+        let guests = scope.spawn(|| {
+            join(cross_build)?;
+            phases.run_when_idle("cells in guests", || run_cells(&guests, &guest_options))
+        });
+        let installed = scope.spawn(|| phases.run_when_idle("install", install::install));
+        let tests = phases.run("tests", || cargo_test("--no-fail-fast"));
+        let faults = phases.run("faults", faults_turn_the_matrix_red);
+        let real_time = phases.run("cells in real time", || run_cells(&real_time, &options));
+        let installed = join(installed).and_then(|installed| phases.run("record as installed", || installed.check()));
+        let matrix = join(guests).and_then(|guests| matrix::conclude(&[real_time?, guests].concat(), &arguments));
+
+        let failures = [tests, faults, installed, matrix].into_iter().filter_map(Result::err);
+        let failures = Vec::from_iter(failures.map(|error| format!("{error:#}")));
+        ensure!(failures.is_empty(), "{}", failures.join("\n"));
+        Ok(())
+    })
+}
+
+fn join<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn cargo_test(option: &str) -> Result<()> {
     let shell = crate::shell()?;
     // The end-to-end tests sample VMs, which needs root.
     let mut runner =
         vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::checked_binary()?.display())];
     runner.extend([format!("BEAMSIGHT_CACHE={}", root().display()), format!("PATH={}", std::env::var("PATH")?)]);
     let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
-    cmd!(shell, "cargo test {runner} --locked --workspace --no-fail-fast").run()?;
-    install::check()?;
-
-    // Its figures stand beside ours, and no verdict depends on them.
-    if host::require("perf", "linux-perf").is_err() {
-        println!("perf cannot be installed, so it is skipped");
-    }
-    faults_turn_the_matrix_red()?;
-    matrix::run(&matrix::Arguments::parse_from(["matrix"]))
+    Ok(cmd!(shell, "cargo test {runner} --locked --workspace {option}").run()?)
 }
 
 fn lint() -> Result<()> {
@@ -99,22 +155,33 @@ fn lint() -> Result<()> {
 }
 
 /// A check that cannot fail proves nothing.
+///
+/// These cells run beside each other, unlike those of the matrix: the checks that must fail count samples, and a
+/// busy machine does not change their verdicts.
 fn faults_turn_the_matrix_red() -> Result<()> {
-    for (cell, fault, checks) in FAULTS {
-        println!("With the fault {fault}, this cell must fail:");
-        let reports = matrix::reports(&matrix::Arguments::parse_from(["matrix", "--filter", cell, "--fault", fault]))?;
-        ensure!(reports.iter().all(|report| report.is_red()), "the matrix stayed green with the fault {fault}");
-        let failed: Vec<_> = reports
-            .iter()
-            .flat_map(|report| &report.details.checks)
-            .filter(|check| check.verdict == Verdict::Failed)
-            .collect();
-        for name in checks {
-            ensure!(
-                failed.iter().any(|check| check.name.starts_with(name)),
-                "the check `{name}` did not notice the fault {fault}"
-            );
-        }
+    println!("Each of these cells has a deliberate fault, and must fail:");
+    let queue = Mutex::new(FAULTS.into_iter());
+    let next = || queue.lock().ok()?.next();
+    let work = || std::iter::from_fn(next).try_for_each(|(cell, fault, checks)| is_noticed(cell, fault, checks));
+    thread::scope(|scope| {
+        let workers = Vec::from_iter((0..host::cores()).map(|_| scope.spawn(work)));
+        workers.into_iter().try_for_each(join)
+    })
+}
+
+fn is_noticed(cell: &str, fault: &str, checks: &[&str]) -> Result<()> {
+    let arguments = matrix::Arguments::parse_from(["matrix", "--filter", cell, "--fault", fault]);
+    let options = arguments.options();
+    let options = Options { logs: options.logs.join(fault), progress_bar: false, ..options };
+    let reports = run_cells(&arguments.cells()?, &options)?;
+    ensure!(reports.iter().all(|report| report.is_red()), "the matrix stayed green with the fault {fault}");
+    let all = reports.iter().flat_map(|report| &report.details.checks);
+    let failed = Vec::from_iter(all.filter(|check| check.verdict == Verdict::Failed));
+    for name in checks {
+        ensure!(
+            failed.iter().any(|check| check.name.starts_with(name)),
+            "the check `{name}` did not notice the fault {fault}"
+        );
     }
     Ok(())
 }

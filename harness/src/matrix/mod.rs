@@ -50,6 +50,8 @@ pub struct Options {
     pub fault: Option<Fault>,
     /// Where the consoles are kept.
     pub logs: PathBuf,
+    /// Runs that share a terminal show none.
+    pub progress_bar: bool,
 }
 
 pub fn select(mut cells: Vec<Cell>, selection: &Selection) -> Result<Vec<Cell>> {
@@ -98,12 +100,13 @@ pub fn run(cells: &[Cell], options: &Options) -> Result<Vec<CellReport>> {
     }
 
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} cells, {elapsed}")?;
-    let bar = ProgressBar::new(cells.len() as u64).with_style(style);
+    let bar = if options.progress_bar { ProgressBar::new(cells.len() as u64) } else { ProgressBar::hidden() };
+    let bar = bar.with_style(style);
     bar.enable_steady_tick(Duration::from_secs(1));
-    // Cells on the host run by its real clock, so they take turns. Guests have clocks of their own.
+    // Cells that run in real time take turns. The other guests have clocks of their own.
     // So that no job waits for its turn while guests are left, only the first starts from the host's end.
     let (mut queue, host) = (Vec::from_iter(cells.iter().enumerate()), Mutex::new(()));
-    queue.sort_by_key(|(_, cell)| !matches!(cell.kernel, Kernel::Host));
+    queue.sort_by_key(|(_, cell)| !cell.runs_in_real_time());
     let (queue, reports) = (Mutex::new(queue.into_iter()), Mutex::new(BTreeMap::new()));
     let next =
         |first: bool| queue.lock().ok().and_then(|mut queue| if first { queue.next() } else { queue.next_back() });
@@ -130,7 +133,7 @@ fn run_cell(cell: &Cell, programs: &Programs, options: &Options, host: &Mutex<()
     }
     let console = options.logs.join(format!("{}.log", cell.name()));
     let attempt = run::prepare(cell, programs, options).and_then(|prepared| {
-        let _turn = on_host.then(|| host.lock());
+        let _turn = cell.runs_in_real_time().then(|| host.lock());
         run::run(cell, prepared, options.timeout, &console)
     });
     attempt.unwrap_or_else(|error| not_run(format!("{error:#}")))

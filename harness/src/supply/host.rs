@@ -52,6 +52,15 @@ pub fn quietly(command: Cmd) -> Result<String> {
     Ok(stdout.trim_end().into())
 }
 
+/// From now on this thread, and the threads and processes that it starts, run only on a CPU that nothing else wants.
+pub fn run_only_when_idle() -> Result<()> {
+    // SAFETY: the structure holds only integers, and this policy wants them all 0.
+    let parameters: libc::sched_param = unsafe { std::mem::zeroed() };
+    // SAFETY: the call only reads the parameters. On Linux the pid 0 is the calling thread.
+    let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &parameters) };
+    if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()).context("cannot lower a thread's priority") }
+}
+
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }

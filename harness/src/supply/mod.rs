@@ -7,3 +7,4 @@ pub mod host;
 pub mod programs;
 
 pub use cache::{cached, digest, root, scratch};
+pub use tempfile::TempDir;

@@ -64,14 +64,18 @@ pub fn build_static(arch: Arch, profile: &str, packages: &[&str]) -> Result<Path
         (toolchain.program("cargo"), toolchain.target(), root().join(format!("build-{arch}")));
     // Checkouts share the folder, and cargo tells their sources apart only by their times.
     let (owner, checkout) = (output.join(format!("{profile}.checkout")), repository().display().to_string());
-    if shell.read_file(&owner).ok().is_some_and(|last| last != checkout) {
+    let last = shell.read_file(&owner).ok();
+    if last.as_ref().is_some_and(|last| *last != checkout) {
         let own = ["", "-harness", "-offsets", "-unwinder"].map(|suffix| format!("--package=beamsight{suffix}"));
         quietly(
             cmd!(shell, "{cargo} clean --profile {profile} --target {target} --target-dir {output} {own...}")
                 .env("RUSTC", toolchain.program("rustc")),
         )?;
     }
-    shell.write_file(owner, checkout)?;
+    // Another thread of this run may be reading it.
+    if last.as_ref() != Some(&checkout) {
+        shell.write_file(owner, checkout)?;
+    }
     let packages = packages.iter().map(|package| format!("--package={package}"));
     // What cargo set for us must not reach a build by another toolchain.
     let build = cmd!(
