@@ -38,3 +38,22 @@ fn the_text_shows_where_a_process_is_stuck_in_a_nif() {
         "{stuck}"
     );
 }
+
+/// On a node that runs, a process may exit and leave its heap to another while it is being read.
+#[test]
+fn no_process_gets_a_label_from_memory_that_has_changed_owner() {
+    let mut node = node("conda-27", "");
+    let printed = node.run("requests spawned").unwrap();
+    let labels = Vec::from_iter(printed.iter().filter_map(|line| Some(line.split_once(' ')?.1)));
+    let mut seen = 0;
+    for _ in 0..8 {
+        let (json, _) = succeeds(&mut beamsight(&format!("dump --json --pid {}", node.pid())));
+        let dump: Value = serde_json::from_str(&json).unwrap();
+        for process in dump["processes"].as_array().unwrap() {
+            let is_request = process["initial_call"] == "requests:serve/1";
+            seen += usize::from(is_request);
+            assert!(process["label"].as_str().is_none_or(|label| is_request && labels.contains(&label)), "{process}");
+        }
+    }
+    assert!(seen > 0);
+}

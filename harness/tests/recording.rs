@@ -181,6 +181,43 @@ fn a_label_that_changes_is_followed_though_part_of_it_has_no_text() {
     assert!(counts.iter().all(|&count| count * 4 > profile.total()), "{:#?}", profile.examples());
 }
 
+#[test]
+fn a_secret_in_another_process_is_in_neither_a_capture_nor_its_summary() {
+    let node = node("conda-27", "requests spawned");
+    let arguments = format!("record --pid {} -d 1s -F 4999 -f capture -o -", node.pid());
+    let output = beamsight(&arguments).output().unwrap();
+    let all = String::from_utf8_lossy(&output.stdout).into_owned() + &errors(&output);
+    assert!(output.status.success() && all.contains("/index.html") && all.contains("requests:keep/0"));
+    assert!(!all.contains("secret"));
+}
+
+#[test]
+fn a_node_that_names_itself_after_its_start_has_that_name_in_all_its_samples() {
+    let script = "spawn(crowd, named, []), io:put_chars(\"ready\\n\"), io:get_line(\"\"),
+        {ok, _} = net_kernel:start(late@localhost, #{name_domain => shortnames, dist_listen => false}),
+        io:put_chars(\"ready\\n\"), io:get_line(\"\"), halt()";
+    let mut command = erl("stripped-29");
+    command.args(["-start_epmd", "false", "-setcookie", "none", "-eval", script]);
+    let mut node = Node::spawn(command).unwrap();
+    let mut recorder = beamsight::Recorder::attach(node.pid(), &Default::default()).unwrap();
+    let mut record_for = |milliseconds| {
+        let start = std::time::Instant::now();
+        while start.elapsed().as_millis() < milliseconds {
+            recorder.poll(std::time::Duration::from_millis(20)).unwrap();
+        }
+    };
+    record_for(200);
+    node.run("").unwrap();
+    record_for(2300);
+
+    let (mut view, mut text) = (beamsight::View::default(), Vec::new());
+    view.group_by = Some(beamsight::GroupBy::OsProcess);
+    recorder.finish().write(beamsight::Format::Folded, view, &mut text).unwrap();
+    let profile = Folded::parse(str::from_utf8(&text).unwrap()).unwrap();
+    let named = profile.count(|stack| stack.0[0].ends_with(", node late@localhost)"));
+    assert!(named > 0 && named == profile.total(), "{:#?}", profile.examples());
+}
+
 /// This workload is collected all the time. In about one sample in 1,000, the new heap's `hend` is yet to be stored.
 #[test]
 fn a_stack_that_a_collection_has_just_moved_is_whole() {

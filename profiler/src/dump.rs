@@ -16,6 +16,9 @@ use std::time::{Duration, Instant};
 /// A process that ran while it was read is read again.
 const ATTEMPTS: usize = 4;
 
+/// How many processes are read between two readings of their stamps.
+const BATCH: usize = 64;
+
 /// How a process that is on a CPU is sampled, and for how long at most.
 const FREQUENCY: u32 = 997;
 const SAMPLING: Duration = Duration::from_millis(200);
@@ -27,6 +30,7 @@ pub(crate) struct Row {
     /// Root first.
     pub stack: Vec<FrameId>,
     address: u64,
+    has_label_on_heap: bool,
 }
 
 pub(crate) struct Dump {
@@ -99,24 +103,42 @@ fn read_all(
         let context = &mut Context { memory: live, mappings: &resolver.mappings, native: &resolver.native, frames };
         let waits = facts.is_on_a_thread && !last_resort;
         let stack = if waits { Vec::new() } else { resolver.runtime.parked(&raw, facts.is_on_a_thread, context) };
-        Some(Row { process, facts, gvl, stack, address })
+        Some(Row { process, facts, gvl, stack, address, has_label_on_heap: raw.header.beam.label_words != 0 })
     };
-    let cached = Cached::new(live);
     let mut read = |cached: &Cached, address| read(if inventory.may_cache_pages() { cached } else { live }, address);
-    let steady = |&address: &u64| {
-        let mut row = read(&cached, address);
-        for _ in 0..ATTEMPTS {
-            if row
-                .as_ref()
-                .is_some_and(|row| row.stack.is_empty() || Some(row.facts.stamp) == inventory.stamp(live, address))
-            {
-                return row;
+    // What is read of a process holds only if its stamp is the same before all of that and after it. So each
+    // cache, of stamps and of the rest, is newer than the last. Neighbours share pages, and so are read together.
+    let mut rows = Vec::new();
+    for batch in addresses.chunks(BATCH) {
+        let mut unsteady = batch.to_vec();
+        for attempt in 0..=ATTEMPTS {
+            let stamps = || {
+                let memory = Cached::new(live);
+                Vec::from_iter(unsteady.iter().map(|&address| inventory.stamp(&memory, address)))
+            };
+            let (before, memory) = (stamps(), Cached::new(live));
+            let found = Vec::from_iter(unsteady.iter().map(|&address| read(&memory, address)));
+            let after = stamps();
+            let addresses = std::mem::take(&mut unsteady);
+            for (index, row) in found.into_iter().enumerate() {
+                let is_steady = |row: &Row| [before[index], after[index]] == [Some(row.facts.stamp); 2];
+                match row {
+                    Some(row) if is_steady(&row) && !row.stack.is_empty() => rows.push(row),
+                    Some(row) if row.stack.is_empty() || attempt == ATTEMPTS => rows.push(row.without_heap()),
+                    _ => unsteady.push(addresses[index]),
+                }
             }
-            row = read(&Cached::new(live), address);
         }
-        row.map(|row| Row { stack: Vec::new(), ..row })
-    };
-    addresses.iter().filter_map(steady).collect()
+    }
+    rows
+}
+
+impl Row {
+    /// For a process whose heap may have been freed while it was read. A sample of it can fill these in.
+    fn without_heap(self) -> Self {
+        let process = if self.has_label_on_heap { self.process.without_label() } else { self.process };
+        Self { stack: Vec::new(), process, ..self }
+    }
 }
 
 impl Dump {

@@ -125,6 +125,7 @@ steps! {
     identify => Identify,
     scan => Scan,
     place => Place,
+    label => Label,
     enter => Enter,
     gather => Gather,
     stamp => Stamp,

@@ -11,7 +11,7 @@ pub const MAX_NATIVE_FRAMES: usize = 112;
 const MAX_VM_WORDS: usize = ruby::FRAME_WORDS * ruby::MAX_FRAMES;
 pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_NATIVE_FRAMES + MAX_VM_WORDS;
 
-const _: () = assert!(2 * beam::record::MAX_POINTERS <= MAX_VM_WORDS);
+const _: () = assert!(2 * beam::record::MAX_POINTERS + beam::label::MAX_LABEL_WORDS <= MAX_VM_WORDS);
 
 /// User addresses fit in 48 bits unless a program asks for more, which neither VM does.
 pub const ADDRESS_BITS: u32 = 48;
@@ -67,7 +67,7 @@ impl Header {
     /// How many words follow the header.
     #[inline(always)]
     pub fn words(&self) -> u64 {
-        self.pointers_end() + ruby::FRAME_WORDS as u64 * self.ruby.frames
+        self.pointers_end() + self.beam.label_words + ruby::FRAME_WORDS as u64 * self.ruby.frames
     }
 
     #[inline(always)]

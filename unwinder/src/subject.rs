@@ -21,7 +21,7 @@ impl Runtime {
     #[inline(always)]
     pub const fn steps(self) -> &'static [Step] {
         match self {
-            Self::Beam => &[Step::Locate, Step::Identify, Step::Scan, Step::Place],
+            Self::Beam => &[Step::Locate, Step::Identify, Step::Scan, Step::Place, Step::Label],
             Self::Ruby => &[Step::Enter, Step::Gather, Step::Stamp],
         }
     }

@@ -25,6 +25,8 @@ pub enum Step {
     Scan,
     /// Place some of them in their modules.
     Place,
+    /// Copy some of the process's label.
+    Label,
     /// Find the Ruby thread and its stack.
     Enter,
     /// Copy some of its control frames, each with its method.
@@ -55,6 +57,7 @@ pub struct Walk {
     pub(crate) native: native::Cursor,
     pub(crate) scan: beam::ScanCursor,
     pub(crate) place: beam::PlaceCursor,
+    pub(crate) label: beam::label::LabelCursor,
     pub(crate) ruby: ruby::Cursor,
     /// A copy of the part of the target's memory that is being looked at.
     pub(crate) window: [u64; WINDOW_WORDS],
@@ -76,6 +79,7 @@ impl Walk {
             native: Default::default(),
             scan: Default::default(),
             place: Default::default(),
+            label: Default::default(),
             ruby: Default::default(),
             window: [0; WINDOW_WORDS],
             record: Record { header: Default::default(), words: [0; _] },
@@ -95,6 +99,7 @@ impl Walk {
         header.beam.current = [zero; 3];
         header.beam.machine_depth = zero;
         header.beam.saved_machine_depth = zero;
+        header.beam.label_words = zero;
         header.flags = zero as u32;
         header.native_stop = zero as u32;
         header.vm_stop = zero as u32;
@@ -160,7 +165,11 @@ impl Workspace<'_> {
             }
             Step::Identify => beam::identify(walk, &vm.structures, memory),
             Step::Scan => beam::scan(walk, chunk, memory),
-            Step::Place => beam::place(walk, vm, ranges, fingerprints, memory),
+            Step::Place => match beam::place(walk, vm, ranges, fingerprints, memory) {
+                Step::Emit => beam::label::after_stack::<M>(walk),
+                more => more,
+            },
+            Step::Label => beam::label::copy_label(walk, &vm.structures, memory),
             Step::Enter => ruby::enter(walk, &subject.ruby, memory),
             Step::Gather => ruby::gather(walk, &subject.ruby, chunk, memory),
             Step::Stamp => ruby::stamp(walk, &subject.ruby.code, fingerprints, memory),

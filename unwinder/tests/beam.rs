@@ -169,7 +169,7 @@ impl Kernel {
     }
 
     /// The record's header, and its pointers in order from the leaf.
-    fn sample(&mut self, machine: &Machine, registers: Registers) -> (Header, Vec<Pointer>) {
+    fn walk(&mut self, machine: &Machine, registers: Registers) -> Walk {
         let mut walk = Walk::new();
         walk.registers = registers;
         let first = walk.begin::<Machine>(&self.subject, 0, 0, 0);
@@ -177,9 +177,13 @@ impl Kernel {
         let programs =
             Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");
+        walk
+    }
 
+    fn sample(&mut self, machine: &Machine, registers: Registers) -> (Header, Vec<Pointer>) {
+        let walk = self.walk(machine, registers);
         let header = walk.record.header;
-        let words = &walk.record.words[header.vm_start() as usize..header.words() as usize];
+        let words = &walk.record.words[header.vm_start() as usize..header.pointers_end() as usize];
         let mut pointers: Vec<_> = words.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair)).collect();
         pointers[(header.beam.pointers - header.beam.root_pointers) as usize..].sort_by_key(|pointer| pointer.slot);
         (header, pointers)
@@ -353,16 +357,22 @@ fn a_label_is_found_along_its_chain_even_while_a_collection_moves_it() {
         machine.write(at(30), &[pair, LABEL_KEY, boxed(40)]);
         machine.write(at(40), &[pair, 11, TERM]);
         let label = |machine: &Machine| {
-            let (header, _) = Kernel::new().sample(machine, in_module(top));
-            let words = &header.beam.identity.label_words[..header.beam.identity.label_length as usize];
+            let record = Kernel::new().walk(machine, in_module(top)).record;
+            let header = record.header;
+            let words = &record.words[header.pointers_end() as usize..header.words() as usize];
             (words.to_vec(), header.has(flag::PARTLY_IDENTIFIED))
         };
-        assert_eq!(label(&machine), (vec![pair, 11, TERM], false));
+        assert_eq!(label(&machine), (vec![8 + 2, pair, 11, TERM], false));
 
         machine.write(at(50), &[boxed(30), 0x3b, pair, 11, TERM]);
         machine.write(at(12), &[0, list(50)]);
         machine.write(at(40), &[boxed(52), 0, 0]);
-        assert_eq!(label(&machine), (vec![pair, 11, TERM], false));
+        assert_eq!(label(&machine), (vec![8 + 2, pair, 11, TERM], false));
+
+        // A list that has been moved and is its own tail fills the copy, and no more.
+        machine.write(at(54), &[list(60), 0, 0, 0, 0, 0, 0, list(62), TERM, list(62)]);
+        let (copy, _) = label(&machine);
+        assert_eq!((&copy[3..8], copy.len()), (&[4 * 8 + 1, TERM, 6 * 8 + 1, TERM, 8 * 8 + 1][..], 512));
 
         machine.write(at(11), &[list(10)]);
         assert_eq!(label(&machine), (vec![], true), "a chain that never ends");

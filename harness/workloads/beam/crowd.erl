@@ -23,13 +23,12 @@ start(["named"]) ->
               {<<"größe"/utf8>>, "größe"},
               {list_to_binary(Long), Long},
               {{'Elixir.Shop.Cart', self()}, "{Shop.Cart," ++ pid_to_list(self()) ++ "}"}],
-    HasLabels = list_to_integer(erlang:system_info(otp_release)) >= 27,
     Registered = labelled(ignored),
     true = register('odd name', Registered),
     All = [{Registered, "'odd name'"},
            {spawn(?MODULE, named, []), "crowd:named/0"},
            {proc_lib:spawn(?MODULE, named, []), "crowd:named/0"}
-           | [{labelled(Label), Text} || HasLabels, {Label, Text} <- Labels]],
+           | [{labelled(Label), Text} || {Label, Text} <- Labels]],
     {[Process || {Process, _} <- All], [[pid_to_list(Process), $\s, Text] || {Process, Text} <- All]}.
 
 %% Its dictionary is large, and its heap is collected all the time.
@@ -38,8 +37,7 @@ labelled(Label) ->
     Starter = self(),
     Process = proc_lib:spawn(fun() ->
                                      _ = [put({key, N}, N) || N <- lists:seq(1, 37)],
-                                     _ = erlang:function_exported(proc_lib, set_label, 1)
-                                         andalso apply(proc_lib, list_to_atom("set_label"), [Label]),
+                                     _ = put('$process_label', Label),
                                      Starter ! {self(), labelled},
                                      ?MODULE:named()
                              end),

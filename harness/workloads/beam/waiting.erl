@@ -9,7 +9,8 @@ start([]) ->
     [Large, Flooded, Linked, Suspended] = Own = [spawn(?MODULE, outer, [Size, 3]) || Size <- [200000, 0, 10, 20]],
     true = register(large, Large),
     Watchers = [spawn(fun() -> link(Linked), _ = monitor(process, Linked), ?MODULE:outer(0, 0) end) || _ <- [1, 2, 3]],
-    _ = [Flooded ! {message, lists:seq(1, N rem 50)} || N <- lists:seq(1, 3000)],
+    %% Its first messages say nothing about the size of its last.
+    _ = [Flooded ! {message, lists:seq(1, max(0, N - 12000))} || N <- lists:seq(1, 12300)],
     lists:foreach(fun await_rest/1, Own ++ Watchers),
     true = erlang:suspend_process(Suspended),
     All = [Server, whereis(code_server) | Own ++ Watchers],

@@ -53,4 +53,9 @@ _Static_assert(offsetof(IndexSlot, index) == 16 && _TAG_IMMED1_PORT == 7, "the i
 #ifdef HEAP_BITS_SUBTAG
 _Static_assert(_TAG_HEADER_HEAP_BITS == 0x20 && _TAG_HEADER_SUB_BITS == 0x24 && offsetof(ErlHeapBits, data) == 16
                && offsetof(ErlSubBits, base_flags) == 8 && offsetof(ErlSubBits, end) == 24, "binaries in labels");
+#else
+_Static_assert(_TAG_HEADER_REFC_BIN == 0x20 && _TAG_HEADER_HEAP_BIN == 0x24 && _TAG_HEADER_SUB_BIN == 0x28
+               && offsetof(ErlHeapBin, data) == 16 && offsetof(ProcBin, bytes) == 32 && offsetof(ErlSubBin, offs) == 16
+               && offsetof(ErlSubBin, bitoffs) == 25 && offsetof(ErlSubBin, orig) == 32, "binaries in labels");
 #endif
+_Static_assert(offsetof(ErlNode, sysname) == 24 && offsetof(ErlNode, dist_entry) == 40, "the node's own name");

@@ -22,16 +22,26 @@ const MESSAGE_BYTES: u64 = 88;
 const NOT_A_MESSAGE: u64 = 0x30;
 /// `ErtsMessage.data`, when the fragment is `hfrag`.
 const COMBINED_FRAGMENT: u64 = 1;
+/// `ErtsMessage.hfrag`
+const OWN_FRAGMENT: u32 = 40;
+/// `ErlHeapFragment.used_size`
+const USED_SIZE: u32 = 32;
 
-/// Of a longer queue only this many messages are sized, and the others taken to be alike.
-const MESSAGES_SIZED: usize = 10_000;
-/// No list or tree is followed further.
+/// Of a longer queue only this many messages are read.
+const MAX_MESSAGES: usize = 1 << 22;
+/// No other list or tree is followed further.
 const MAX_NODES: usize = 1 << 20;
 /// For the lists and trees of all processes, which may share them. After that, queues and memory are unknown.
 const MAX_READS: u64 = 1 << 26;
 /// The VM's own limit.
 const MAX_PROCESSES: u64 = 1 << 27;
 const SLOTS_PER_READ: u64 = 1 << 15;
+
+#[derive(Clone, Copy)]
+struct QueueSize {
+    bytes: u64,
+    is_estimate: bool,
+}
 
 pub(crate) struct Inventory {
     layout: Layout,
@@ -67,13 +77,15 @@ impl Census for Inventory {
         let state = process.number(address, self.layout[Field::ProcessState], 4)?;
         let memory = &Rationed { memory, reads: &self.reads };
         let messages = self.queue_length(memory, process);
-        let bytes = messages.and_then(|messages| self.memory(memory, process, messages));
+        let queued = messages.map(|messages| self.queue_size(memory, process, messages));
+        let bytes = queued.and_then(|queued| self.memory(memory, process)?.checked_add(queued.bytes));
         let [message_queue_len, memory] = [messages, bytes].map(|it| it.filter(|_| !self.reads.has_run_out()));
         Some(Facts {
             state: STATES.iter().find(|(bits, _)| state & bits != 0).map_or("waiting", |(_, name)| name),
             is_on_a_thread: state & RUNNING != 0,
             message_queue_len,
             memory,
+            memory_is_estimate: queued.is_some_and(|queued| queued.is_estimate),
             stamp: self.stamp_of(process),
         })
     }
@@ -96,15 +108,19 @@ impl Inventory {
     }
 
     fn stamp_of(&self, process: &Image) -> [u64; 3] {
-        [Field::ProcessStop, Field::ProcessReductions, Field::ProcessState]
-            .map(|it| self.field(process, it).unwrap_or(0))
+        let [stop, reductions, state] = [Field::ProcessStop, Field::ProcessReductions, Field::ProcessState]
+            .map(|it| self.field(process, it).unwrap_or(0));
+        // The pid tells it from a successor at the same address that has come just as far.
+        [stop ^ process.word(process.start, 0).unwrap_or(0), reductions, state]
     }
 
     /// The addresses of the messages in one queue.
     fn messages(&self, memory: &dyn Source, process: &Image, queue: Field) -> impl Iterator<Item = u64> {
         let first = self.field(process, queue).filter(|&first| first != 0);
         let signals = std::iter::successors(first, |&signal| memory.word(signal, 0).filter(|&next| next != 0));
-        signals.take(MAX_NODES).filter(|&signal| memory.word(signal, 16).is_some_and(|term| term & 63 != NOT_A_MESSAGE))
+        signals
+            .take(MAX_MESSAGES)
+            .filter(|&signal| memory.word(signal, 16).is_some_and(|term| term & 63 != NOT_A_MESSAGE))
     }
 
     /// Those still in transit count too: a process that is stuck never fetches them.
@@ -117,7 +133,7 @@ impl Inventory {
         // A count is of the messages after the queue's last other signal, and so of all if it has none.
         let count = |queue, signals, trailing| match after(queue, signals)? {
             0 => Some(trailing),
-            _ => Some(self.messages(memory, process, queue).count() as u64),
+            _ => Some(self.messages(memory, process, queue).count() as u64).filter(|&it| it < MAX_MESSAGES as u64),
         };
         let middle = count(Field::QueueMiddle, 16, self.field(process, Field::QueueTrailing)?)?;
         self.field(process, Field::QueueInnerLength)?.checked_add(middle)?.checked_add(count(
@@ -127,8 +143,28 @@ impl Inventory {
         )?)
     }
 
-    /// As `erts_process_memory` adds it up.
-    fn memory(&self, memory: &dyn Source, process: &Image, messages: u64) -> Option<u64> {
+    /// Every message is sized. Where the queue is too long for that, or its process takes messages while it is
+    /// read, those that were not reached are taken to be like the others.
+    fn queue_size(&self, memory: &dyn Source, process: &Image, messages: u64) -> QueueSize {
+        let attached_words = |message| match memory.word(message, 8)? {
+            0 => None,
+            COMBINED_FRAGMENT => memory.number(message, OWN_FRAGMENT + USED_SIZE, 4),
+            fragment => memory.number(fragment, USED_SIZE, 4),
+        };
+        let queues = [Field::QueueInner, Field::QueueMiddle, Field::QueueIncoming];
+        let all = queues.into_iter().flat_map(|queue| self.messages(memory, process, queue));
+        let (mut sized, mut bytes) = (0, 0);
+        // Messages that have come since the count was read are left out.
+        for message in all.take(MAX_MESSAGES.min(messages as usize)) {
+            sized += 1;
+            bytes += MESSAGE_BYTES + 8 * attached_words(message).unwrap_or(0);
+        }
+        let bytes = u128::from(bytes) * u128::from(messages) / u128::from(sized.max(1));
+        QueueSize { bytes: bytes.try_into().unwrap_or(u64::MAX), is_estimate: sized < messages }
+    }
+
+    /// As `erts_process_memory` adds it up, but for the messages.
+    fn memory(&self, memory: &dyn Source, process: &Image) -> Option<u64> {
         let after = |field, bytes| process.word(process.start, self.layout.get(field)? + bytes);
         let words = self
             .field(process, Field::ProcessHeapSize)?
@@ -139,30 +175,13 @@ impl Inventory {
             dictionary => 24 + 8 * memory.number(dictionary, 8, 4).unwrap_or(0),
         };
 
-        let attached = |message| match memory.word(message, 8)? {
-            0 => None,
-            COMBINED_FRAGMENT => memory.number(message, 40 + 32, 4),
-            fragment => memory.number(fragment, 32, 4),
-        };
-        let queues = [Field::QueueInner, Field::QueueMiddle, Field::QueueIncoming];
-        let sized = queues.into_iter().flat_map(|queue| self.messages(memory, process, queue)).take(MESSAGES_SIZED);
-        let sizes: Vec<u64> = sized.map(|message| MESSAGE_BYTES + 8 * attached(message).unwrap_or(0)).collect();
-        let queued = u128::from(sizes.iter().sum::<u64>()) * u128::from(messages) / sizes.len().max(1) as u128;
-
         // An exiting process uses these words for other things.
         let is_alive = self.field(process, Field::ProcessState)? & STATES[0].0 == 0;
         let root = |bytes| after(Field::ProcessRegistration, bytes).filter(|_| is_alive).unwrap_or(0);
         let link = u64::from(self.layout.get(Field::LinkSize)?);
         // Both ends share a monitor.
         let monitors = (ring_size(memory, root(16)) + tree_size(memory, root(24))) * (link + 24);
-        let parts = [
-            words.checked_mul(8)?,
-            old_heap,
-            dictionary,
-            queued.try_into().ok()?,
-            tree_size(memory, root(8)) * link,
-            monitors,
-        ];
+        let parts = [words.checked_mul(8)?, old_heap, dictionary, tree_size(memory, root(8)) * link, monitors];
         parts.into_iter().try_fold(self.process_bytes, u64::checked_add)
     }
 }

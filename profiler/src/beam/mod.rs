@@ -3,6 +3,7 @@
 mod attach;
 mod code;
 mod inventory;
+mod label;
 mod names;
 mod probes;
 mod record;

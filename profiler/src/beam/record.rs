@@ -13,9 +13,14 @@ pub(crate) struct Record<'a> {
     pub root: Vec<Pointer>,
 }
 
+/// The words of a record's pointers, and those of its label's copy.
+pub(super) fn split(raw: &Raw) -> (&[u64], &[u64]) {
+    raw.vm.split_at(raw.vm.len().saturating_sub(raw.header.beam.label_words as usize))
+}
+
 impl<'a> Record<'a> {
     pub fn new(raw: &'a Raw) -> Self {
-        let mut pointers = raw.vm.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair));
+        let mut pointers = split(raw).0.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair));
         let roles = std::array::from_fn(|_| pointers.next().unwrap_or_default());
         let mut stack: Vec<_> = pointers.collect();
         let mut root = stack.split_off(stack.len().saturating_sub(raw.header.beam.root_pointers as usize));

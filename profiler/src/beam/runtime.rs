@@ -28,7 +28,11 @@ impl Runtime for Resolver {
     }
 
     fn node(&self, target: &Target) -> Option<String> {
-        target.argument_after(&["-name", "-sname"]).as_deref().map(printable)
+        let given = target.argument_after(&["-name", "-sname"]);
+        let own = self.vm.this_node.and_then(|node| node.name(target, &self.vm.proved.atoms));
+        // A name is spelt as it was given, which may be without its host.
+        let is_given = |own: &String| own.split('@').next() == given.as_deref();
+        own.filter(|own| !is_given(own)).or(given).as_deref().map(printable)
     }
 
     fn details(&self, target: &Target) -> Details {
@@ -62,10 +66,9 @@ impl Runtime for Resolver {
         target.age()
     }
 
-    /// What a label points to is on a heap that will move. And a VM takes its names with it when it exits,
-    /// which a young one is likelier to do.
+    /// A VM takes its names with it when it exits, which a young one is likelier to do.
     fn longest_wait(&self, age: Duration) -> Duration {
-        if self.is_reading_labels() { Duration::from_millis(25) } else { (age / 10).min(Duration::from_secs(1)) }
+        (age / 10).min(Duration::from_secs(1))
     }
 
     fn describe(&self, subject: &mut Subject, _: &NativeCode) {
@@ -94,7 +97,7 @@ impl Runtime for Resolver {
     }
 
     fn process(&mut self, raw: &Raw, memory: &dyn Source) -> Process {
-        self.process(&raw.header, memory)
+        self.process(raw, memory)
     }
 
     fn complete(&self, threads: &mut [RestingThread], _: &Mappings, memory: &dyn Source) {
@@ -127,7 +130,6 @@ impl Runtime for Resolver {
     }
 
     fn receiver(&self, term: u64, memory: &dyn Source) -> Option<String> {
-        let terms = Terms { memory, vm: &self.vm };
-        terms.pid(term).or_else(|| terms.atom(term)).as_deref().map(printable)
+        Terms { memory, vm: &self.vm }.atom_or_pid(term).as_deref().map(printable)
     }
 }

@@ -45,6 +45,11 @@ pub(super) enum PidForm {
     Permuted { index_bits: u32 },
 }
 
+/// A small integer that is a character's code.
+pub(super) fn character(term: u64) -> Option<char> {
+    char::from_u32((term & 15 == 15).then_some(term >> 4)?.try_into().ok()?)
+}
+
 /// A list of character codes.
 pub(super) fn string(memory: &dyn Source, mut list: u64) -> Option<String> {
     let mut text = String::new();
@@ -53,8 +58,7 @@ pub(super) fn string(memory: &dyn Source, mut list: u64) -> Option<String> {
             return Some(text);
         }
         let cell = (list & 3 == 1).then(|| list - 1)?;
-        let head = memory.word(cell, 0).filter(|head| head & 15 == 15)?;
-        text.push(char::from_u32((head >> 4).try_into().ok()?)?);
+        text.push(character(memory.word(cell, 0)?)?);
         list = memory.word(cell, 8)?;
     }
     None

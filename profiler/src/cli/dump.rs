@@ -42,6 +42,7 @@ struct Entry<'a> {
     state: &'a str,
     message_queue_len: Option<u64>,
     memory: Option<u64>,
+    memory_is_estimate: bool,
     /// `holds` or `waits`, for a Ruby thread that does either.
     #[serde(skip_serializing_if = "Option::is_none")]
     gvl: Option<&'static str>,
@@ -94,6 +95,7 @@ fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
         state: facts.state,
         message_queue_len: facts.message_queue_len,
         memory: facts.memory,
+        memory_is_estimate: facts.memory_is_estimate,
         gvl: gvl.as_ref().map(|gvl| if matches!(gvl, GvlUse::Holds) { "holds" } else { "waits" }),
         gvl_holder: holders.of(row),
         stack: stack.iter().map(|frame| &*labels[frame.0 as usize]).collect(),
@@ -111,7 +113,8 @@ fn write_text(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
     let holders = GvlHolders::new(dump);
     for row @ Row { process, facts, stack, .. } in &dump.rows {
         write!(out, "\n{}: {}", names(process), facts.state)?;
-        facts.memory.map(|bytes| write!(out, ", {}", HumanBytes(bytes))).transpose()?;
+        let about = if facts.memory_is_estimate { "about " } else { "" };
+        facts.memory.map(|bytes| write!(out, ", {about}{}", HumanBytes(bytes))).transpose()?;
         facts.message_queue_len.map(|count| write!(out, ", {count} queued")).transpose()?;
         process.initial_call.as_ref().map(|call| write!(out, ", started as {call}")).transpose()?;
         match (&row.gvl, holders.of(row)) {

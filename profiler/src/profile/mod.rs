@@ -81,6 +81,8 @@ pub struct Profile {
     stacked: usize,
     room: usize,
     pub(crate) origins: Interned<Origin>,
+    /// The VMs of those origins that have a node name, each without it.
+    named: Interned<OsProcess>,
     /// Each sample is either in the timeline, or in a total, which has the time of its last.
     pub(crate) keeps_timeline: bool,
     pub(crate) timeline: Vec<Sample>,
@@ -115,6 +117,7 @@ impl Profile {
             stacked,
             room: ROOM,
             origins,
+            named: Interned::default(),
             keeps_timeline,
             timeline,
             totals,
@@ -141,7 +144,22 @@ impl Profile {
         if self.origins.len() >= MAX_ORIGINS && !self.origins.contains(&origin) {
             origin = origin.anonymous();
         }
-        (Place { stack: stack as u32, origin: self.origins.insert_full(origin).0 as u32 }, stop)
+        (Place { stack: stack as u32, origin: self.intern_origin(origin) }, stop)
+    }
+
+    /// A node may get its name after its first samples. Those then get it too, so that it does not count as two VMs.
+    pub(crate) fn intern_origin(&mut self, origin: Origin) -> u32 {
+        if let Some(index) = self.origins.get_index_of(&origin) {
+            return index as u32;
+        }
+        let unnamed = OsProcess { node: None, ..(*origin.os_process).clone() };
+        if origin.os_process.node.is_some() && self.named.insert(unnamed.clone()) {
+            let rename = |old: Origin| {
+                if *old.os_process == unnamed { Origin { os_process: origin.os_process.clone(), ..old } } else { old }
+            };
+            self.origins = std::mem::take(&mut self.origins).into_iter().map(rename).collect();
+        }
+        self.origins.insert_full(origin).0 as u32
     }
 
     pub(crate) fn add(&mut self, sample: Sample, stop: Option<Stop>) {
@@ -170,7 +188,7 @@ impl Profile {
 
     /// Keeps only the frames and the counts.
     pub(crate) fn forget_samples(&mut self) {
-        (self.stacks, self.stacked, self.origins, self.timeline, self.totals) = Default::default();
+        (self.stacks, self.stacked, self.origins, self.named, self.timeline, self.totals) = Default::default();
     }
 
     /// Hands over what has been recorded. The frames stay, since their ids are in use.

@@ -10,7 +10,7 @@ pub(crate) struct OsProcess {
     pub name: String,
     /// Such as `OTP 27` or `Ruby 3.4`.
     pub runtime: String,
-    /// What `-name` or `-sname` gave it.
+    /// Its name as an Erlang node.
     pub node: Option<String>,
     /// The short form of its container's id.
     pub container: Option<String>,
@@ -43,6 +43,10 @@ pub(crate) struct Process {
 }
 
 impl Process {
+    pub fn without_label(self) -> Self {
+        Self { label: None, label_shape: None, ..self }
+    }
+
     /// What people know it by.
     pub fn title(&self) -> &str {
         let known = [&self.name, &self.label, &self.initial_call, &self.pid].into_iter().flatten().next();
@@ -76,9 +80,12 @@ impl Origin {
         self
     }
 
+    pub fn without_label(self) -> Self {
+        Self { process: self.process.map(Process::without_label), ..self }
+    }
+
     /// Without what differs among processes that do the same job.
     pub(super) fn anonymous(self) -> Self {
-        let process = self.process.map(|process| Process { pid: None, label: None, label_shape: None, ..process });
-        Self { process, ..self }
+        Self { process: self.process.map(|process| Process { pid: None, ..process }), ..self }.without_label()
     }
 }

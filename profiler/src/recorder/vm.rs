@@ -119,6 +119,9 @@ impl Vm {
         let mut changed = (routine || self.is_young()) && self.resolver.runtime.catch_up(&self.target);
         if routine {
             self.resolver.runtime.tidy(&self.target);
+            if let Some(node) = self.resolver.runtime.node(&self.target) {
+                self.os_process = OsProcess { node: Some(node), ..(*self.os_process).clone() }.into();
+            }
             self.looked_after = Instant::now();
         }
         let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.code_now() != self.code);

@@ -133,7 +133,14 @@ impl Census for Threads {
     fn facts(&self, memory: &dyn Source, thread: u64) -> Option<Facts> {
         let (stamp, now) = (self.stamp(memory, thread)?, self.snapshot(memory, thread)?);
         let is_on_a_thread = now.state.is_runnable && now.has_native_thread && !now.waits_for_gvl;
-        Some(Facts { state: STATES[now.status], is_on_a_thread, message_queue_len: None, memory: None, stamp })
+        Some(Facts {
+            state: STATES[now.status],
+            is_on_a_thread,
+            message_queue_len: None,
+            memory: None,
+            memory_is_estimate: false,
+            stamp,
+        })
     }
 
     /// A page that was cached a moment ago may have another string where a thread's name is now.

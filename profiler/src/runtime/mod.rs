@@ -164,6 +164,8 @@ pub(crate) struct Facts {
     /// These two are `None` if the runtime has none, or their fields could not be proved.
     pub message_queue_len: Option<u64>,
     pub memory: Option<u64>,
+    /// Whether only a part of its messages could be sized.
+    pub memory_is_estimate: bool,
     /// It differs once the process has run.
     pub stamp: [u64; 3],
 }

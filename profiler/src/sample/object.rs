@@ -144,6 +144,7 @@ impl Object {
                 Step::Identify => "identify",
                 Step::Scan => "scan",
                 Step::Place => "place",
+                Step::Label => "label",
                 Step::Enter => "enter",
                 Step::Gather => "gather",
                 Step::Stamp => "stamp",

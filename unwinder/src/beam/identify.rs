@@ -1,20 +1,20 @@
 //! Who the running Erlang process is. Only the kernel can tell for one that lives under a millisecond.
 
-use super::record::{LABEL_WORDS, flag};
+use super::record::flag;
 use super::{Key, Structures};
-use crate::memory::{WORD, read_prefix};
+use crate::memory::WORD;
 use crate::{Fault, Memory, Step, Walk};
 
 // offsets/src/beam/probe.c asserts these.
 /// `ProcDict.data`. The first word is `sizeMask` and `usedSlots`.
 pub const DICTIONARY_SLOTS: u64 = 24;
-const HEADER: u64 = 0;
-const LIST: u64 = 1;
-const BOXED: u64 = 2;
-const ARITY_SHIFT: u32 = 6;
+pub(super) const HEADER: u64 = 0;
+pub(super) const LIST: u64 = 1;
+pub(super) const BOXED: u64 = 2;
+pub(super) const ARITY_SHIFT: u32 = 6;
 
 /// A dictionary grows when it has more entries than slots, so chains are short.
-const LONGEST_CHAIN: usize = 6;
+const LONGEST_CHAIN: usize = 12;
 
 /// What the process pointed to.
 #[derive(Default)]
@@ -57,12 +57,6 @@ fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), F
     }
 
     look_up(walk, &vm.label_key, memory)?;
-    if walk.identity.value & 3 == BOXED {
-        walk.identity.value = read_boxed::<M, 1>(walk, walk.identity.value, memory)?;
-        let identity = &mut walk.record.header.beam.identity;
-        identity.label_length = ((walk.window[0] >> ARITY_SHIFT) + 1).min(LABEL_WORDS as u64);
-        read_prefix(memory, walk.identity.value - BOXED, &mut identity.label_words, identity.label_length)?;
-    }
     walk.record.header.beam.identity.label = walk.identity.value;
     Ok(())
 }
@@ -102,15 +96,12 @@ fn look_up<M: Memory>(walk: &mut Walk, key: &Key, memory: &M) -> Result<(), Faul
     Err(Fault)
 }
 
-/// Copies a term's first words into the window. Returns the term, which a collection may have moved.
+/// Copies a term's first words into the window, from where a collection may have moved it to.
 #[inline(always)]
-fn read_boxed<M: Memory, const N: usize>(walk: &mut Walk, term: u64, memory: &M) -> Result<u64, Fault> {
+fn read_boxed<M: Memory, const N: usize>(walk: &mut Walk, term: u64, memory: &M) -> Result<(), Fault> {
     read_into::<M, N>(walk, term - BOXED, memory)?;
     let moved = walk.window[0];
-    if moved & 3 != BOXED {
-        return Ok(term);
-    }
-    read_into::<M, N>(walk, moved - BOXED, memory).map(|()| moved)
+    if moved & 3 == BOXED { read_into::<M, N>(walk, moved - BOXED, memory) } else { Ok(()) }
 }
 
 #[inline(always)]

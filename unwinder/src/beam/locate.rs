@@ -8,6 +8,9 @@ use crate::registers::{self, TRACKED};
 use crate::walk::field;
 use crate::{Fault, Memory, Step, Stop, Walk};
 
+/// The number of the bit `ERTS_PSFLG_FREE` in a process's state.
+const FREE: u32 = 10;
+
 /// How far past a call to C the walk looks for the code that takes the Erlang stack back.
 const LOOKAHEAD_WORDS: usize = 16;
 
@@ -154,13 +157,16 @@ fn note_identity<M: Memory>(walk: &mut Walk, vm: &Structures) {
     let known = |offset: u64| (M::opaque(offset.wrapping_neg()) as i64 >> 63) as u64;
     walk.record.header.beam.reductions = field::<M>(walk, vm.process_reductions) & known(vm.process_reductions);
     walk.identity.registration = field::<M>(walk, vm.process_registration) & known(vm.process_registration);
-    walk.identity.dictionary = field::<M>(walk, vm.process_dictionary) & known(vm.process_dictionary);
+    // At the end of an exit the heap is freed before the dictionary that points into it.
+    let state = field::<M>(walk, vm.process_state) >> (vm.process_state % WORD * 8);
+    let has_heap = M::opaque(state >> FREE & 1).wrapping_sub(1);
+    walk.identity.dictionary = field::<M>(walk, vm.process_dictionary) & known(vm.process_dictionary) & has_heap;
     for index in 0..3 {
         walk.record.header.beam.identity.initial[index] = field::<M>(walk, vm.process_initial + index as u64 * WORD);
     }
     let (identity, zero) = (&mut walk.record.header.beam.identity, M::opaque(0));
     identity.id = walk.window[0];
-    (identity.name, identity.dictionary_call[0], identity.label, identity.label_length) = (zero, zero, zero, zero);
+    (identity.name, identity.dictionary_call[0], identity.label) = (zero, zero, zero);
 }
 
 /// Decides whether the code at which the native walk ended is the JIT's.

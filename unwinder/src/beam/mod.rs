@@ -2,6 +2,7 @@
 //! continuation pointers in their modules. User space then drops the stale ones and names the rest.
 
 mod identify;
+pub mod label;
 mod locate;
 mod place;
 mod ranges;

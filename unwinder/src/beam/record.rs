@@ -1,4 +1,4 @@
-//! The Erlang VM's part of a record: its [`Head`], and two words for each [`Pointer`].
+//! The Erlang VM's part of a record: its [`Head`], two words for each [`Pointer`], and the copy of a label.
 
 use crate::record::{ADDRESS_BITS, Header};
 
@@ -51,8 +51,6 @@ pub mod role {
     pub const COUNT: usize = 6;
 }
 
-pub const LABEL_WORDS: usize = 10;
-
 /// An Erlang process, in the VM's own terms. What it lacks is 0. Valid with [`flag::PROCESS`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
@@ -64,10 +62,8 @@ pub struct Identity {
     pub initial: [u64; 3],
     /// The elements of `$initial_call`.
     pub dictionary_call: [u64; 3],
-    /// `$process_label`. If it is boxed, the first `label_length` words are its own.
+    /// `$process_label`. If it is a pointer, it must not be followed: see [`super::label`].
     pub label: u64,
-    pub label_length: u64,
-    pub label_words: [u64; LABEL_WORDS],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,6 +80,8 @@ pub struct Head {
     pub machine_depth: u64,
     /// The same, as saved before a call to C by a JIT without the native stack.
     pub saved_machine_depth: u64,
+    /// The length of the label's copy, which follows the pointers.
+    pub label_words: u64,
     pub pointers: u32,
     /// How many of the last pointers come from the scan that starts at the root of a deep stack.
     pub root_pointers: u32,

@@ -74,6 +74,8 @@ pub struct Structures {
     pub registered_name: u64,
     pub initial_call_key: Key,
     pub label_key: Key,
+    /// 1 from OTP 27, which changed the layout of binaries.
+    pub has_bitstrings: u64,
     /// From a scheduler's `current_process` to its `current_port`, or 0 if that is not known.
     pub port_distance: u64,
 

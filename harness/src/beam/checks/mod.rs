@@ -5,6 +5,7 @@ pub mod container;
 mod dump;
 pub(crate) mod hot_loading;
 mod in_c;
+mod labels;
 mod names;
 mod off_cpu;
 mod peer;
@@ -44,6 +45,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
         hot_loading::check,
         names::odd,
         processes::check,
+        labels::check,
         // Last, since the single-step oracle takes over its workload.
         whole_stacks::compiler,
     ];

@@ -76,6 +76,7 @@ impl Description {
                 pids: None,
             },
             schedule_function: None,
+            this_node: None,
         })
     }
 }

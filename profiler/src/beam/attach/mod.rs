@@ -7,6 +7,7 @@ mod gdb;
 mod own_code;
 mod proof;
 mod tables;
+mod this_node;
 
 pub(super) use own_code::{Fragment, OwnCode, Role};
 pub(crate) use tables::Tables;
@@ -22,6 +23,7 @@ use proof::{Basis, Evidence, Proved, Unproved};
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
+use this_node::ThisNode;
 
 /// Before this, a VM does not show enough of itself for every field to be inferred.
 const INFERABLE: Duration = Duration::from_secs(1);
@@ -44,6 +46,7 @@ pub(crate) struct Attached {
     pub(super) proved: Proved,
     /// The address of `erts_schedule`.
     pub(super) schedule_function: Option<u64>,
+    pub(super) this_node: Option<ThisNode>,
 }
 
 /// One attempt, which does not wait. `None` if it is no Erlang VM.
@@ -105,7 +108,8 @@ fn attempt(
         let notices = if basis.infer { inference_notices(&banner, basis.table, &proved) } else { Vec::new() };
         let (table, schedule_function) =
             (basis.table.filter(|_| !basis.infer).cloned(), own_code.schedule_function(memory));
-        Attached { banner, table, notices, own_code, proved, schedule_function }
+        let this_node = ThisNode::find(memory, globals, mappings, &proved.atoms);
+        Attached { banner, table, notices, own_code, proved, schedule_function, this_node }
     }))
 }
 

@@ -2,48 +2,51 @@
 
 use super::functions::Functions;
 use crate::beam::attach::Attached;
+use crate::beam::label::Label;
+use crate::beam::record;
 use crate::beam::structures::{Atoms, Mfa, atom_term};
-use crate::beam::terms::{ELIDED, Terms};
+use crate::beam::terms::Terms;
 use crate::profile::{Process, printable};
+use crate::sample::Raw;
 use crate::target::{Cached, Source};
 use beamsight_unwinder::beam::Key;
 use beamsight_unwinder::beam::record::{Identity, flag};
-use beamsight_unwinder::record::Header;
 use foldhash::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-/// `proc_lib` brings both keys, among a VM's first 10,000 atoms unless its release is embedded.
+/// The VM's default limit on atoms. `proc_lib` brings both keys. Before OTP 27 the label's key comes with Elixir's
+/// module `Process`, or never.
 const ATOMS_SEARCHED: u64 = 1 << 20;
-const ATOMS_PER_SEARCH: u64 = 50_000;
 /// `IndexSlot.index`
 const SLOT_INDEX: u32 = 16;
 
-const FIRST_RELEASE_WITH_LABELS: u32 = 27;
 const MAX_REMEMBERED: usize = 1 << 11;
+
+/// A process as of its last sample.
+struct Known {
+    identity: Identity,
+    /// See [`beamsight_unwinder::beam::label`].
+    label: Box<[u64]>,
+    process: Process,
+}
 
 #[derive(Default)]
 pub(super) struct Identities {
     pub initial_call_key: Key,
     pub label_key: Key,
     atoms_searched: u64,
-    /// When a label last had to be read from a process's heap.
-    pub read_label: Option<Instant>,
     /// By pid.
-    known: HashMap<u64, (Identity, Process)>,
+    known: HashMap<u64, Known>,
 }
 
 impl Identities {
     /// Looks among the atoms that are new. Says whether it found a key.
     pub fn find_keys(&mut self, memory: &dyn Source, vm: &Attached) -> bool {
         let (memory, atoms) = (&Cached::in_passing(memory), &vm.proved.atoms);
-        let mut missing = vec![("$initial_call", &mut self.initial_call_key)];
-        missing.extend(
-            (vm.banner.release >= FIRST_RELEASE_WITH_LABELS).then_some(("$process_label", &mut self.label_key)),
-        );
+        let mut missing = vec![("$initial_call", &mut self.initial_call_key), ("$process_label", &mut self.label_key)];
         missing.retain(|(_, key)| key.atom == 0);
         let wanted = missing.len();
-        for index in self.atoms_searched..(self.atoms_searched + ATOMS_PER_SEARCH).min(ATOMS_SEARCHED) {
+        for index in self.atoms_searched..ATOMS_SEARCHED {
             let term = atom_term(index);
             let exists = |&atom: &u64| !missing.is_empty() && memory.number(atom, SLOT_INDEX, 4) == Some(index);
             let Some(atom) = Atoms::address(memory, atoms.segments, term).filter(exists) else { break };
@@ -62,81 +65,55 @@ impl Identities {
         self.known = HashMap::default();
     }
 
-    pub fn process(
-        &mut self,
-        header: &Header,
-        memory: &dyn Source,
-        vm: &Attached,
-        functions: &mut Functions,
-    ) -> Process {
-        // The kernel clears only the word that says whether each part is there.
+    /// Of `memory` it reads only atoms.
+    pub fn process(&mut self, raw: &Raw, memory: &dyn Source, vm: &Attached, functions: &mut Functions) -> Process {
+        let header = &raw.header;
         let mut identity = header.beam.identity;
-        identity.label_words.iter_mut().skip(identity.label_length as usize).for_each(|word| *word = 0);
+        // The kernel clears only the first word.
         if identity.dictionary_call[0] == 0 {
             identity.dictionary_call = [0; 3];
         }
+        let immediate = [identity.label];
+        let label = match record::split(raw).1 {
+            [] => &immediate,
+            copy => {
+                // Where the label was says nothing about it.
+                identity.label = copy[0];
+                copy
+            }
+        };
+
         let before = self.known.get(&identity.id);
-        if let Some((_, process)) =
-            before.filter(|(known, _)| *known == identity || header.has(flag::PARTLY_IDENTIFIED))
-        {
-            return process.clone();
+        // A process may have changed its label since its last sample, so that one cannot stand in.
+        match before {
+            Some(known) if header.has(flag::PARTLY_IDENTIFIED) => return known.process.clone().without_label(),
+            Some(known) if known.identity == identity && *known.label == *label => return known.process.clone(),
+            _ => {}
         }
 
         let (terms, shown) = (Terms { memory, vm }, |text: String| Arc::from(printable(&text)));
         let [module, function, arity] = identity.dictionary_call;
         let initial_call = Mfa::new([module, function, arity >> 4]).or(Mfa::new(identity.initial));
-        let (label, is_sure) = (identity.label != 0).then(|| label(&identity, memory, vm)).unzip();
-        if matches!(identity.label & 3, 1 | 2) {
-            self.read_label = Some(Instant::now());
-        }
-        // A label does not change when a collection moves it out of reach.
-        let is_sure = is_sure != Some(false);
-        let earlier = before.filter(|_| !is_sure).and_then(|(_, process)| process.label.clone());
+        let atom_or_pid = |term| terms.atom_or_pid(term);
+        let parsed = (identity.label != 0).then(|| Label::new(label, &atom_or_pid));
         let process = Process {
             pid: terms.pid(identity.id).map(shown),
             name: terms.atom(identity.name).map(shown),
-            label: earlier.or(label.map(shown)),
-            label_shape: None,
+            label: parsed.as_ref().map(Label::text).map(shown),
+            label_shape: parsed.as_ref().map(Label::shape).map(shown),
             initial_call: initial_call.and_then(|mfa| functions.name(memory, vm, mfa)),
         };
         if self.known.len() >= MAX_REMEMBERED {
             self.known.clear();
         }
-        // One that is incomplete is read again at the next sample.
-        self.known.insert(identity.id, (if is_sure { identity } else { Identity::default() }, process.clone()));
-        process
-    }
-}
-
-/// The kernel copied the label's first words. What they point to is read only if they are still in place,
-/// since a collection overwrites the head of all that it moves. Also says whether all was within reach.
-fn label(identity: &Identity, memory: &dyn Source, vm: &Attached) -> (String, bool) {
-    let words = &identity.label_words[..(identity.label_length as usize).min(identity.label_words.len())];
-    let (start, bytes) = (identity.label & !7, object::pod::bytes_of_slice(words));
-    let text = Terms { memory, vm }.label(identity.label);
-    if memory.bytes(start, bytes.len()).is_some_and(|now| now == bytes) {
-        // Of a list nothing is copied, and a cell that has moved reads as no term.
-        let is_sure = !words.is_empty() || !text.contains(ELIDED);
-        return (text, is_sure);
-    }
-    let flat = |word: &u64| if matches!(word & 3, 1 | 2) && words[0] & 63 == 0 { 0 } else { *word };
-    let copy: Vec<u64> = words.iter().map(flat).collect();
-    let overlay = Overlay { start, bytes: object::pod::bytes_of_slice(&copy), memory };
-    (Terms { memory: &overlay, vm }.label(identity.label), copy == words)
-}
-
-/// Memory as it was at `start`, and as it is elsewhere.
-struct Overlay<'a> {
-    start: u64,
-    bytes: &'a [u8],
-    memory: &'a dyn Source,
-}
-
-impl Source for Overlay<'_> {
-    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
-        match address.checked_sub(self.start).filter(|&offset| offset <= self.bytes.len() as u64) {
-            Some(offset) => self.bytes[offset as usize..].get(..into.len()).map(|bytes| into.copy_from_slice(bytes)),
-            None => self.memory.read(address, into),
+        // To resize a heap, a collection frees it before it mends the dictionary's pointers into it. Dirty schedulers
+        // share an allocator, and take long over that, so there the memory may be another's by the time of a sample.
+        // What was copied then is believed only if it is the label that the process is known to have had.
+        let may_be_freed = header.has(flag::COLLECTING) && header.has(flag::DIRTY_SCHEDULER);
+        if may_be_freed && label.len() > 1 {
+            return process.without_label();
         }
+        self.known.insert(identity.id, Known { identity, label: label.into(), process: process.clone() });
+        process
     }
 }

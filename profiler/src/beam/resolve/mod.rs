@@ -58,6 +58,7 @@ impl Resolver {
         self.vm.describe(vm);
         vm.structures.initial_call_key = self.identities.initial_call_key;
         vm.structures.label_key = self.identities.label_key;
+        vm.structures.has_bitstrings = (self.vm.banner.release >= 27).into();
     }
 
     /// Says whether the description has changed.
@@ -65,8 +66,8 @@ impl Resolver {
         self.identities.find_keys(memory, &self.vm)
     }
 
-    pub fn process(&mut self, header: &Header, memory: &dyn Source) -> Process {
-        self.identities.process(header, memory, &self.vm, &mut self.functions)
+    pub fn process(&mut self, raw: &Raw, memory: &dyn Source) -> Process {
+        self.identities.process(raw, memory, &self.vm, &mut self.functions)
     }
 
     /// Takes a record apart, and places the pointers that the kernel could not. It cannot read a module's header
@@ -105,10 +106,6 @@ impl Resolver {
         self.collected.clear();
         self.identities.forget();
         self.functions.forget_frames();
-    }
-
-    pub fn is_reading_labels(&self) -> bool {
-        self.identities.read_label.is_some_and(|time| time.elapsed().as_secs() < 10)
     }
 
     pub fn resolve(&mut self, raw: &Record, context: &mut Context) -> Thread {

@@ -92,7 +92,7 @@ impl Reader {
                     frames.iter().map(|&frame| self.frames.get(frame as usize).copied()).collect::<Option<_>>()?;
                 self.stacks.push(profile.stacks.insert_full(stack).0 as u32);
             }
-            Entry::Origin(origin) => self.origins.push(profile.origins.insert_full(clean_origin(origin)).0 as u32),
+            Entry::Origin(origin) => self.origins.push(profile.intern_origin(clean_origin(origin))),
             Entry::Sample(time_ns, stack, origin, count, weight) => {
                 let place =
                     Place { stack: *self.stacks.get(stack as usize)?, origin: *self.origins.get(origin as usize)? };

@@ -1,0 +1,33 @@
+//! Labels of short requests, whose memory has gone to another process by the time that their samples are read.
+
+use super::{Check, Session};
+use crate::checks::recording::fold;
+use crate::folded::Stack;
+use anyhow::Result;
+use beamsight::{GroupBy, View};
+
+/// The initial calls of the processes that serve requests. One is a sample's root if it has no label.
+const UNLABELLED: [&str; 2] = ["requests:serve/1", "requests:loop/1"];
+
+pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
+    let mut view = View::default();
+    (view.group_by, view.vm_frames_only) = (Some(GroupBy::Process), true);
+    let mut checks = Vec::new();
+    for how in ["spawned", "reused"] {
+        let printed = session.run(&format!("requests {how}"))?;
+        let labels = Vec::from_iter(printed.iter().filter_map(|line| line.split_once(' ')));
+        let true_label = |stack: &Stack| {
+            labels.iter().find(|(kind, _)| stack.has(&format!("requests:{kind}/0"))).map(|&(_, label)| label)
+        };
+        let all = fold(&session.profile(session.wanted() / 4)?, view)?;
+        let requests = all.filter(|stack| true_label(stack).is_some());
+        let is_true = |stack: &Stack| true_label(stack) == Some(&stack.0[0]);
+        checks.push(Check::share(&format!("labels: {how} processes have theirs"), &requests, 0.99, is_true));
+
+        let is_false =
+            |stack: &Stack| true_label(stack).is_some() && !is_true(stack) && !UNLABELLED.contains(&&*stack.0[0]);
+        let is_sound = |stack: &Stack| !is_false(stack) && !stack.0[0].contains("secret");
+        checks.push(Check::share(&format!("labels: {how} processes have no other text"), &all, 1.0, is_sound));
+    }
+    Ok(checks)
+}
