@@ -12,6 +12,7 @@ pub mod folded;
 pub mod footprint;
 pub mod fuzz;
 pub mod matrix;
+pub mod messages;
 pub mod pprof;
 pub mod ruby;
 pub mod seccomp;

@@ -13,6 +13,7 @@ mod hotplug;
 mod learn;
 mod maps;
 mod memory;
+mod messages;
 mod probes;
 mod targets;
 

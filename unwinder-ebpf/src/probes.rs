@@ -3,12 +3,13 @@
 //! User space loads the one for addresses, and the steps, as uprobes or for breakpoints: both contexts start with the registers.
 
 use crate::memory::{self, Current};
-use crate::{Words, maps};
+use crate::{Words, maps, messages};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::{perf_event, raw_tracepoint};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
 use aya_ebpf::{EbpfContext, helpers::bpf_get_current_pid_tgid};
 use beamsight_unwinder::interface::Counter;
+use beamsight_unwinder::messages::{Call, Details};
 use beamsight_unwinder::probe::{Event, NO_ARGUMENT, Point, action, bucket, key};
 use beamsight_unwinder::record::URGENT;
 use beamsight_unwinder::registers::{AARCH64_WORDS, LINK, PROCESS, Registers, SECOND_STACK, X86_64_WORDS};
@@ -18,9 +19,9 @@ use beamsight_unwinder::{Memory, Step, Subject};
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Pending {
-    /// A time, or the receiver of a message.
+    /// A time.
     value: u64,
-    /// What its end must agree in: a return address, or the message.
+    /// What its end must agree in: a return address.
     witness: u64,
     function: u64,
 }
@@ -28,7 +29,7 @@ pub struct Pending {
 /// A thread at a probe.
 struct Hit {
     registers: Registers,
-    arguments: [u64; 4],
+    arguments: [u64; 5],
     result: u64,
     /// Whether a call pushes its return address.
     pushes: bool,
@@ -39,7 +40,7 @@ impl Hit {
     #[inline(always)]
     fn argument(&self, number: u64) -> u64 {
         let is = |wanted: u64| (Current::opaque((number ^ wanted).wrapping_sub(1)) as i64 >> 63) as u64;
-        let [a, b, c, d] = self.arguments;
+        let [a, b, c, d, _] = self.arguments;
         a & is(0) | b & is(1) | c & is(2) | d & is(3) | 1 & is(NO_ARGUMENT)
     }
 }
@@ -47,14 +48,14 @@ impl Hit {
 #[perf_event]
 fn probe_x86_64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
-    let arguments = [words.get(14), words.get(13), words.get(12), words.get(11)];
+    let arguments = [words.get(14), words.get(13), words.get(12), words.get(11), words.get(9)];
     at_address(&context, Hit { registers: words.x86_64(), arguments, result: words.get(10), pushes: true });
 }
 
 #[perf_event]
 fn probe_aarch64(context: PerfEventContext) {
     let words = Words(context.as_ptr().cast());
-    let arguments = [words.get(0), words.get(1), words.get(2), words.get(3)];
+    let arguments = [words.get(0), words.get(1), words.get(2), words.get(3), words.get(4)];
     at_address(&context, Hit { registers: words.aarch64(), arguments, result: words.get(0), pushes: false });
 }
 
@@ -77,7 +78,8 @@ fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: boo
     let mut copy = [Current::opaque(0); WORDS];
     memory::read_kernel(address, &mut copy).ok()?;
     let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
-    let event = Event { action: action::EVENT, function: point.function, value: 1, other: 0 };
+    let event =
+        Event { action: action::EVENT, function: point.function, value: 1, other: 0, message: Details::default() };
     report(context, slot, subject, &registers, now(), event, 0)
 }
 
@@ -88,28 +90,20 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     let point = maps::point(key(subject.serial, hit.registers.pc))?;
     let (first, second) = (hit.argument(point.arguments[0]), hit.argument(point.arguments[1]));
     let required = hit.argument(point.required);
-    let mut event = Event { action: point.action, function: point.function, value: 0, other: 0 };
+    let mut event =
+        Event { action: point.action, function: point.function, value: 0, other: 0, message: Details::default() };
+    // A message passes the threshold by its referenced bytes too.
+    let mut weight = 0;
     let popped = 8 * u64::from(hit.pushes);
     // One reading ends a duration and dates its record, so that their difference is exactly its start.
     let now = now();
     match point.action {
         action::EVENT if required != 0 => event.value = first.wrapping_mul(second).wrapping_mul(point.scale),
-        action::SEND => {
-            // The receiver is a process, whose first word is its pid, or a pid, or an alias, whose fourth word is.
-            event.other = match first & 3 {
-                0 => Current.read_word(first).ok()?,
-                2 => Current.read_word(first + 22).ok()?,
-                _ => first,
-            };
-            // Neither an immediate term nor a message to oneself is copied.
-            if second & 3 != 3 && first != hit.arguments[0] {
-                return maps::PENDING
-                    .insert([id, 0], Pending { value: event.other, witness: second, function: 0 }, 0)
-                    .ok();
-            }
-        }
-        action::COPY_MESSAGE => {
-            (event.other, event.value) = (take([id, 0], first)?.value, second.wrapping_mul(point.scale));
+        action::MESSAGE_START | action::MESSAGE_STEP => {
+            let call = Call { arguments: hit.arguments, result: hit.result, sp: hit.registers.sp };
+            let outcome = messages::at(id, subject, &point.site, &call)?;
+            (event.value, event.other, event.message) = (outcome.copied, outcome.receiver, outcome.details);
+            weight = outcome.weight;
         }
         action::ENTER => return begin(point, now, [id, hit.registers.sp], return_address(&hit)?),
         action::LEAVE => end(point, now, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
@@ -143,7 +137,7 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
         }
         _ => return None,
     }
-    (event.value >= maps::SETTINGS.get(0)?.least).then_some(())?;
+    (event.value.max(weight) >= maps::SETTINGS.get(0)?.least).then_some(())?;
     // A new caller needs its breakpoint before its call returns.
     let flags = point.flags as u32 | if event.value == u64::MAX { URGENT } else { 0 };
     report(context, slot, subject, &hit.registers, now, event, flags)
@@ -216,6 +210,7 @@ fn report(
     let own = &mut walk.record.header.event;
     (own.action, own.function) = (Current::opaque(event.action), Current::opaque(event.function));
     (own.value, own.other) = (Current::opaque(event.value), Current::opaque(event.other));
+    own.message = messages::opaque(event.message);
     let first = walk.begin::<Current>(subject, now, thread, 0);
     walk.record.header.flags = flags;
     maps::go_to(context, if event.action == action::YIELD { Step::Suspended } else { first });

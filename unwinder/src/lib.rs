@@ -11,6 +11,7 @@ pub mod beam;
 mod fingerprints;
 pub mod interface;
 mod memory;
+pub mod messages;
 pub mod native;
 pub mod probe;
 pub mod record;

@@ -1,5 +1,7 @@
 //! What the probes of `trace` and their loader agree on.
 
+use crate::messages::{Details, Site};
+
 /// Of all targets together.
 pub const MAX_POINTS: u32 = 4096;
 /// Calls that have begun and not ended. The oldest give way.
@@ -13,10 +15,10 @@ pub const WALKS_PER_CPU: u32 = 4;
 pub mod action {
     /// An event, whose value is the product of the two arguments.
     pub const EVENT: u64 = 0;
-    /// The start of a send. The first argument is the receiver, and the second the message.
-    pub const SEND: u64 = 1;
-    /// An event if the first argument is the message of this thread's send. The second is its size.
-    pub const COPY_MESSAGE: u64 = 2;
+    /// A probe of `sends` or `copies`, whose [`super::Point::site`] says which. It relies on those of
+    /// [`MESSAGE_STEP`], so it is set after them.
+    pub const MESSAGE_START: u64 = 1;
+    pub const MESSAGE_STEP: u64 = 2;
     /// The entry and an exit of a C function. They pair by thread, stack pointer and return address.
     pub const ENTER: u64 = 3;
     pub const LEAVE: u64 = 4;
@@ -55,11 +57,21 @@ pub struct Point {
     pub flags: u64,
     /// It ends nothing that began before this time, when that could have ended unseen.
     pub since_ns: u64,
+    pub site: Site,
 }
 
 impl Point {
     pub const fn new(action: u64, function: u64) -> Self {
-        Self { action, function, arguments: [NO_ARGUMENT; 2], required: NO_ARGUMENT, scale: 1, flags: 0, since_ns: 0 }
+        Self {
+            action,
+            function,
+            arguments: [NO_ARGUMENT; 2],
+            required: NO_ARGUMENT,
+            scale: 1,
+            flags: 0,
+            since_ns: 0,
+            site: Site::NONE,
+        }
     }
 }
 
@@ -79,6 +91,7 @@ pub struct Event {
     pub value: u64,
     /// The receiver of a message. For [`action::CALL`], where the call will return to.
     pub other: u64,
+    pub message: Details,
 }
 
 /// What the kernel sums for each function.

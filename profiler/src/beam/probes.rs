@@ -1,36 +1,19 @@
 //! Where the probes of a trace go in the Erlang VM's C code.
 
+mod messages;
+
+use super::attach::Attached;
 use crate::error::Result;
 use crate::trace::{Code, Probe, Probed};
 use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::probe::{NO_ARGUMENT, Point, action};
 use std::ops::Range;
 
-const WORD_BYTES: u64 = 8;
-
-/// `copy_struct_x(term, words, ...)`
-const COPY: &str = "copy_struct_x";
-/// `copy_shallow_x(block, words, ...)`, by which a term comes out of ETS.
-const COPY_BLOCK: &str = "copy_shallow_x";
-/// Each with the arguments that are the receiver and the message. The last two send to aliases, up to OTP 27 and from 28.
-const SENDS: [(&str, [u64; 2]); 3] =
-    [("erts_send_message", [1, 3]), ("erts_proc_sig_send_to_alias", [2, 3]), ("erts_proc_sig_send_altact_msg", [2, 3])];
-
-pub(super) fn probes(probe: &Probe, code: Code) -> Result<Vec<Probed>> {
-    let at = |name: &str, function: Range<u64>, point| Probed { address: function.start, name: name.into(), point };
+pub(super) fn probes(probe: &Probe, vm: &Attached, code: Code) -> Result<Vec<Probed>> {
     let point = |action, arguments, scale| Point { arguments, scale, ..Point::new(action, 0) };
     Ok(match probe {
-        Probe::Copies => {
-            let copy = |name| Ok(at(name, needed(code, name)?, point(action::EVENT, [1, NO_ARGUMENT], WORD_BYTES)));
-            [COPY, COPY_BLOCK].into_iter().map(copy).collect::<Result<_>>()?
-        }
-        Probe::Sends => {
-            needed(code, SENDS[0].0)?;
-            let sends = SENDS
-                .iter()
-                .filter_map(|&(name, arguments)| Some(at(name, code.find(name)?, point(action::SEND, arguments, 1))));
-            sends.chain([at(COPY, needed(code, COPY)?, point(action::COPY_MESSAGE, [0, 1], WORD_BYTES))]).collect()
-        }
+        Probe::Copies => messages::copies(vm, code)?,
+        Probe::Sends => messages::sends(vm, code)?,
         Probe::Collections => {
             // By its exit the process no longer says that it is being collected.
             let exit = Point { flags: flag::COLLECTING.into(), ..Point::new(action::LEAVE, 0) };
@@ -47,8 +30,12 @@ pub(super) fn probes(probe: &Probe, code: Code) -> Result<Vec<Probed>> {
 }
 
 fn needed(code: Code, name: &str) -> Result<Range<u64>> {
+    code.find(name).ok_or_else(|| no_symbol(code, name))
+}
+
+fn no_symbol(code: Code, name: &str) -> crate::Error {
     let why = "a stripped OTP 29 exports no C names, so install its debug symbols or use a build that is not stripped";
-    code.find(name).ok_or_else(|| code.missing(format!("its C function {name} has no symbol: {why}")))
+    code.missing(format!("its C function {name} has no symbol: {why}"))
 }
 
 /// It is static. In a stripped VM it is the one function with no name that all of these call.

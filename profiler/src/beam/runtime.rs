@@ -113,7 +113,7 @@ impl Runtime for Resolver {
     }
 
     fn probes(&self, probe: &Probe, code: Code) -> Result<Vec<Probed>> {
-        super::probes::probes(probe, code)
+        super::probes::probes(probe, &self.vm, code)
     }
 
     fn callees(&mut self, name: &str, code: Code) -> Result<Vec<Callee>> {

@@ -118,6 +118,7 @@ impl Sampler {
             ("POINTS", tracing(MAX_POINTS)),
             ("CALLERS", tracing(MAX_POINTS)),
             ("PENDING", tracing(MAX_PENDING)),
+            ("THREADS", tracing(beamsight_unwinder::messages::MAX_THREADS)),
             ("TALLIES", tracing(MAX_FUNCTIONS)),
         ];
         let mut object = Object::open(&sizes, hook, buffers::ring_bytes(bytes_per_cpu, hotplug::online_cpus()?.len()))?;

@@ -1,5 +1,6 @@
 //! One thing that a probe saw.
 
+use super::Message;
 use crate::profile::{FrameId, Origin};
 use std::sync::Arc;
 
@@ -13,6 +14,5 @@ pub(crate) struct Event {
     pub function: Option<Arc<str>>,
     /// Bytes, nanoseconds or 1.
     pub value: u64,
-    /// The receiver of a message.
-    pub to: Option<String>,
+    pub message: Option<Message>,
 }

@@ -52,6 +52,17 @@ pub(super) fn transfers(arch: Arch, memory: &dyn Source, code: &Range<u64>) -> V
         .collect()
 }
 
+/// The address that follows the instruction at `address`.
+pub(super) fn next_instruction(arch: Arch, memory: &dyn Source, address: u64) -> Option<u64> {
+    const LONGEST_X86_INSTRUCTION: usize = 15;
+    if arch == Arch::Aarch64 {
+        return Some(address + 4);
+    }
+    let bytes = memory.bytes(address, LONGEST_X86_INSTRUCTION)?;
+    let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+    (!instruction.is_invalid()).then(|| instruction.next_ip())
+}
+
 /// Each `ret` of `function` and of the code that it jumps to, and each jump to one of the `traced` entries.
 /// `extent` gives the function that holds an address.
 pub(crate) fn exits(

@@ -3,6 +3,7 @@
 mod breakpoints;
 mod event;
 mod exits;
+mod message;
 mod native;
 pub(crate) mod syscalls;
 mod tracer;
@@ -11,6 +12,7 @@ pub(crate) use breakpoints::{Callee, Caller};
 pub(crate) use event::Event;
 #[cfg(feature = "proof")]
 pub(crate) use exits::exits;
+pub(crate) use message::Message;
 pub(crate) use native::{Code, Probed};
 pub(crate) use tracer::{Totals, Tracer};
 

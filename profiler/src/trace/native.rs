@@ -1,6 +1,6 @@
 //! Probes in C code.
 
-use super::exits::{Transfer, exits, transfers};
+use super::exits::{Transfer, exits, next_instruction, transfers};
 use crate::error::{Cause, Result};
 use crate::native::NativeCode;
 use crate::target::{Mappings, Source, Target};
@@ -64,6 +64,12 @@ impl Code<'_> {
             .filter_map(target)
             .filter(|to| !function.contains(to))
             .collect()
+    }
+
+    /// The instructions of `function` that follow its calls of `callee`.
+    pub fn return_addresses(self, function: &Range<u64>, callee: u64) -> Vec<u64> {
+        let calls = transfers(Arch::HOST, &self, function).into_iter().filter(|(_, it)| *it == Transfer::Call(callee));
+        calls.filter_map(|(address, _)| next_instruction(Arch::HOST, &self, address)).collect()
     }
 
     /// `entry` at the start of each function, and `exit` at each of its exits.

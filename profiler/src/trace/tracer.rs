@@ -1,7 +1,7 @@
 //! The probes of one trace, in all of its VMs.
 
 use super::breakpoints::{BREAKPOINTS, Breakpoints};
-use super::{Callee, Caller, Code, Event, Probe, Probed, Request};
+use super::{Callee, Caller, Code, Event, Message, Probe, Probed, Request};
 use crate::error::{Cause, Result};
 use crate::profile::{FrameId, Frames, Interned, Kind, Origin};
 use crate::recorder::Vm;
@@ -114,8 +114,9 @@ impl Tracer {
         };
         self.armed.insert(vm.serial, Armed::default());
         // What ends something is set first, so that whatever is seen to begin is seen to end.
-        let (starts, ends): (Vec<_>, Vec<_>) =
-            probed.into_iter().partition(|it| matches!(it.point.action, action::ENTER | action::SEND | action::RUN));
+        let (starts, ends): (Vec<_>, Vec<_>) = probed
+            .into_iter()
+            .partition(|it| matches!(it.point.action, action::ENTER | action::MESSAGE_START | action::RUN));
         for Probed { address, name, point } in ends.into_iter().chain(starts) {
             let point = Point { function: self.number(&name), ..point };
             let region = vm
@@ -236,14 +237,17 @@ impl Tracer {
         }
         let probe = &self.request.probe;
         let took = if probe.measure() == crate::profile::Measure::Duration { own.value } else { 0 };
+        let mut origin = origin.clone();
+        let text = |term| vm.resolver.runtime.receiver(term, &vm.target);
+        let message = (*probe == Probe::Sends).then(|| Message::new(&own, &mut origin, text));
         self.events.push(Event {
             time_ns: raw.header.time_ns.saturating_sub(start_ns).saturating_sub(took),
-            origin: origin.clone(),
+            origin,
             stack: stack.clone(),
             function: (!matches!(probe, Probe::Sends | Probe::Copies | Probe::Collections | Probe::Schedules))
                 .then_some(function),
-            value: own.value,
-            to: (*probe == Probe::Sends).then(|| vm.resolver.runtime.receiver(own.other, &vm.target)).flatten(),
+            value: message.as_ref().map_or(own.value, Message::total_bytes),
+            message,
         });
         self.events.last()
     }

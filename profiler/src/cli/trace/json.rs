@@ -3,7 +3,7 @@
 use super::Printer;
 use crate::View;
 use crate::profile::{Frames, Measure};
-use crate::trace::{Event, Probe, Totals};
+use crate::trace::{Event, Message, Probe, Totals};
 use serde::Serialize;
 use serde_json::json;
 use std::io::{self, Write};
@@ -27,8 +27,8 @@ struct Line<'a> {
     duration_ns: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bytes: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    to: Option<&'a str>,
+    #[serde(flatten)]
+    message: Option<&'a Message>,
     stack: Vec<String>,
 }
 
@@ -50,8 +50,8 @@ impl Printer for Lines {
             name: process.map(|process| process.title()),
             function: event.function.as_deref(),
             duration_ns: value(Measure::Duration),
-            bytes: value(Measure::Bytes),
-            to: event.to.as_deref(),
+            bytes: value(Measure::Bytes).filter(|_| event.message.is_none()),
+            message: event.message.as_ref(),
             stack: stack.map(|frame| frame.label(self.view.lines)).collect(),
         };
         writeln!(out, "{}", serde_json::to_string(&line)?)

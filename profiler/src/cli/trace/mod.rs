@@ -35,7 +35,7 @@ pub(super) enum Arguments {
     },
     /// Messages between Erlang processes, with their sizes
     Sends {
-        /// Leave out smaller messages
+        /// Leave out messages that neither copy this many bytes nor carry as many in large binaries
         #[arg(long, value_name = "N", default_value_t = 0)]
         min_bytes: u64,
         #[command(flatten)]

@@ -2,7 +2,7 @@
 
 use super::Printer;
 use crate::profile::{Frames, Measure, UNKNOWN};
-use crate::trace::{Event, Probe, Totals};
+use crate::trace::{Event, Message, Probe, Totals};
 use indicatif::HumanBytes;
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -83,9 +83,9 @@ impl Printer for Table {
             (*count, *bytes) = (*count + 1, bytes.saturating_add(event.value));
             return Ok(());
         }
-        let (heading, value) = match self.probe.measure() {
-            Measure::Duration => ("duration", time(event.value)),
-            Measure::Bytes => ("bytes", event.value.to_string()),
+        let (heading, value) = match (self.probe.measure(), event.message.as_ref().map(Message::sizes)) {
+            (Measure::Duration, _) => ("duration", time(event.value)),
+            (_, Some([copied, referenced])) => ("       bytes   referenced", format!("{copied:>12} {referenced:>12}")),
             _ => ("call", event.function.as_deref().unwrap_or_default().into()),
         };
         if !std::mem::replace(&mut self.has_heading, true) {
@@ -98,7 +98,7 @@ impl Printer for Table {
         let who = process.map_or(event.origin.thread_label(), |it| {
             format!("{} {}", it.pid.as_deref().unwrap_or_default(), it.title())
         });
-        let to = event.to.as_ref().map(|to| format!("to {to}: ")).unwrap_or_default();
+        let to = event.message.as_ref().map(|message| format!("{}: ", message.route())).unwrap_or_default();
         let (seconds, pid) = (event.time_ns as f64 / 1e9, event.origin.os_process.pid);
         writeln!(out, "{seconds:>9.3} {pid:>7} {value:>12}  {who:<32} {to}{}", names.join(" < "))
     }

@@ -1,0 +1,33 @@
+//! Runs the probes of `trace sends` and `trace copies` on the state of the thread that hit them.
+
+use crate::memory::Current;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, LruHashMap};
+use beamsight_unwinder::messages::{Call, Details, Outcome, Site, ThreadState, advance};
+use beamsight_unwinder::{Memory, Subject};
+
+/// By the ids of a process and a thread. User space sets its size.
+#[map]
+static THREADS: LruHashMap<u64, ThreadState> = LruHashMap::with_max_entries(1, 0);
+/// Zeros for a thread to start with. They would not fit on a program's stack.
+#[map]
+static NEW_THREAD: Array<ThreadState> = Array::with_max_entries(1, 0);
+
+/// The send or the copy that this hit completes, if it does.
+#[inline(always)]
+pub fn at(thread: u64, subject: &Subject, site: &Site, call: &Call) -> Option<&'static Outcome> {
+    if THREADS.get_ptr_mut(thread).is_none() {
+        THREADS.insert(thread, NEW_THREAD.get(0)?, 0).ok()?;
+    }
+    // SAFETY: the map is preallocated, so the value stays readable, and only this thread uses it.
+    let state = unsafe { &mut *THREADS.get_ptr_mut(thread)? };
+    advance(state, site, call, subject.beam.structures.process_heap, &Current)?;
+    Some(&state.outcome)
+}
+
+/// The same details, in a form that LLVM stores field by field and not by a call to `memcpy`.
+#[inline(always)]
+pub fn opaque(Details { sender, referenced, via, accuracy }: Details) -> Details {
+    let (via, accuracy) = (Current::opaque(via.into()) as u32, Current::opaque(accuracy.into()) as u32);
+    Details { sender: Current::opaque(sender), referenced: Current::opaque(referenced), via, accuracy }
+}
