@@ -15,7 +15,6 @@ const CAP_BPF: i32 = 39;
 
 /// What an action takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code, reason = "probes and notes do not use theirs yet")]
 pub(crate) enum Privilege {
     /// Making maps, and loading programs that read memory.
     Bpf,

@@ -13,6 +13,7 @@ pub(crate) use watch::Pace;
 
 use crate::error::{Cause, Error, Result};
 use crate::native::{KernelSymbols, Libraries};
+use crate::privileges::{Privilege, why_denied};
 use crate::profile::{Heading, Measure, Origin, Profile, Sample, printable};
 use crate::resolve::Stack;
 use crate::runtime::{self, Tables};
@@ -129,14 +130,11 @@ impl Recorder {
         let sampler = Sampler::load(trigger, if watch.is_some() { WATCHING } else { needed }, runtimes)?;
         let kernel = kernel.and_then(|thread| thread.join().ok()).unwrap_or_default();
         if kernel.is_empty() && tracer.is_none() {
-            news.push(
-                "note: kernel frames have no names, since /proc/kallsyms hides its addresses (CAP_SYSLOG)".into(),
-            );
+            let why = why_denied(Privilege::KernelAddresses);
+            news.push(format!("note: kernel frames have no names, since /proc/kallsyms hides its addresses: {why}"));
         }
-        if !sampler.support.user_registers {
-            news.push(
-                "note: samples in the kernel have no user stack, since the sys_enter tracepoint is missing".into(),
-            );
+        if let Err(why) = sampler.support.saved_registers {
+            news.push(format!("note: samples in the kernel have no user stack, since {why}"));
         }
 
         let heading = Heading {
@@ -284,7 +282,8 @@ impl Recorder {
 
     /// What the user should know and has not been told yet.
     pub(crate) fn take_news(&mut self) -> Vec<String> {
-        self.news.drain(..).chain(self.libraries.notices.drain(..).map(|notice| format!("note: {notice}"))).collect()
+        let notices = self.libraries.notices.drain(..).chain(self.sampler.notices.drain(..));
+        self.news.drain(..).chain(notices.map(|notice| format!("note: {notice}"))).collect()
     }
 
     pub(crate) fn take_events(&mut self) -> Vec<Event> {

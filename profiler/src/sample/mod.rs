@@ -64,8 +64,6 @@ pub(crate) struct Capacity {
 pub(crate) struct Support {
     pub ring_buffer: bool,
     /// Whether samples that land in the kernel get their user stacks.
-    pub user_registers: bool,
-    /// The same, with the reason if they do not.
     pub saved_registers: Result<(), UnknownLayout>,
     /// Whether eBPF can find a thread's local storage, through which a Ruby's stack is found.
     pub thread_pointer: Result<(), UnknownLayout>,
@@ -126,7 +124,6 @@ impl Sampler {
         let task = task_layout::learn(&mut object)?;
         let support = Support {
             ring_buffer: object.has_ring_buffer,
-            user_registers: task.is_ok(),
             saved_registers: task.map(drop),
             thread_pointer: task_layout::has_thread_pointer(task),
         };

@@ -3,6 +3,7 @@
 use super::object::{Object, Plain, loaded};
 use super::{Sampler, UPDATE};
 use crate::error::{Cause, Failed, Result};
+use crate::privileges::Privilege;
 use crate::target::{Region, Target};
 use aya::maps::{HashMap, MapData, PerCpuArray, PerCpuHashMap, PerCpuValues};
 use aya::programs::UProbe;
@@ -105,7 +106,9 @@ impl Sampler {
         loaded(AT_ADDRESS, program.load())?;
         let place = UProbeAttachLocation::AbsoluteOffset(region.offset + (address - region.start));
         let scope = UProbeScope::OneProcess(NonZero::new(target.pid).ok_or(Cause::NoSuchProcess(0))?);
-        let link = program.attach(place, format!("/proc/self/fd/{}", file.as_raw_fd()), scope).or_cannot(SET)?;
+        let link = program
+            .attach(place, format!("/proc/self/fd/{}", file.as_raw_fd()), scope)
+            .or_denied(SET, Privilege::Uprobes)?;
         self.probes.links.push((serial, Box::new(program.take_link(link).or_cannot(SET)?)));
         Ok(())
     }
@@ -119,7 +122,7 @@ impl Sampler {
             match program.attach(event, PerfEventScope::OneProcess { pid, cpu: None }, SamplePolicy::Period(1), false) {
                 Ok(link) => self.probes.links.push((serial, Box::new(program.take_link(link).or_cannot(SET)?))),
                 Err(_) if !target.threads().contains(&pid) => {}
-                Err(error) => return Err(error).or_cannot(SET),
+                Err(error) => return Err(error).or_denied(SET, Privilege::PerfEvents),
             }
         }
         let since_ns = if point.since_ns == 0 { super::now_ns() } else { point.since_ns };

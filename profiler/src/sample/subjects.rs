@@ -3,6 +3,7 @@
 use super::UPDATE;
 use super::object::{Object, Plain, REGISTER};
 use crate::error::{Failed, Result};
+use crate::privileges::Privilege;
 use crate::target::Target;
 use aya::maps::{Array, HashMap, MapData};
 use aya::programs::perf_event::{PerfEventConfig, PerfEventLinkId, PerfEventScope, SamplePolicy, SoftwareEvent};
@@ -120,7 +121,7 @@ fn register(object: &mut Object, target: &Target, index: usize) -> Result<Vec<Pe
     // A thread may have ended since it was listed.
     let (attached, failed): (Vec<_>, Vec<_>) = target.threads().into_iter().map(attach).partition(Result::is_ok);
     let results = if attached.is_empty() && !target.is_gone() { failed } else { attached };
-    results.into_iter().collect::<Result<_, _>>().or_cannot("open a perf event")
+    results.into_iter().collect::<Result<_, _>>().or_denied("open a perf event", Privilege::PerfEvents)
 }
 
 fn detach(object: &mut Object, links: Vec<PerfEventLinkId>) {
