@@ -44,6 +44,7 @@ reasons! {
     RubyFrameUnreadable => "a Ruby frame was unreadable",
     RubyCodeGone => "Ruby code freed or moved before it could be named",
     ProfileFull => "too many different stacks, only the leaf kept",
+    RestingRegisters => "a blocked thread's registers could not be recovered",
 }
 
 impl Stop {

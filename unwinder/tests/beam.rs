@@ -278,7 +278,7 @@ fn in_c_the_code_ahead_chooses_between_stop_and_the_unwound_register() {
 }
 
 #[test]
-fn the_scheduler_loop_has_no_process_unless_one_is_being_collected() {
+fn the_scheduler_loop_has_no_process_unless_one_is_being_collected_or_has_signals() {
     with_room(|| {
         let mut machine = Machine::new();
         let (_, expected) = machine.stack(&[2; 3], None);
@@ -287,7 +287,37 @@ fn the_scheduler_loop_has_no_process_unless_one_is_being_collected() {
         assert!(!Kernel::new().sample(&machine, registers).0.has(flag::PROCESS));
         machine.write(PROCESS_AT + 40, &[2 << 32]);
         let (header, pointers) = Kernel::new().sample(&machine, registers);
-        assert_eq!((header.has(flag::COLLECTING), callers(&pointers)), (true, expected));
+        assert_eq!((header.has(flag::COLLECTING), callers(&pointers)), (true, expected.clone()));
+
+        // `ERTS_PSFLG_RUNNING_SYS`, and then its counterpart on dirty schedulers.
+        machine.write(PROCESS_AT + 40, &[1 << 21 << 32]);
+        let (header, pointers) = Kernel::new().sample(&machine, registers);
+        assert_eq!((header.has(flag::SIGNALS), callers(&pointers)), (true, expected));
+        machine.write(PROCESS_AT + 40, &[1 << 30 << 32]);
+        assert!(!Kernel::new().sample(&machine, registers).0.has(flag::PROCESS | flag::SIGNALS));
+    });
+}
+
+#[test]
+fn a_stack_whose_heap_is_being_shrunk_is_found_at_the_new_end() {
+    // Sizes that heaps have, in words.
+    check(prop::sample::select(vec![233, 2586, 28690, 318_187]), |size: u64| {
+        let (mut machine, mut kernel) = (Machine::new(), Kernel::new());
+        let (top, expected) = machine.stack(&[3; 20], None);
+        let stack = machine.words[top as usize / 8..].to_vec();
+        let end = HEAP.start + 8 * size;
+        machine.write(end - 8 * stack.len() as u64, &stack);
+        machine.absent = Span { start: end.next_multiple_of(4096), end: HEAP.end };
+        // It is being collected, and its `htop` and `stop` are the last two words.
+        (kernel.subject.beam.structures.process_stop, kernel.subject.beam.structures.process_bytes) = (64, 72);
+        machine.write(PROCESS_AT + 40, &[2 << 32, 0, HEAP.start + 80, top]);
+        let registers = machine.in_c(2, 0, USE_STOP);
+        let (header, pointers) = kernel.sample(&machine, registers);
+        assert_eq!((header.has(flag::RELOCATED), header.vm_stop, callers(&pointers)), (true, 0, expected));
+
+        machine.write(HEAP.start + 8 * 375, &[NORMAL_EXIT]);
+        let (header, pointers) = kernel.sample(&machine, registers);
+        assert_eq!((header.vm_stop, callers(&pointers)), (Stop::ErlangStackUnreadable.code(), vec![]), "two ends");
     });
 }
 

@@ -4,9 +4,8 @@
 -export([start/1, run/1, catches/1, raises/1, selects/1, closures/1, applies/1, receives/1,
          maps/1, binaries/1, numbers/1, guards/1, leaf/1, opaque/1]).
 
-%% Its heap is large enough never to be resized, during which no stack can be read. `garbage' covers that.
 -spec start([string()]) -> driver:started().
-start([]) -> {[spawn_opt(?MODULE, run, [1], [{min_heap_size, 30000}])], []}.
+start([]) -> {[spawn(?MODULE, run, [1])], []}.
 
 -spec run(integer()) -> no_return().
 run(N) ->

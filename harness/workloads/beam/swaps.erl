@@ -2,6 +2,7 @@
 %%
 %% Generation N is called from `as_K', where K is N modulo 4, so a wrong name shows in any one stack.
 %% With `old', one process goes on running a generation that has been replaced but not purged.
+%% `first' loads a generation and runs it for a while, and `last' runs it again and purges it.
 -module(swaps).
 -export([start/1, run/2, as_0/1, as_1/1, as_2/1, as_3/1]).
 
@@ -19,8 +20,28 @@ start(Arguments) ->
             timer:sleep(20),
             load(2, Binary),
             true = erlang:check_process_code(Process, swapped),
-            {[Process], []}
+            {[Process], []};
+        ["first"] ->
+            replace(3, Binary),
+            work(cpu_time() + ?PERIOD_MS * 2),
+            {[], []};
+        ["last"] ->
+            work(cpu_time() + ?PERIOD_MS * 2),
+            true = code:delete(swapped),
+            _ = code:purge(swapped),
+            {[], []}
     end.
+
+-spec work(integer()) -> ok.
+work(Until) ->
+    _ = ?MODULE:as_3(erlang:monotonic_time(millisecond) + 5),
+    case cpu_time() < Until of
+        true -> work(Until);
+        false -> ok
+    end.
+
+-spec cpu_time() -> integer().
+cpu_time() -> element(1, statistics(runtime)).
 
 -spec run(non_neg_integer(), binary()) -> no_return().
 run(Generation, Binary) ->

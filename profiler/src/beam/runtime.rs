@@ -13,6 +13,7 @@ use crate::target::{Mappings, RestingThread, Source, Target};
 use crate::trace::{Callee, Caller, Code, Probe, Probed};
 use beamsight_offsets::Table;
 use beamsight_unwinder::Subject;
+use beamsight_unwinder::beam::record::flag;
 use std::time::Duration;
 
 /// A VM exports the NIF interface, unless it is linked statically.
@@ -109,7 +110,9 @@ impl Runtime for Resolver {
     }
 
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
-        if is_on_a_thread { Vec::new() } else { self.parked(&Record::new(raw), context) }
+        // The saved state of a process whose signals are being handled is still current.
+        let is_running = is_on_a_thread && !raw.header.has(flag::SIGNALS);
+        if is_running { Vec::new() } else { self.parked(&Record::new(raw), context) }
     }
 
     fn probes(&self, probe: &Probe, code: Code) -> Result<Vec<Probed>> {

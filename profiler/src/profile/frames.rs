@@ -56,6 +56,8 @@ pub(crate) struct Frame {
 pub(crate) const UNKNOWN: &str = "[unknown]";
 pub(crate) const TRUNCATED: &str = "[truncated]";
 pub(crate) const COLLECTION: &str = "[gc]";
+/// A process's signals and system tasks, which a scheduler handles between the process's own turns.
+pub(crate) const SIGNALS: &str = "[signals]";
 pub(crate) const DIRTY_IO: &str = "[dirty-io]";
 pub(crate) const SCHEDULER: &str = "[scheduler]";
 pub(crate) const BUSY_WAIT: &str = "[busy-wait]";

@@ -38,6 +38,11 @@ impl Recorder {
         self.profile.take()
     }
 
+    /// What `serve` does once a minute.
+    pub fn renew_frames(&mut self) {
+        self.forget_frames();
+    }
+
     /// Throws away what has been recorded, and what is waiting.
     pub fn discard(&mut self) {
         self.sampler.discard();

@@ -1,6 +1,7 @@
 //! From a thread's registers to its Erlang process and the top of that process's stack.
 
 use super::record::{flag, role};
+use super::shrunk::Heap;
 use super::{Ranges, Scheduler, Span, Structures, Vm};
 use crate::memory::{WORD, read_prefix, window};
 use crate::native::push_frame;
@@ -16,6 +17,10 @@ const LOOKAHEAD_WORDS: usize = 16;
 
 /// `ERTS_SSI_FLG_SLEEPING | ERTS_SSI_FLG_WAITING`, with no flag that says how it sleeps.
 const WAITING_AWAKE: u32 = 9;
+
+/// The positions of `ERTS_PSFLG_RUNNING_SYS` and `ERTS_PSFLG_DIRTY_RUNNING_SYS` in a process's state.
+const RUNNING_SYS: u32 = 21;
+const DIRTY_RUNNING_SYS: u32 = 30;
 
 #[inline(always)]
 pub(crate) fn locate<M: Memory>(walk: &mut Walk, vm: &Vm, ranges: &mut Ranges, memory: &M) -> Step {
@@ -96,7 +101,7 @@ fn find_stack<M: Memory>(walk: &mut Walk, vm: &Vm, ranges: &mut Ranges, memory: 
     }
 
     copy_process(walk, structures, process, memory)?;
-    if scheduling && !walk.record.header.has(flag::COLLECTING) {
+    if scheduling && !walk.record.header.has(flag::COLLECTING | flag::SIGNALS) {
         return Ok(Step::Place);
     }
     let [bifs, nifs] = &structures.uses_current;
@@ -125,6 +130,10 @@ fn copy_process<M: Memory>(walk: &mut Walk, vm: &Structures, process: u64, memor
     if state & vm.collecting_bit != 0 {
         walk.record.header.flags |= flag::COLLECTING;
     }
+    // Each kind of scheduler has its own bit. A branch here would double the verifier's paths.
+    let is_dirty = M::opaque(u64::from(walk.record.header.flags / flag::DIRTY_SCHEDULER % 2)) as u32;
+    let running_sys = state.wrapping_shr(RUNNING_SYS + is_dirty * (DIRTY_RUNNING_SYS - RUNNING_SYS));
+    walk.record.header.flags |= M::opaque(running_sys % 2) as u32 * flag::SIGNALS;
     Ok(())
 }
 
@@ -198,9 +207,12 @@ fn read_code_index<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Ran
 fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler, memory: &M) -> Result<(), Stop> {
     let reached = walk.record.header.has(flag::REACHED_JIT);
     let depth = scheduler.registers.wrapping_sub(walk.registers.sp);
-    // The oldest word on JIT code's C stack, and the first of the registers: `runtime_stack`.
-    let mut around = [M::opaque(0); 2];
-    if scheduler.registers != 0 && (!reached || (depth != 0 && scheduler.stack.contains(walk.registers.sp))) {
+    // The oldest word on JIT code's C stack, and the first two of the registers: `runtime_stack` and `TMP_MEM[0]`.
+    let mut around = [M::opaque(0); 3];
+    let is_needed = !reached
+        || (depth != 0 && scheduler.stack.contains(walk.registers.sp))
+        || vm.breakpoint.contains(walk.registers.pc);
+    if scheduler.registers != 0 && is_needed {
         memory.read_words(scheduler.registers - WORD, &mut around).map_err(|Fault| Stop::NativeStackUnreadable)?;
         walk.record.header.beam.machine_depth = depth;
         walk.record.header.beam.saved_machine_depth = scheduler.registers.wrapping_sub(around[1]);
@@ -219,7 +231,7 @@ fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler
     set_role::<M>(walk, role::SAVED_PC, 0);
     let keep = vm.native_stack.wrapping_sub(1);
     set_role::<M>(walk, role::LINK, walk.registers.tracked[registers::LINK] & keep);
-    set_role::<M>(walk, role::SPARE_A, walk.registers.tracked[registers::SPARE_A] & keep);
+    set_role::<M>(walk, role::SPARE_A, walk.registers.tracked[registers::SPARE_A] & keep | around[2] & !keep);
     set_role::<M>(walk, role::SPARE_B, walk.registers.tracked[registers::SPARE_B] & keep);
     Ok(())
 }
@@ -247,6 +259,8 @@ fn role_value<M: Memory>(walk: &mut Walk, role: usize) -> u64 {
 #[inline(always)]
 fn choose_stack_pointer<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) {
     let stop = field::<M>(walk, vm.process_stop);
+    // The JIT stores `htop` and `stop` as a pair, so one is just before the other.
+    let heap_top = field::<M>(walk, vm.process_stop.wrapping_sub(WORD));
     let hend = field::<M>(walk, vm.process_hend);
     let block = Span { start: field::<M>(walk, vm.process_heap), end: hend.wrapping_add(1) };
     let header = &walk.record.header;
@@ -270,6 +284,10 @@ fn choose_stack_pointer<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M)
     };
     let lost = (M::opaque(register.wrapping_sub(1) & !register) >> 63) as u32 * flag::REGISTER_LOST;
     walk.record.header.flags |= source | lost;
+    let stack_bytes = hend.wrapping_sub(top);
+    walk.record.header.beam.stack_words = stack_bytes / WORD;
+    let heap_bytes = heap_top.wrapping_sub(block.start);
+    walk.scan.heap = Heap { start: block.start, used: heap_bytes.wrapping_add(stack_bytes), root: vm.normal_exit };
     if block.contains(top) {
         walk.scan.reset::<M>(top, hend);
     } else {

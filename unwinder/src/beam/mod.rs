@@ -8,6 +8,7 @@ mod place;
 mod ranges;
 pub mod record;
 mod scan;
+mod shrunk;
 mod vm;
 
 pub use identify::DICTIONARY_SLOTS;

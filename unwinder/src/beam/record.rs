@@ -34,6 +34,10 @@ pub mod flag {
     pub const PARTLY_IDENTIFIED: u32 = 1 << 12;
     /// The register in which the JIT keeps the stack pointer is not known.
     pub const REGISTER_LOST: u32 = 1 << 13;
+    /// A scheduler has the process only to handle its signals and system tasks, so its state is all saved.
+    pub const SIGNALS: u32 = 1 << 14;
+    /// The stack was not where the process says, and was found where a collection has put it.
+    pub const RELOCATED: u32 = 1 << 15;
 }
 
 /// What the first pointers of a record are. The rest come from the Erlang stack.
@@ -48,6 +52,9 @@ pub mod role {
     pub const LINK: usize = 3;
     pub const SPARE_A: usize = 4;
     pub const SPARE_B: usize = 5;
+    /// With the native stack, which needs none of those three: the return address that the fragment for the
+    /// VM's own breakpoints has taken off the stack, while the sample is in that fragment.
+    pub const TRACED: usize = SPARE_A;
     pub const COUNT: usize = 6;
 }
 
@@ -82,6 +89,8 @@ pub struct Head {
     pub saved_machine_depth: u64,
     /// The length of the label's copy, which follows the pointers.
     pub label_words: u64,
+    /// How many words the Erlang stack has, unless it is [`flag::OPEN_ENDED`].
+    pub stack_words: u64,
     pub pointers: u32,
     /// How many of the last pointers come from the scan that starts at the root of a deep stack.
     pub root_pointers: u32,

@@ -5,6 +5,7 @@
 
 use super::place;
 use super::record::{MAX_POINTERS, SLOTS_BELOW, flag};
+use super::shrunk::Heap;
 use crate::memory::{WORD, read_prefix, window, words_left_in_page};
 use crate::{Chunk, MAX_PROGRAMS, Memory, Step, Stop, Walk, native};
 
@@ -41,6 +42,8 @@ pub(crate) struct ScanCursor {
     leaf_pointers: u64,
     /// How many of the first slots are in a page that cannot be read.
     absent: u64,
+    /// The block that holds the stack, in case a collection is shrinking it.
+    pub(super) heap: Heap,
 
     /// The chunk: where its words came from, how many there are, and the slot of the first.
     address: u64,
@@ -80,6 +83,17 @@ pub(crate) fn scan<M: Memory>(walk: &mut Walk, chunk: &mut Chunk, memory: &M) ->
         // The slots below the stack may be in a page that was never touched, which the kernel will not map for us.
         if absent == 0 && address == walk.scan.base && words_left_in_page(address) <= SLOTS_BELOW.into() {
             walk.scan.absent = words_left_in_page(address);
+            return Step::Scan;
+        }
+        // Only the first read is tried elsewhere, since the record has no part of the stack yet.
+        let flags = walk.record.header.flags & (flag::COLLECTING | flag::OPEN_ENDED | flag::RELOCATED);
+        if flags == flag::COLLECTING
+            && address == walk.scan.base
+            && !from_root
+            && let Some(end) = walk.scan.heap.shrunk_end(walk.scan.end, memory)
+        {
+            walk.record.header.flags |= flag::RELOCATED;
+            walk.scan.reset::<M>(end.wrapping_sub(walk.record.header.beam.stack_words.wrapping_mul(WORD)), end);
             return Step::Scan;
         }
         if !open_ended {

@@ -85,6 +85,8 @@ pub struct Structures {
     pub process_main: Span,
     /// The fragments in which the process's `current` names what is running.
     pub uses_current: [Span; 2],
+    /// The fragment that a function calls when the VM traces it.
+    pub breakpoint: Span,
     pub normal_exit: u64,
 
     /// 1 if Erlang code runs with rsp as its stack pointer.

@@ -81,11 +81,17 @@ const CONSTRUCTS: CallTree = CallTree {
     shares: &[],
 };
 
+const RETURNS: CallTree = CallTree {
+    module: "returns",
+    calls: &[("run/1", &["outer/1"]), ("outer/1", &["inner/1"]), ("inner/1", &["leaf/1"])],
+    shares: &[],
+};
+
 impl CallTree {
     /// `frames` are Erlang frames, root first.
     pub fn allows(&self, frames: &[&str]) -> bool {
-        // Any function may be interrupted by a collection.
-        let frames = frames.strip_suffix(&["[gc]"]).unwrap_or(frames);
+        // Any function may be interrupted by a collection, or by signals.
+        let frames = frames.strip_suffix(&["[gc]"]).or(frames.strip_suffix(&["[signals]"])).unwrap_or(frames);
         let own =
             |frame: &'_ str| frame.strip_prefix(self.module).and_then(|rest| rest.strip_prefix(':')).map(String::from);
         let may_call = |pair: &[&str]| {
@@ -135,6 +141,18 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         !is_scheduling(stack) || stack.is_overhead()
     }));
     Ok(checks)
+}
+
+/// While the VM traces calls and returns, it keeps frames of its own on the stack.
+pub(super) fn traced(session: &mut Session) -> Result<Vec<Check>> {
+    let profile = session.measure(RETURNS.module, session.wanted() / 2)?;
+    let own = profile.filter(|stack| !stack.is_overhead() && !stack.has("returns:discard/0"));
+    Ok(vec![Check::share("legal stacks: traced by the VM", &own, 0.995, |stack| {
+        let mut frames = stack.erlang();
+        // A traced function returns to a stub, which reports that.
+        frames.retain(|frame| !frame.ends_with("_trace/0"));
+        RETURNS.allows(&frames)
+    })])
 }
 
 /// The same through the binary, as a user runs it.

@@ -54,7 +54,27 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     checks.push(Check::share("old code is named", &old, 0.99, |stack| {
         stack.erlang() == ["swapped:run/1", "swapped:g00001/1"]
     }));
+    checks.push(idle_then_purged(session)?);
     Ok(checks)
+}
+
+/// A module is sampled, lies idle while `serve` would twice renew its frames, runs again, and is purged
+/// before those samples are read.
+fn idle_then_purged(session: &mut Session) -> Result<Check> {
+    session.run("")?;
+    session.node.run("swaps first")?;
+    session.profile(150)?;
+    session.run("")?;
+    for _ in 0..2 {
+        session.recorder()?.renew_frames();
+    }
+    session.node.run("swaps last")?;
+    let profile = fold(&session.profile(150)?, View::default())?;
+    let inside =
+        profile.filter(|stack| stack.has("swapped:run/1") || stack.has("[unknown]") || stack.0[0] == "[truncated]");
+    Ok(Check::share("hot loading: idle, then purged", &inside, 0.99, |stack| {
+        stack.has("swaps:as_3/1") && stack.has("swapped:run/1") && !stack.has("[unknown]")
+    }))
 }
 
 fn number_after(stack: &Stack, prefix: &str) -> Option<u64> {

@@ -5,6 +5,8 @@ use crate::folded::{Folded, Stack};
 use anyhow::Result;
 
 const BAR: f64 = 0.99;
+/// A few collections in a thousand are sampled as they resize the heap, so a walk that loses those must not pass.
+const MOVED_BAR: f64 = 0.998;
 const GC: &str = "[gc]";
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
@@ -45,13 +47,13 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         }));
     }
 
-    // While a heap is resized its stack cannot be read, so the root is not asked for here.
-    let profile = session.measure("garbage", 2 * samples)?;
-    checks.push(under_caller("gc by allocation", &profile, is_collecting, |stack| {
-        let legal = ["garbage:run/1", "garbage:caller/1", "garbage:build/2"];
+    let profile = session.measure("garbage", 4 * samples)?;
+    let collecting = profile.filter(|stack| is_collecting(stack) || stack.0[0] == "[truncated]");
+    checks.push(Check::share("under its caller: gc by allocation", &collecting, MOVED_BAR, |stack| {
+        let legal = [["garbage:builder/1", "garbage:build/2"], ["garbage:extender/1", "garbage:extend/2"]];
         match stack.erlang()[..] {
-            ["[truncated]", "garbage:build/2", GC] => true,
-            [ref callers @ .., GC] => !callers.is_empty() && legal.starts_with(callers),
+            // A collection on a dirty scheduler is a system task just before it starts and after it ends.
+            ["garbage:run/1", ref callees @ .., GC | "[signals]"] => legal.iter().any(|it| it.starts_with(callees)),
             _ => false,
         }
     }));

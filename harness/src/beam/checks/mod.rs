@@ -6,11 +6,13 @@ mod dump;
 pub(crate) mod hot_loading;
 mod in_c;
 mod labels;
+mod lines;
 mod names;
 mod off_cpu;
 mod peer;
 mod processes;
 mod session;
+mod signals;
 pub mod stepping;
 mod trace;
 mod whole_stacks;
@@ -40,8 +42,11 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     outcome.identify(session.recorder()?);
     let groups = [
         call_trees::check,
+        call_trees::traced,
         whole_stacks::check,
+        lines::check,
         in_c::check,
+        signals::check,
         hot_loading::check,
         names::odd,
         processes::check,

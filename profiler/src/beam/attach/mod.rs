@@ -9,7 +9,7 @@ mod proof;
 mod tables;
 mod this_node;
 
-pub(super) use own_code::{Fragment, OwnCode, Role};
+pub(super) use own_code::{BREAKPOINT, Fragment, OwnCode, Role};
 pub(crate) use tables::Tables;
 
 use super::structures::COLLECTING_BIT;
@@ -234,6 +234,7 @@ impl Attached {
             process_main: span(own_code.process_main()),
             uses_current: ["call_bif_shared", "call_nif_shared"]
                 .map(|name| span(own_code.named(name).map(|fragment| fragment.span.clone()))),
+            breakpoint: span(own_code.named(BREAKPOINT).map(|fragment| fragment.span.clone())),
             normal_exit: *normal_exit,
             native_stack: flavour.uses_native_stack().into(),
             stack_register: flavour.stack_register() as u64,

@@ -12,6 +12,9 @@ use std::ops::Range;
 const MAX_FRAGMENTS: usize = 1024;
 const MAX_FRAGMENT_BYTES: u64 = 1 << 20;
 
+/// The fragment that a function's prologue leads to while the VM traces it.
+pub(in crate::beam) const BREAKPOINT: &str = "generic_bp_local";
+
 /// How a fragment is entered, and so where its Erlang caller is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::beam) enum Role {

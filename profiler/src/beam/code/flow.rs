@@ -1,5 +1,6 @@
 //! Follows every path through one function or fragment, tracking the depth of its frame.
 
+use super::paths::{Jump, Paths};
 use super::{Effect, Flavour, Flow, Instruction, calls};
 use crate::target::{Ration, Source};
 use beamsight_unwinder::beam::record::role;
@@ -96,7 +97,7 @@ impl Unit<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct CallSite {
     returns_to: u32,
     state: Option<State>,
@@ -105,13 +106,13 @@ struct CallSite {
 
 /// Code that stands within a function without being its own, and only leads somewhere else: a
 /// veneer that any function may jump through, or the trampoline that unpacks a fun's environment.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Detour {
     addresses: Range<u64>,
     target: u64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(in crate::beam) struct Analysis {
     start: u64,
     /// Each state holds from its offset to the next. `None` is code whose depth is not proved.
@@ -120,6 +121,7 @@ pub(in crate::beam) struct Analysis {
     detours: Vec<Detour>,
     /// Where it jumps to outside itself. `None` is a return, or a computed jump.
     pub exits: Vec<Option<u64>>,
+    pub paths: Paths,
 }
 
 impl Analysis {
@@ -129,6 +131,7 @@ impl Analysis {
         walk.spread(0, State::at_depth(unit.flavour, 0));
         let mut analysis = Self { start: unit.span.start, detours: walk.detours(), ..Self::default() };
         walk.enter_handlers();
+        analysis.paths = walk.paths();
         if walk.steps.has_run_out() {
             return None;
         }
@@ -173,6 +176,11 @@ impl Analysis {
     /// returns is another block, so it is the call that counts.
     pub fn during_call(&self, address: u64) -> Option<State> {
         self.call(address).map_or_else(|| self.at(address), |call| call.state)
+    }
+
+    /// Whether `pc` is at or after the return address of the first call.
+    pub fn is_past_a_call(&self, pc: u64) -> bool {
+        self.calls.first().is_some_and(|call| self.start + u64::from(call.returns_to) <= pc)
     }
 
     /// Where `pc` leads, if it is in a [`Detour`].
@@ -248,6 +256,35 @@ impl<'a> Walk<'a> {
             Flow::Next | Flow::Padding | Flow::Branch(_) => true,
             Flow::Jump(_) | Flow::Table { .. } | Flow::Return | Flow::Trap => false,
         }
+    }
+
+    /// Every way from one instruction to another, including those that may never be taken.
+    fn paths(&self) -> Paths {
+        let entry = self.unit.span.start;
+        let offset = |index: usize| (self.instructions[index].address - entry) as u32;
+        let mut jumps = Vec::new();
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            // `targets` looks through a jump that leads to another, which also runs.
+            let direct = match (instruction.flow, instruction.effect) {
+                (Flow::Jump(Some(target)) | Flow::Branch(target), _) | (_, Effect::Label(target)) => self.index(target),
+                _ => None,
+            };
+            let targets = self.targets(instruction).into_iter().chain(direct);
+            jumps.extend(targets.map(|target| Jump { from: offset(index), to: offset(target) }));
+        }
+
+        let landings: HashSet<u32> = jumps.iter().map(|jump| jump.to).collect();
+        let mut block_starts = Vec::new();
+        let mut is_cut_off = false;
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            // The padding between two blocks never runs.
+            if is_cut_off && instruction.flow == Flow::Padding && !landings.contains(&offset(index)) {
+                continue;
+            }
+            block_starts.extend(is_cut_off.then(|| offset(index)));
+            is_cut_off = !self.falls_through(instruction);
+        }
+        Paths::new(entry, jumps, block_starts)
     }
 
     /// Each direct jump that the entry does not reach, with the code before it that leaves the stack alone.

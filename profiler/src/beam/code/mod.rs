@@ -7,10 +7,12 @@
 mod aarch64;
 mod flow;
 mod instruction;
+mod paths;
 mod x86_64;
 
 pub(super) use flow::{Analysis, Link, Saved, State, Unit};
 pub(super) use instruction::{Access, Effect, Flow, Instruction, calls};
+pub(super) use paths::Paths;
 
 use crate::target::Source;
 use beamsight_offsets::Arch;

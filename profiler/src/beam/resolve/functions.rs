@@ -11,18 +11,26 @@ use beamsight_unwinder::beam::record::Pointer;
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-/// How much of the newest modules' code is kept, and for how long.
-const MAX_IMAGE_BYTES: usize = 1 << 20;
-const IMAGE_LIFE: Duration = Duration::from_secs(2);
+/// How much of the newest modules' code is kept. A function is analysed at its first sample, and by the time
+/// that sample is resolved its module may have been purged.
+const MAX_IMAGE_BYTES: usize = 2 << 20;
+
+/// An address within an instruction of an Erlang function.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Position {
+    /// In a call of a function or a BIF. The compiler gives each of those its line.
+    Call(u64),
+    /// In any other code, whose line depends on the way to it.
+    Other(u64),
+}
 
 pub(super) struct Known {
     pub module: Module,
-    /// By address, and by whether the frame has its line.
-    frames: HashMap<(u64, bool), Option<FrameId>>,
-    /// Whether a sample has been in it since it was last tidied.
-    used: bool,
+    /// By position, and by whether the frame has its line.
+    frames: HashMap<(Position, bool), Option<FrameId>>,
+    /// Whether the last tidying found it purged, and no sample has been in it since.
+    is_gone: bool,
     /// An epoch in which it was loaded. Until that ends it still is.
     loaded_in: Option<u64>,
 }
@@ -30,8 +38,8 @@ pub(super) struct Known {
 #[derive(Default)]
 pub(super) struct Functions {
     modules: HashMap<Instance, Known>,
-    /// The modules that have their code, oldest first, each with its size and the time of the copy.
-    images: VecDeque<(Instance, usize, Instant)>,
+    /// The modules that have their code, oldest first, each with its size.
+    images: VecDeque<(Instance, usize)>,
     image_bytes: usize,
     names: HashMap<Mfa, Arc<str>>,
     /// Export entries are never freed.
@@ -54,48 +62,51 @@ impl Functions {
             let module = Module::copy(memory, vm, instance)?;
             self.drop_images();
             let bytes = module.image.as_ref().map_or(0, |image| image.bytes.len());
-            self.images.push_back((instance, bytes, Instant::now()));
+            self.images.push_back((instance, bytes));
             self.image_bytes += bytes;
-            self.modules.insert(instance, Known { module, frames: HashMap::default(), used: true, loaded_in: None });
+            self.modules
+                .insert(instance, Known { module, frames: HashMap::default(), is_gone: false, loaded_in: None });
         }
         let known = self.modules.get_mut(&instance)?;
-        known.used = true;
+        known.is_gone = false;
         Some(known)
     }
 
     fn drop_images(&mut self) {
-        while let Some((oldest, bytes, _)) =
-            self.images.pop_front_if(|(.., time)| self.image_bytes > MAX_IMAGE_BYTES || time.elapsed() > IMAGE_LIFE)
-        {
+        while let Some((oldest, bytes)) = self.images.pop_front_if(|_| self.image_bytes > MAX_IMAGE_BYTES) {
             self.image_bytes -= bytes;
             self.modules.entry(oldest).and_modify(|known| known.module.image = None);
         }
     }
 
-    /// Forgets modules that are gone and that no sample has been in since the last call.
+    /// Forgets the modules that were already gone at the last call, and have had no sample since.
+    /// One that has only just gone may still have samples waiting in the buffer.
     pub fn tidy(&mut self, memory: &dyn Source, vm: &Attached) {
-        self.drop_images();
         let (now, memory) = (epoch(memory, vm), &Cached::new(memory));
         self.modules.retain(|instance, known| {
-            std::mem::take(&mut known.used)
-                || std::mem::replace(&mut known.loaded_in, now) == now
-                || instance.loaded(memory, vm).is_some()
+            let was_gone = known.is_gone;
+            known.is_gone = (now.is_none() || known.loaded_in != now) && instance.loaded(memory, vm).is_none();
+            known.loaded_in = now.filter(|_| !known.is_gone);
+            !(was_gone && known.is_gone)
         });
+        self.images.retain(|(instance, _)| self.modules.contains_key(instance));
+        self.image_bytes = self.images.iter().map(|&(_, bytes)| bytes).sum();
     }
 
-    /// Also forgets the modules and names that no sample has had since the last call.
+    /// Also forgets the names that no frame has. A loaded module stays however long it is idle: the kernel
+    /// reports it as new only once in an epoch, so its next sample may be resolved after it is purged.
     pub fn forget_frames(&mut self) {
-        self.modules.retain(|_, known| !std::mem::take(&mut known.frames).is_empty() || known.used);
+        self.modules.values_mut().for_each(|known| known.frames = HashMap::default());
         self.names.retain(|_, name| Arc::strong_count(name) > 1);
     }
 
-    /// The frame of the instruction at `address`, in the module of `pointer`, as of `epoch`.
+    /// The frame of the instruction at `position`, in the module of `pointer`, as of `epoch`.
     pub fn frame(
         &mut self,
         memory: &dyn Source,
         vm: &Attached,
         pointer: Pointer,
-        address: u64,
+        position: Position,
         epoch: u64,
         frames: &mut Frames,
     ) -> Option<FrameId> {
@@ -103,12 +114,21 @@ impl Functions {
         if known.module.catch_up(memory, vm, epoch) {
             known.frames.clear();
         }
-        let key = (address, known.module.has_lines_of(epoch));
+        let has_line = known.module.has_lines_of(epoch);
+        let key = (position, has_line);
         if let Some(&frame) = known.frames.get(&key) {
             return frame;
         }
-        let function = known.module.function(address)?;
-        let (mfa, location) = (known.module.name(function), known.module.location(function, address).filter(|_| key.1));
+        let (Position::Call(address) | Position::Other(address)) = position;
+        let module = &mut known.module;
+        let function = module.function(address)?;
+        let location = match position {
+            _ if !has_line => None,
+            Position::Call(_) => module.location(function, address, None),
+            Position::Other(_) => (module.analysis(memory, vm, function))
+                .and_then(|analysis| module.location(function, address, Some(&analysis.paths))),
+        };
+        let mfa = module.name(function);
         let frame = self.name(memory, vm, mfa).map(|name| frames.intern(Frame { kind: Kind::Erlang, name, location }));
         self.module(memory, vm, pointer)?.frames.insert(key, frame);
         frame

@@ -1,6 +1,7 @@
 //! A module's line table (jit/asm_load.c).
 
 use crate::beam::attach::Attached;
+use crate::beam::code::Paths;
 use crate::beam::structures::{is_atom, string};
 use crate::profile::{Location, printable};
 use crate::target::Source;
@@ -64,12 +65,23 @@ impl Lines {
         Some(Self { functions, offsets, locations, files })
     }
 
-    pub fn location(&self, function: usize, offset: u32) -> Option<Location> {
+    /// The line of the instruction at `address`, in the module at `start`.
+    ///
+    /// The table has an entry only for code that can raise an exception, and the VM gives any other code the
+    /// line of the entry before it, which may be in a clause that did not run. So with the function's `paths`,
+    /// an instruction that can be reached without passing that entry gets the function's first line.
+    pub fn location(&self, start: u64, function: usize, address: u64, paths: Option<&Paths>) -> Option<Location> {
         let entries = *self.functions.get(function)? as usize..*self.functions.get(function + 1)? as usize;
-        // The first entry is the function's own line, which also serves for the code before it.
-        let index =
-            entries.start + self.offsets[entries.clone()].partition_point(|&start| start <= offset).saturating_sub(1);
-        let location = *self.locations.get(index).filter(|&&location| location != 0 && !entries.is_empty())?;
+        let (offsets, locations) = (&self.offsets[entries.clone()], &self.locations[entries]);
+        let first_location = *locations.first()?;
+        let entry_before = |address: u64| {
+            // The first entry is the function's own line, which also serves for the code before it.
+            let index = offsets.partition_point(|&offset| start + u64::from(offset) <= address).saturating_sub(1);
+            (start + u64::from(offsets[index]), locations[index])
+        };
+        let is_certain = paths.is_none_or(|paths| paths.always_pass_marker(address, entry_before));
+        let location = if is_certain { entry_before(address).1 } else { first_location };
+        (location != 0).then_some(())?;
         Some(Location { file: self.files.get(&(location >> 24))?.clone(), line: location & 0xff_ffff })
     }
 }

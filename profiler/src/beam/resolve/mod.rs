@@ -70,9 +70,18 @@ impl Resolver {
         self.identities.process(raw, memory, &self.vm, &mut self.functions)
     }
 
-    /// Takes a record apart, and places the pointers that the kernel could not. It cannot read a module's header
-    /// or digest while their page is not mapped, which running the code does not change, and reading from here does.
+    /// Takes a record apart, and completes it.
     pub fn record<'a>(&self, raw: &'a Raw, context: &Context) -> Record<'a> {
+        let mut record = self.placed(raw, context);
+        if raw.header.has(flag::PROCESS) {
+            record.restore_root(self.vm.proved.normal_exit);
+        }
+        record
+    }
+
+    /// Places the pointers that the kernel could not. It cannot read a module's header
+    /// or digest while their page is not mapped, which running the code does not change, and reading from here does.
+    fn placed<'a>(&self, raw: &'a Raw, context: &Context) -> Record<'a> {
         let (mut record, memory, vm) = (Record::new(raw), context.memory, &self.vm);
         let is_stray = |pointer: &Pointer| {
             pointer.module == 0
@@ -121,6 +130,8 @@ impl Resolver {
             .filter(|fragment| fragment.role == Role::Scheduler)
             .map(|fragment| format!("global::{}", fragment.name));
         let in_loop = scheduling.is_some();
+        // Without the native stack, only a whole walk through the C frames shows where they return to.
+        let lost_loop = !dirty && !header.has(flag::REACHED_JIT);
         let schedule = self.vm.schedule_function;
         let in_schedule = raw.native.iter().position(|&address| {
             context.native.function(address).is_some_and(|function| Some(function.start) == schedule)
@@ -143,6 +154,9 @@ impl Resolver {
             let own = in_schedule.or(dirty_loop.map(|index| index + 1)).unwrap_or(raw.native.len());
             let thread = self.walk(raw, context).suspended(own);
             return if dirty { self.through_collection(header, thread) } else { thread };
+        } else if header.has(flag::SIGNALS) && header.has(flag::PROCESS) && (in_loop || lost_loop) {
+            // It is called by `erts_schedule`, but the work is for this process alone.
+            return self.walk(raw, context).suspended(in_schedule.unwrap_or(raw.native.len()));
         } else if in_loop || in_schedule.is_some() || dirty_loop == Some(0) {
             SCHEDULER
         } else if header.has(flag::PROCESS) && dirty {
@@ -229,6 +243,6 @@ impl Resolver {
         let memory = context.memory;
         let (instance, _) = module::Instance::at(memory, &self.vm, address)?;
         let pointer = Pointer { address, slot: 0, module: instance.start, fingerprint: instance.fingerprint };
-        self.functions.frame(memory, &self.vm, pointer, address, 0, context.frames)
+        self.functions.frame(memory, &self.vm, pointer, functions::Position::Call(address), 0, context.frames)
     }
 }

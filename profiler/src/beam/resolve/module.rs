@@ -2,12 +2,11 @@
 //!
 //! Addresses are reused: the next load often takes a purged module's place, with the same size.
 //! So an instance is known by its address together with its fingerprint, which the kernel read
-//! while the code was on a stack. Nothing is read from an instance without checking afterwards that
-//! it is still loaded.
+//! while the code was on a stack. Everything that is read from an instance goes through [`Instance::read`].
 
 use super::lines::Lines;
 use crate::beam::attach::{Attached, Role};
-use crate::beam::code::{Analysis, Unit};
+use crate::beam::code::{Analysis, Paths, Unit};
 use crate::beam::structures::{MAX_FUNCTIONS, Mfa};
 use crate::profile::Location;
 use crate::target::{Cached, Image, Source};
@@ -35,6 +34,34 @@ impl Instance {
     pub fn loaded(self, memory: &dyn Source, vm: &Attached) -> Option<u64> {
         Self::at(memory, vm, self.start).filter(|&(now, _)| now == self).map(|(_, end)| end)
     }
+
+    /// Runs `read`, which is given the instance's end, on memory that is the instance's throughout. Returns
+    /// its result and an epoch of which that is true, or `None` if the instance is gone.
+    fn read<T: PartialEq>(
+        self,
+        memory: &dyn Source,
+        vm: &Attached,
+        read: impl Fn(u64) -> Option<T>,
+    ) -> Option<(T, u64)> {
+        read_while_loaded(|| epoch(memory, vm), || self.loaded(memory, vm), read)
+    }
+}
+
+/// That an instance is loaded before and after a reading does not prove the reading right: in between it may
+/// have been purged, replaced and loaded again. The epoch shows that, but also moves for other reasons. So if
+/// it has moved, the result stands only if a second reading gives the same.
+fn read_while_loaded<T: PartialEq>(
+    epoch: impl Fn() -> Option<u64>,
+    loaded: impl Fn() -> Option<u64>,
+    read: impl Fn(u64) -> Option<T>,
+) -> Option<(T, u64)> {
+    let before = epoch()?;
+    let end = loaded()?;
+    let result = read(end)?;
+    loaded()?;
+    let after = epoch()?;
+    let is_confirmed = after == before || (read(end)? == result && loaded().is_some());
+    is_confirmed.then_some((result, after))
 }
 
 /// The purge epoch now. Where the VM's is not known, the kernel uses the time in its place.
@@ -62,14 +89,15 @@ pub(super) struct Module {
     /// as they are here, and those in between.
     lines_seen: Option<RangeInclusive<u64>>,
     analyses: HashMap<usize, Option<Rc<Analysis>>>,
-    /// A copy of its code. New modules keep theirs, since they are the ones that get purged.
+    /// A copy of its code. The newest modules keep theirs, since they are the likeliest to be purged.
     pub image: Option<Image>,
 }
 
 impl Module {
     pub fn copy(memory: &dyn Source, vm: &Attached, instance: Instance) -> Option<Self> {
         let (layout, start) = (&vm.proved.layout, instance.start);
-        let image = Image::copy(memory, start, instance.loaded(memory, vm)?)?;
+        let (bytes, _) = instance.read(memory, vm, |end| Some(Image::copy(memory, start, end)?.bytes))?;
+        let image = Image { start, bytes };
         let count = image.word(start, layout[Field::HeaderFunctionCount]).filter(|&count| count < MAX_FUNCTIONS)?;
         let addresses = image.words(start + u64::from(layout[Field::HeaderFunctions]), count as usize + 1)?;
         (addresses.is_sorted() && start <= addresses[0] && addresses[count as usize] <= image.end()).then_some(())?;
@@ -85,10 +113,8 @@ impl Module {
     /// Says whether they changed. `None` if the instance is gone.
     fn read_lines(&mut self, memory: &dyn Source, vm: &Attached) -> Option<bool> {
         let name = self.names.first()?.module;
-        let lines =
-            Lines::read(&Cached::new(memory), vm, self.instance.start, name, self.names.len()).unwrap_or_default();
-        let now = epoch(memory, vm)?;
-        self.instance.loaded(memory, vm)?;
+        let read = |_| Lines::read(&Cached::new(memory), vm, self.instance.start, name, self.names.len());
+        let (lines, now) = self.instance.read(memory, vm, |end| Some(read(end).unwrap_or_default()))?;
         let changed = lines != self.lines;
         let since = self.lines_seen.take().filter(|_| !changed).map_or(now, |seen| *seen.start());
         self.lines_seen = Some(since..=now);
@@ -122,8 +148,8 @@ impl Module {
         self.names[function]
     }
 
-    pub fn location(&self, function: usize, address: u64) -> Option<Location> {
-        self.lines.location(function, (address - self.instance.start) as u32)
+    pub fn location(&self, function: usize, address: u64, paths: Option<&Paths>) -> Option<Location> {
+        self.lines.location(self.instance.start, function, address, paths)
     }
 
     /// From its entry, which is past its code info.
@@ -133,15 +159,15 @@ impl Module {
     }
 
     /// Runs `read` on the module's code, from the copy or else from the VM.
-    pub fn with_code<T>(
+    pub fn with_code<T: PartialEq>(
         &self,
         memory: &dyn Source,
         vm: &Attached,
-        read: impl FnOnce(&dyn Source) -> Option<T>,
+        read: impl Fn(&dyn Source) -> Option<T>,
     ) -> Option<T> {
         match &self.image {
             Some(image) => read(image),
-            None => read(&Cached::new(memory)).filter(|_| self.instance.loaded(memory, vm).is_some()),
+            None => self.instance.read(memory, vm, |_| read(&Cached::new(memory))).map(|(result, _)| result),
         }
     }
 
@@ -154,12 +180,36 @@ impl Module {
         let exports = Cached::new(memory);
         let raises = &|fragment, export| only_raises(&exports, vm, fragment, export) == Some(true);
         let analysis = self
-            .with_code(memory, vm, |code| Analysis::new(&Unit { flavour, code, span, fragment_returns, raises }))
+            .with_code(memory, vm, |code| {
+                Analysis::new(&Unit { flavour, code, span: span.clone(), fragment_returns, raises })
+            })
             .map(Rc::new);
         // The same code may be loaded here again, and be readable then.
         if analysis.is_some() || self.image.is_some() {
             self.analyses.insert(function, analysis.clone());
         }
         analysis
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    /// Reads an instance from a VM that goes on by one of `moments` at each look. Each has the epoch, and the module
+    /// at the address: `a` and `A` have one fingerprint and different lines, and `b` is another module.
+    fn read(moments: &[(u64, char)]) -> Option<(char, u64)> {
+        let looks = Cell::new(0);
+        let look = || moments[looks.replace(looks.get() + 1).min(moments.len() - 1)];
+        super::read_while_loaded(|| Some(look().0), || (look().1 != 'b').then_some(0), |_| Some(look().1))
+    }
+
+    #[test]
+    fn what_another_owner_had_at_the_address_is_never_returned() {
+        assert_eq!(read(&[(1, 'a')]), Some(('a', 1)));
+        assert_eq!(read(&[(1, 'a'), (2, 'a'), (3, 'a')]), Some(('a', 3)), "only the epoch moves");
+        assert_eq!(read(&[(1, 'a'), (1, 'a'), (2, 'b')]), None, "replaced");
+        assert_eq!(read(&[(1, 'a'), (1, 'a'), (2, 'b'), (3, 'a')]), None, "replaced, and loaded again");
+        assert_eq!(read(&[(1, 'a'), (1, 'a'), (1, 'a'), (2, 'A')]), None, "loaded again with other lines");
     }
 }

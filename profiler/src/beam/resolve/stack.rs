@@ -3,13 +3,13 @@
 //! Below the running function every frame is complete, so each code address there is a caller.
 //! The work is at the top: through any fragments to the running function, and past its frame.
 
-use super::functions::Functions;
+use super::functions::{Functions, Position};
 use super::{Context, Thread};
-use crate::beam::attach::{Attached, Fragment, Role};
+use crate::beam::attach::{Attached, BREAKPOINT, Fragment, Role};
 use crate::beam::code::{Flavour, Link, Saved, State};
 use crate::beam::record::Record;
 use crate::beam::structures::Mfa;
-use crate::profile::{COLLECTION, DIRTY_IO, Frame, FrameId, Kind, TRUNCATED, UNKNOWN};
+use crate::profile::{COLLECTION, DIRTY_IO, Frame, FrameId, Kind, SIGNALS, TRUNCATED, UNKNOWN};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, flag, role};
 
@@ -65,16 +65,15 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             in_call: !self.raw.native.is_empty(),
             slot: SLOTS_BELOW.into(),
         };
-        let in_collector =
-            self.vm.own_code.fragment(site.pointer.address).is_some_and(|fragment| fragment.role == Role::Collector);
-        if self.raw.header.has(flag::COLLECTING) && !in_collector {
+        if self.raw.header.has(flag::COLLECTING) && !self.is_in_collector() {
             self.mark(Kind::Collection, COLLECTION);
         }
         let result = self.top(site).and_then(|slot| slot.map_or(Ok(()), |slot| self.callers(slot)));
         self.finish(result)
     }
 
-    /// A process whose state is all saved: on a dirty scheduler, or being collected between runs.
+    /// A process whose state is all saved: on a dirty scheduler, or between its turns on a normal one, which
+    /// is collecting its garbage or handling its signals.
     pub fn suspended(mut self, native_frames: usize) -> Thread {
         self.thread.native_frames = native_frames;
         let resumes_at = self.raw.roles[role::SAVED_PC];
@@ -83,6 +82,8 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         }
         if self.raw.header.has(flag::COLLECTING) {
             self.mark(Kind::Collection, COLLECTION);
+        } else if self.raw.header.has(flag::SIGNALS) {
+            return self.parked();
         } else if resumes_at.module == 0 && !self.context.mappings.is_jit_code(resumes_at.address) {
             // A dirty BIF or NIF resumes at a trampoline on the C heap.
             self.named(Mfa::new(self.raw.header.beam.current));
@@ -90,8 +91,11 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         self.resumed()
     }
 
-    /// A process that is waiting, or in a run queue.
+    /// A process that is waiting or in a run queue, or that a scheduler has taken from there to handle its signals.
     pub fn parked(mut self) -> Thread {
+        if self.raw.header.has(flag::SIGNALS) {
+            self.mark(Kind::Marker, SIGNALS);
+        }
         // It is hibernating, or has yielded in a BIF, or has yet to run.
         if self.raw.roles[role::SAVED_PC].module == 0 {
             self.named(Mfa::new(self.raw.header.beam.current));
@@ -102,7 +106,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     fn resumed(mut self) -> Thread {
         let resumes_at = self.raw.roles[role::SAVED_PC];
         if resumes_at.module != 0 {
-            self.function(resumes_at, resumes_at.address);
+            self.function(resumes_at, Position::Other(resumes_at.address));
         }
         let result = self.callers(SLOTS_BELOW.into());
         self.finish(result)
@@ -125,11 +129,12 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     /// Adds the frames down to the running function. Returns the slot from which all are callers, if any are.
     fn top(&mut self, mut site: Site) -> Result<Option<i32>, Stop> {
         let own_code = &self.vm.own_code;
+        let mut in_bif = false;
         for _ in 0..MAX_FRAGMENTS {
             site = self.through_veneer(site);
             if site.pointer.module != 0 {
                 let site = self.traced_function(site).unwrap_or(site);
-                return self.running_function(site).map(Some);
+                return self.running_function(site, in_bif).map(Some);
             }
             if let Some(stub) = own_code.stub(site.pointer.address) {
                 // A fragment that was tail-called from the root returns to `normal_exit`, which is not yet running.
@@ -141,6 +146,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
                 return Ok((!stub.ends_with("exit/0")).then_some(site.slot));
             }
             let fragment = own_code.fragment(site.pointer.address).ok_or(Stop::StackPointerUnproved)?;
+            in_bif = fragment.role == Role::LightBif;
             match self.fragment(fragment, site)? {
                 Some(caller) => site = caller,
                 None => return Ok(Some(site.slot)),
@@ -184,8 +190,28 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             self.functions.module(memory, vm, site.pointer)?.module.function(site.pointer.address).is_none();
         (is_in_header && flavour.uses_native_stack()).then_some(())?;
         let caller = self.caller(site, State::at_depth(flavour, 0)).ok()?;
-        let (module, address) = (&self.functions.module(memory, vm, site.pointer)?.module, caller.pointer.address);
-        (module.code(vm, module.function(address)?).start + PROLOGUE_BYTES == address).then_some(caller)
+        self.ends_prologue(caller.pointer).then_some(caller)
+    }
+
+    /// Whether `pointer` is the return address of the call that a traced function's prologue makes.
+    fn ends_prologue(&mut self, pointer: Pointer) -> bool {
+        let (memory, vm) = (self.context.memory, self.vm);
+        let known = (pointer.module != 0).then(|| self.functions.module(memory, vm, pointer)).flatten();
+        let entry = known.and_then(|known| Some(known.module.code(vm, known.module.function(pointer.address)?).start));
+        entry.is_some_and(|entry| entry + PROLOGUE_BYTES == pointer.address)
+    }
+
+    /// The traced function, if `site` is where the breakpoint's fragment has its return address off the stack.
+    ///
+    /// The fragment pops two return addresses, that of a trampoline and that of the function, and calls C. That
+    /// pushes trace frames over them and may collect garbage, so what is then in their slots means nothing.
+    fn stashed_caller(&mut self, fragment: &Fragment, site: Site, state: State) -> Option<Site> {
+        let is_stashed = self.vm.own_code.flavour.uses_native_stack()
+            && fragment.name == BREAKPOINT
+            && fragment.analysis.is_past_a_call(site.pointer.address);
+        let pointer = self.raw.roles[role::TRACED];
+        let caller = Site { pointer, in_call: true, slot: site.slot + state.depth + 2 };
+        (is_stashed && self.ends_prologue(pointer)).then_some(caller)
     }
 
     /// Adds a fragment's frame, or that of the BIF that it runs. Returns its caller, unless it was jumped to.
@@ -215,7 +241,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             // A stack that is being moved may be unreadable, but the fragment has saved its caller.
             let saved = self.raw.roles[role::SAVED_PC];
             if caller.is_err() && site.in_call && saved.module != 0 {
-                self.function(saved, saved.address - 1);
+                self.function(saved, Position::Other(saved.address - 1));
             }
         }
         caller
@@ -240,7 +266,7 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             }
         } else {
             self.check_stack_pointer(state)?;
-            self.caller(site, state)?
+            self.stashed_caller(fragment, site, state).map_or_else(|| self.caller(site, state), Ok)?
         };
         let is_elsewhere = self.is_code(caller.pointer) && !fragment.span.contains(&caller.pointer.address);
         is_elsewhere.then_some(caller).ok_or(Stop::FrameSizeUnknown)
@@ -269,15 +295,16 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         Ok(Site { pointer, in_call: true, slot })
     }
 
-    /// Adds the running function. Returns the slot from which all are callers.
-    fn running_function(&mut self, site: Site) -> Result<i32, Stop> {
+    /// Adds the running function, which is calling a BIF if `in_bif`. Returns the slot from which all are callers.
+    fn running_function(&mut self, site: Site, in_bif: bool) -> Result<i32, Stop> {
         let (memory, vm, pointer) = (self.context.memory, self.vm, site.pointer);
-        self.function(pointer, pointer.address - u64::from(site.in_call));
+        let address = pointer.address - u64::from(site.in_call);
+        self.function(pointer, if in_bif { Position::Call(address) } else { Position::Other(address) });
         if !self.use_frame_sizes {
             return Ok(site.slot);
         }
         let module = &mut self.functions.module(memory, vm, pointer).ok_or(Stop::CodeGone)?.module;
-        let function = module.function(pointer.address - u64::from(site.in_call)).ok_or(Stop::FrameSizeUnknown)?;
+        let function = module.function(address).ok_or(Stop::FrameSizeUnknown)?;
         // Its code info holds the call that raises `function_clause`, which comes before any slot is allocated.
         let (entry, flavour) = (module.code(vm, function).start, vm.own_code.flavour);
         if pointer.address < entry {
@@ -337,6 +364,9 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         }
         let raw = self.raw;
         let first = raw.stack.iter().position(|pointer| i32::from(pointer.slot) >= slot).unwrap_or(raw.stack.len());
+        if raw.is_stack_in_doubt && !self.frames_fit(&raw.stack[first..]) {
+            return Err(Stop::RootNotReached);
+        }
         let mut at_root = false;
         // Recursion makes long runs of one address.
         let mut last = None;
@@ -345,12 +375,21 @@ impl<'a, 'b> StackWalk<'a, 'b> {
                 self.mark(Kind::Marker, TRUNCATED);
                 self.thread.stop = Some(Stop::ErlangTooDeep);
             }
+            let mut trace_data = 0..0;
             for &pointer in pointers.iter().filter(|pointer| pointer.address % 4 == 0) {
-                // Anything after the root means that a collection was moving the stack as it was read.
                 if at_root && pointer.module != 0 {
-                    return self.starts_at_collection().then_some(()).ok_or(Stop::RootNotReached);
+                    // A collection has moved the stack, and has yet to store its new end.
+                    let is_moved = self.is_in_collection() && self.frames_fit(&raw.stack[first..]);
+                    return is_moved.then_some(()).ok_or(Stop::RootNotReached);
                 }
                 at_root |= pointer.address == self.vm.proved.normal_exit;
+                if trace_data.contains(&i32::from(pointer.slot)) {
+                    continue;
+                }
+                // The stub's frame has the traced function and the tracer. OTP 24 pushes it before it has the tracer.
+                if self.is_return_trace(pointer) {
+                    trace_data = i32::from(pointer.slot)..i32::from(pointer.slot) + 3;
+                }
                 let count = self.thread.frames.len();
                 match last {
                     Some((address, frame)) if address == pointer.address => {
@@ -365,33 +404,66 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         at_root.then_some(()).ok_or(Stop::RootNotReached)
     }
 
-    /// Whether the stack starts with the return address that the collector saved, which no other frame
-    /// has. Then it has not slid under `stop`, and only its end is out of date.
-    fn starts_at_collection(&self) -> bool {
-        // The collector's fragment pushes a frame pointer too, where there are any.
-        let first = SLOTS_BELOW + u16::from(self.vm.own_code.flavour == Flavour::FramePointers);
-        let (saved, top) = (self.raw.roles[role::SAVED_PC], self.raw.stack.iter().find(|it| it.slot == first));
-        self.raw.header.has(flag::COLLECTING)
-            && saved.module != 0
-            && top.is_some_and(|top| top.address == saved.address)
+    /// Whether the process is being collected, or is in the fragment that has just had it collected.
+    fn is_in_collection(&self) -> bool {
+        self.raw.header.has(flag::COLLECTING) || self.is_in_collector()
     }
 
-    /// Tracing also leaves pointers on the stack: to stubs, export entries, and the starts of functions.
+    fn is_in_collector(&self) -> bool {
+        let fragment = self.vm.own_code.fragment(self.raw.roles[role::JIT_PC].address);
+        fragment.is_some_and(|fragment| fragment.role == Role::Collector)
+    }
+
+    fn is_return_trace(&self, pointer: Pointer) -> bool {
+        let stub = (pointer.module == 0).then(|| self.vm.own_code.stub(pointer.address)).flatten();
+        stub.is_some_and(|name| name.ends_with(":return_trace/0") || name.ends_with(":exception_trace/0"))
+    }
+
+    /// Whether each return address among `pointers` is exactly one frame below the one before, down to the root
+    /// or, in a deep stack, to the last of them. Memory that only looks like a stack does not pass this.
+    fn frames_fit(&mut self, pointers: &[Pointer]) -> bool {
+        let (memory, vm, flavour) = (self.context.memory, self.vm, self.vm.own_code.flavour);
+        let mut returns = pointers.iter().filter(|pointer| pointer.address % 4 == 0);
+        // Where the next return address must be. The frames of tracing have no code that gives their size.
+        let mut expected: Option<i32> = None;
+        while let Some(&pointer) = returns.by_ref().find(|&&pointer| self.is_code(pointer)) {
+            let slot = i32::from(pointer.slot);
+            if expected.is_some_and(|expected| expected != slot) {
+                return false;
+            }
+            if pointer.address == vm.proved.normal_exit {
+                return true;
+            }
+            let known = (pointer.module != 0).then(|| self.functions.module(memory, vm, pointer)).flatten();
+            let state = known.and_then(|known| {
+                let function = known.module.function(pointer.address - 1)?;
+                let is_call = pointer.address > known.module.code(vm, function).start;
+                known.module.analysis(memory, vm, function)?.during_call(pointer.address).filter(|_| is_call)
+            });
+            // With the native stack the call pushed the address above its frame. Otherwise the depth includes it.
+            expected = state.map(|state| slot + state.depth + i32::from(flavour.uses_native_stack()));
+        }
+        !self.raw.root.is_empty()
+    }
+
+    /// Tracing also leaves pointers on the stack: to stubs, export entries, the starts of functions, and the
+    /// trampoline in a module's header.
     fn caller_frame(&mut self, pointer: Pointer) {
         let (memory, vm, address) = (self.context.memory, self.vm, pointer.address);
         if pointer.module == 0 {
             let is_own = vm.own_code.fragment(address).is_some() || vm.own_code.stub(address).is_some();
             if !is_own && self.context.mappings.is_jit_code(address) {
-                self.unknown();
+                self.unknown(Stop::CodeGone);
             }
             return;
         }
         let module = self.functions.module(memory, vm, pointer).map(|known| &known.module);
-        let is_start = module.is_some_and(|module| {
-            module.function(address).is_some_and(|function| address <= module.code(vm, function).start)
+        let is_no_call = module.is_some_and(|module| {
+            let is_start = module.function(address).is_some_and(|function| address <= module.code(vm, function).start);
+            is_start || module.function(address - 1).is_none()
         });
-        if !is_start {
-            self.function(pointer, address - 1);
+        if !is_no_call {
+            self.function(pointer, Position::Call(address - 1));
         }
     }
 
@@ -401,19 +473,21 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             || self.vm.own_code.stub(pointer.address).is_some()
     }
 
-    /// Adds the frame of the instruction at `address`.
-    fn function(&mut self, pointer: Pointer, address: u64) {
+    /// Adds the frame of the instruction at `position`.
+    fn function(&mut self, pointer: Pointer, position: Position) {
         let Context { memory, frames, .. } = self.context;
-        match self.functions.frame(*memory, self.vm, pointer, address, self.raw.header.beam.epoch, frames) {
+        match self.functions.frame(*memory, self.vm, pointer, position, self.raw.header.beam.epoch, frames) {
             Some(frame) => self.thread.frames.push(frame),
-            None => self.unknown(),
+            // With the module at hand, the address is in its header or footer, and no purge is to blame.
+            None if self.functions.module(*memory, self.vm, pointer).is_some() => self.unknown(Stop::FrameSizeUnknown),
+            None => self.unknown(Stop::CodeGone),
         }
         self.thread.addresses.push(pointer.address);
     }
 
-    fn unknown(&mut self) {
+    fn unknown(&mut self, cause: Stop) {
         self.mark(Kind::Marker, UNKNOWN);
-        self.thread.stop = self.thread.stop.or(Some(Stop::CodeGone));
+        self.thread.stop = self.thread.stop.or(Some(cause));
     }
 
     /// Adds a BIF's or NIF's frame, and says whether it had a name.
