@@ -1,10 +1,11 @@
 //! From a raw record to its stack in user space: the VM's frames, and then native ones.
 
-use crate::native::NativeCode;
+use crate::native::{Libraries, NativeCode};
 use crate::profile::{FrameId, Frames, Kind, TRUNCATED};
 use crate::runtime::{Context, Runtime, Thread};
-use crate::sample::Raw;
-use crate::target::{Mappings, Source};
+use crate::sample::{Raw, Walker};
+use crate::target::{Mappings, RestingThread, Source};
+use beamsight_unwinder::registers::FRAME;
 use beamsight_unwinder::{Span, Stop, Subject};
 
 pub(crate) struct Resolver {
@@ -40,6 +41,40 @@ impl Resolver {
         let region = first.and_then(|address| self.mappings.find(address));
         subject.compiled = region.map_or(Span::default(), |region| Span { start: region.start, end: region.end });
         subject
+    }
+
+    /// The record of a thread that is blocked or stopped.
+    ///
+    /// `/proc` shows only its program counter and stack pointer. The unwind rules of code that is built with
+    /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one that
+    /// it called saved the register. That function's code then gives the value, and the walk is run again.
+    pub fn resting_record(
+        &self,
+        walker: &mut Walker,
+        memory: &dyn Source,
+        libraries: &Libraries,
+        thread: &RestingThread,
+    ) -> Raw {
+        let mut raw = walker.thread(memory, libraries, thread.registers, thread.thread_pointer);
+        let last = walker.last_registers();
+        // On aarch64 a function that calls nothing keeps its return address in a register, and nowhere else.
+        let lacks_link = raw.native.len() == 1 && last.pc == 0;
+        let lacks_frame = raw.header.native_stop == Stop::UnsupportedRule.code() && last.tracked[FRAME] == 0;
+        // Every frame but the first is at a return address, whose call is one byte before.
+        let address = last.pc.wrapping_sub(u64::from(raw.native.len() > 1));
+        if lacks_frame && let Some(frame_pointer) = self.native.frame_pointer(memory, address, last.sp) {
+            let mut registers = thread.registers;
+            registers.tracked[FRAME] = frame_pointer;
+            let again = walker.thread(memory, libraries, registers, thread.thread_pointer);
+            // A value that leads nowhere may be wrong, and so may the frames that it gave.
+            if again.header.native_stop == 0 {
+                return again;
+            }
+        }
+        if lacks_link || lacks_frame {
+            raw.header.native_stop = Stop::RestingRegisters.code();
+        }
+        raw
     }
 
     pub fn resolve(&mut self, raw: &Raw, memory: &dyn Source, frames: &mut Frames) -> Stack {

@@ -14,7 +14,8 @@ pub(crate) use kernel::KernelSymbols;
 pub(crate) use libraries::Libraries;
 
 use crate::profile::{FrameId, Frames, Kind, UNKNOWN};
-use crate::target::{Backing, Mappings, Region, Target};
+use crate::target::{Backing, Mappings, Region, Source, Target};
+use beamsight_offsets::Arch;
 use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping};
 use foldhash::HashMap;
 use foreign::Foreign;
@@ -97,6 +98,15 @@ impl NativeCode {
         let placed = self.find(address)?;
         let function = placed.file.as_ref()?.binary.function(address.wrapping_sub(placed.bias))?;
         Some(function.start.wrapping_add(placed.bias)..function.end.wrapping_add(placed.bias))
+    }
+
+    /// The frame pointer of the function that is at `address` with this stack pointer, as its code shows it.
+    pub fn frame_pointer(&self, memory: &dyn Source, address: u64, stack_pointer: u64) -> Option<u64> {
+        let function = self.function(address)?;
+        let length = function.end.checked_sub(function.start).filter(|&length| length <= derive::MAX_CODE_BYTES)?;
+        let code = memory.bytes(function.start, length as usize)?;
+        let offset = derive::frame_pointer_offset(Arch::HOST, &code, function.start, address)?;
+        stack_pointer.checked_add_signed(offset.into())
     }
 
     /// The functions whose names `matches` takes, each with its addresses.

@@ -160,7 +160,7 @@ impl Vm {
         let mut threads = self.target.resting_threads();
         self.resolver.runtime.complete(&mut threads, &self.resolver.mappings, &self.target);
         let stack = |thread: RestingThread| {
-            let raw = walker.thread(&self.target, libraries, thread.registers, thread.thread_pointer);
+            let raw = self.resolver.resting_record(&mut walker, &self.target, libraries, &thread);
             let (stack, origin) = self.resolve(&raw, &mut KernelSymbols::default(), frames);
             (stack, Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin })
         };

@@ -38,6 +38,11 @@ impl Walker {
         self.record()
     }
 
+    /// The registers of the frame at which the last walk through C code ended.
+    pub fn last_registers(&self) -> Registers {
+        self.walk.registers
+    }
+
     pub fn process(&mut self, memory: &dyn Source, address: u64) -> Raw {
         self.workspace().walk_suspended(address, &Outside::new(memory));
         self.record()

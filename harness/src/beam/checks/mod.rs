@@ -62,6 +62,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     let recorder = job.emulated.then_some(recorder);
     outcome.checks.push(stepping::check(&mut session)?);
     outcome.checks.push(dump::check(&mut session)?);
+    outcome.checks.push(off_cpu::at_rest(&mut session)?);
     if job.thorough {
         outcome.checks.extend(off_cpu::check(&mut session)?);
     }

@@ -1,8 +1,24 @@
 //! `--off-cpu`, on threads that block for known times.
 
 use super::{Check, Session};
-use crate::folded::Folded;
+use crate::folded::{Folded, Stack};
 use anyhow::Result;
+
+/// The threads of an idle VM, which are walked from the two registers that `/proc` shows.
+pub(super) fn at_rest(session: &mut Session) -> Result<Check> {
+    let name = "off CPU: threads at rest are whole";
+    if session.job.emulated && !session.job.thorough {
+        return Ok(Check::not_run(name, "attaching a second time is slow under emulation"));
+    }
+    if cfg!(target_arch = "aarch64") {
+        return Ok(Check::not_run(name, "most wait in a leaf function, and /proc does not show the link register"));
+    }
+    session.node.run("")?;
+    let profile = Folded::parse(&session.beamsight(&["record", "--off-cpu", "-d100ms", "-ffolded", "-o-"])?)?;
+    // Under its marker each has at least the function that starts a thread, its own loop, and one that waits.
+    let is_whole = |stack: &Stack| !stack.has("[truncated]") && stack.0.len() >= 4;
+    Ok(Check::share(name, &profile, 0.99, is_whole))
+}
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     session.node.run("blocking")?;

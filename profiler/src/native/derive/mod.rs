@@ -104,6 +104,28 @@ impl State {
     }
 }
 
+fn decode(arch: Arch, code: &[u8], start: u64) -> Vec<Instruction> {
+    match arch {
+        Arch::X86_64 => x86_64::decode(code, start),
+        Arch::Aarch64 => aarch64::decode(code, start),
+    }
+}
+
+/// How far the frame pointer is above the stack pointer at `address`, in the function `code` that is at `start`.
+pub(super) fn frame_pointer_offset(arch: Arch, code: &[u8], start: u64, address: u64) -> Option<i32> {
+    let instructions = decode(arch, code, start);
+    let marks = follow(&instructions, std::iter::once(start), State::at_entry(arch));
+    let offset = |index: usize| marks[index].and_then(|(_, state)| state.stack?.checked_sub(state.frame?));
+    let index = instructions.partition_point(|instruction| instruction.address <= address).checked_sub(1)?;
+    if marks[index].is_some() {
+        return offset(index);
+    }
+    // The cases of a `switch` are reached by a computed jump, and have the frame that it has.
+    let mut at_jumps = (0..marks.len()).filter(|&index| instructions[index].flow == Flow::End).filter_map(offset);
+    let first = at_jumps.next()?;
+    at_jumps.all(|other| other == first).then_some(first)
+}
+
 /// `code` is at `start`. `entries` are the functions that symbols name or data points to.
 pub(super) fn add_rules(
     arch: Arch,
@@ -112,10 +134,7 @@ pub(super) fn add_rules(
     entries: impl Iterator<Item = u64>,
     table: &mut TableBuilder,
 ) {
-    let instructions = match arch {
-        Arch::X86_64 => x86_64::decode(code, start),
-        Arch::Aarch64 => aarch64::decode(code, start),
-    };
+    let instructions = decode(arch, code, start);
     let entry = State::at_entry(arch);
     let marks = follow(&instructions, entries, entry);
 
@@ -190,6 +209,18 @@ fn follow(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_frame_pointer_is_found_from_the_stack_pointer_unless_the_frame_has_a_variable_size() {
+        // push rbp; mov rbp, rsp; push rbx; sub rsp, 40; then `middle`; syscall; leave; ret
+        let at_syscall = |middle: &[u8]| {
+            let code = [&[0x55, 0x48, 0x89, 0xe5, 0x53, 0x48, 0x83, 0xec, 40], middle, &[0x0f, 5, 0xc9, 0xc3]].concat();
+            frame_pointer_offset(Arch::X86_64, &code, 100, 109 + middle.len() as u64)
+        };
+        // nop, push rax, jmp rax, and sub rsp, rax
+        let middles: [&[u8]; 4] = [&[0x90], &[0x50], &[0xff, 0xe0], &[0x48, 0x29, 0xc4]];
+        assert_eq!(middles.map(at_syscall), [Some(48), Some(56), Some(48), None]);
+    }
 
     #[test]
     fn entries_that_share_a_long_unsound_path_are_given_up() {

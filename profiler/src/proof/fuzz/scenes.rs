@@ -179,7 +179,7 @@ impl Vm {
         resolver.runtime.complete(&mut threads, &resolver.mappings, memory);
         let (mut walker, mut frames) = (Walker::new(self.subject.clone()), self.frames.borrow_mut());
         let stacks = threads.iter().map(|thread| {
-            let raw = walker.thread(memory, &self.libraries, thread.registers, thread.thread_pointer);
+            let raw = resolver.resting_record(&mut walker, memory, &self.libraries, thread);
             let stack = resolver.resolve(&raw, memory, &mut frames);
             let process = if stack.in_process { resolver.runtime.process(&raw, memory) } else { Default::default() };
             format!("{};{}", process.title(), names(&frames, &stack.frames))
