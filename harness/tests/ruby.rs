@@ -206,6 +206,47 @@ fn the_workers_of_a_forking_server_and_their_later_threads() {
     }
 }
 
+/// It forks for each of 25 jobs, and works as long itself. Each job then runs a class of its own, which has
+/// the addresses, serial numbers and source of every other job's.
+const JOB_SERVER: &str = r#"
+    def job; spin(0.015); end; def master; spin(0.02); end
+    def even(task); task.run; end; def odd(task); task.run; end
+    def own_code(kind); eval("class Task#{kind.size}; def run; spin(0.005); end; self; end").new.then { |it| send(kind, it) }; end
+    spin(0.3)
+    25.times { |number| $stderr.puts "job #{Process.wait(fork { job; own_code(number.even? ? :even : :odd); exit! })}"; master }"#;
+
+fn assert_jobs_are_sampled(name: &str, wrapper: &[&str]) {
+    let mut command = script(&ruby(name), JOB_SERVER);
+    let record = [&program(), "record", "-F997", "-ffolded", "--frames=vm", "--group-by=os-process", "-o-", "--"];
+    let (text, said) = succeeds(&mut wrapped(&[wrapper, &record].concat(), command.env("PATH", "/usr/bin:/bin")));
+    let profile = Folded::parse(&text).unwrap();
+    let [job, master] = ["Object#job", "Object#master"].map(|method| profile.filter(|it| it.has(method)));
+    let share = job.total() as f64 / master.total() as f64;
+    assert!(master.total() >= 250 && (0.65..0.85).contains(&share), "{name}: {share}, {:#?}", profile.examples());
+    assert_eq!(job.count(|it| it.has("[unknown]")), 0, "{name}: {:#?}", job.examples());
+
+    let pids = Vec::from_iter(said.lines().filter_map(|line| line.strip_prefix("job ")));
+    let has_samples = |pid: &&str| job.count(|it| it.0[0].contains(&format!("(pid {pid}"))) > 0;
+    assert!(pids.len() == 25 && pids.iter().all(has_samples), "{name}: {pids:?}, {:#?}", job.examples());
+
+    let tasks = |caller, method| profile.count(|it| it.has(caller) && it.has(method));
+    assert_eq!(tasks("Object#even", "Task3#run") + tasks("Object#odd", "Task4#run"), 0, "{name}");
+    assert!(tasks("Object#even", "Task4#run") > 0 && tasks("Object#odd", "Task3#run") > 0, "{name}");
+    assert!(!said.contains("note:") && said.matches("Attached to").count() <= 3, "{name}: {said}");
+}
+
+#[test]
+fn short_forks_are_sampled_from_their_start_and_named_after_their_end() {
+    for name in ["ruby-27", "ruby-34"] {
+        assert_jobs_are_sampled(name, &[]);
+    }
+}
+
+#[test]
+fn short_forks_have_their_pids_inside_a_pid_namespace() {
+    assert_jobs_are_sampled("ruby-33", &["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]);
+}
+
 #[test]
 fn native_frames_stand_above_their_method_without_the_interpreter() {
     let text = "require 'zlib'; data = Random.bytes(1 << 20); puts 'ready'; Zlib::Deflate.deflate(data) while true";

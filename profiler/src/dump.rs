@@ -2,9 +2,8 @@
 
 use crate::error::{Cause, Result};
 use crate::native::Libraries;
-use crate::profile::{Frame, FrameId, Frames, Kind, OsProcess, Process, UNKNOWN};
+use crate::profile::{Frame, FrameId, Frames, GVL, Kind, OsProcess, Process, UNKNOWN};
 use crate::recorder::{Options, Recorder, Vm};
-use crate::ruby::GVL;
 use crate::runtime::{self, Census, Context, Facts, GvlUse, Tables};
 use crate::sample::Walker;
 use crate::target::{Cached, Source, Target};

@@ -9,6 +9,7 @@
 
 mod blocks;
 mod floor;
+mod forks;
 mod hotplug;
 mod learn;
 mod maps;
@@ -80,9 +81,10 @@ fn introduce(walk: &mut Walk, slot: u32, subject: &Subject) {
 #[inline(always)]
 fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Words) -> Registers) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
-    let (slot, subject) = maps::subject((id >> 32) as u32)?;
+    let (slot, subject, lineage) = forks::subject((id >> 32) as u32)?;
     let walk = maps::walk(0)?;
     introduce(walk, slot, subject);
+    forks::introduce(walk, (id >> 32) as u32, subject, lineage);
     walk.registers = registers(Words(context.as_ptr().cast()));
 
     let mut kernel_frames = 0;

@@ -1,6 +1,6 @@
 //! Programs that keep the map of targets true to the processes that are running.
 
-use crate::maps;
+use crate::{forks, maps};
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers;
 use aya_ebpf::macros::raw_tracepoint;
@@ -36,6 +36,7 @@ fn register(context: *const u64, register_words: usize) -> u32 {
 /// On `sched_process_exit` and `sched_process_exec`: what has this id next is not the target.
 #[raw_tracepoint]
 fn forget(_context: RawTracePointContext) {
+    forks::forget_current();
     let id = helpers::bpf_get_current_pid_tgid();
     if id >> 32 == id & u64::from(u32::MAX) {
         let _ = maps::TARGETS.remove(id as u32);

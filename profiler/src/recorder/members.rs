@@ -1,10 +1,11 @@
 //! VMs as they join and leave a recording, and a sampler that has room for them.
 
-use super::{Recorder, Vm};
+use super::{Recorder, Vm, Watch};
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
 use crate::sample::{Capacity, Sampler, Trigger, now_ns};
 use crate::target::Target;
+use beamsight_unwinder::Runtime as Kind;
 use std::time::Duration;
 
 impl Recorder {
@@ -47,8 +48,22 @@ impl Recorder {
     /// For a VM that is gone.
     pub(super) fn release(&mut self, index: usize) {
         let vm = self.remove(index);
-        self.watch.iter_mut().for_each(|watch| watch.look_again(&vm.target));
+        if let Some(watch) = &mut self.watch {
+            watch.look_again(&vm.target);
+            watch.hurry_all_forks();
+        }
         self.news.push(format!("The VM exited ({})", vm.os_process.details()));
+    }
+
+    /// Whether the kernel samples a Ruby's forks by that Ruby's description. Probes are set in each process.
+    fn follows_forks(&self) -> bool {
+        self.watch.is_some() && self.tracer.is_none()
+    }
+
+    pub(super) fn hurry_outgrown_forks(&mut self) {
+        for pid in self.vms.iter_mut().flat_map(|vm| vm.forks.outgrown.drain()) {
+            self.watch.iter_mut().for_each(|watch| watch.hurry_fork(pid));
+        }
     }
 
     fn remove(&mut self, index: usize) -> Vm {
@@ -64,6 +79,11 @@ impl Recorder {
 
     pub(super) fn start_sampler(&mut self) -> Result<()> {
         self.sampler.start()?;
+        if self.follows_forks() {
+            self.sampler.follow_forks()?;
+            // A new sampler knows none of those that are running.
+            self.watch.iter_mut().for_each(Watch::hurry_all_forks);
+        }
         (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
     }
 
@@ -78,9 +98,13 @@ impl Recorder {
 
     /// Tells the kernel about a VM.
     fn describe(&mut self, index: usize, is_new: bool) -> Result<()> {
+        let follows_forks = self.follows_forks();
         let vm = &mut self.vms[index];
         self.sampler.upload(self.libraries.chunks_from(self.sampler.uploaded))?;
         self.sampler.describe(&vm.target, &vm.describe())?;
+        if is_new && follows_forks && vm.resolver.runtime.kind() == Kind::Ruby {
+            self.watch.iter_mut().for_each(|watch| watch.note_forks_followed(vm.target.pid));
+        }
         if is_new && self.sampler.trigger == Trigger::LeavingCpu {
             let (since_ns, stacks) = (now_ns(), vm.resting_stacks(&self.libraries, &mut self.profile.frames));
             self.blocks.inherit(vm, stacks, since_ns);

@@ -2,6 +2,7 @@
 
 mod bell;
 mod blocks;
+mod forks;
 mod members;
 mod strangers;
 mod vm;
@@ -206,6 +207,7 @@ impl Recorder {
                 self.admit(index, false)?;
             }
         }
+        self.hurry_outgrown_forks();
         let found = self.watch.as_mut().map(|watch| watch.look(&self.tables, &mut self.libraries));
         for found in found.unwrap_or_default() {
             match found {

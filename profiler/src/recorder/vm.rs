@@ -1,12 +1,13 @@
 //! One VM under a recording: its code as it changes, and its records made into stacks.
 
+use super::forks::{self, Forks};
 use super::strangers::Strangers;
-use crate::native::{KernelSymbols, Libraries};
+use crate::native::{KernelSymbols, Libraries, NativeCode};
 use crate::profile::{Frames, Origin, OsProcess, printable};
 use crate::resolve::{Resolver, Stack};
 use crate::runtime::Runtime;
 use crate::sample::{Raw, Walker};
-use crate::target::{RestingThread, Target};
+use crate::target::{Mappings, RestingThread, Target};
 use beamsight_unwinder::{Stop, Subject};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,6 +38,7 @@ pub(crate) struct Vm {
     /// How long that took.
     mappings_cost: Duration,
     strangers: Strangers,
+    pub(super) forks: Forks,
     /// Whether other JITs' files have been read since the last refresh.
     read_foreign_files: bool,
     thread_names: foldhash::HashMap<[u8; 16], Arc<str>>,
@@ -56,6 +58,7 @@ impl Vm {
         let resolver = Resolver::new(runtime, target.mappings().unwrap_or_default());
         Self {
             aged: (resolver.runtime.age(&target), Instant::now()),
+            forks: Forks::new(&target),
             target,
             resolver,
             os_process: os_process.into(),
@@ -104,7 +107,7 @@ impl Vm {
         };
         (self.resolver.mappings, self.mappings_cost) = (mappings, self.mappings_read.elapsed());
         self.resolver.native.forget_replaced(&self.target);
-        self.resolver.native.update(&self.target, &self.resolver.mappings, libraries)
+        update_native(&mut self.resolver.native, &self.target, &self.resolver.mappings, libraries)
     }
 
     fn code_now(&self) -> [Option<u64>; 2] {
@@ -122,6 +125,7 @@ impl Vm {
             if let Some(node) = self.resolver.runtime.node(&self.target) {
                 self.os_process = OsProcess { node: Some(node), ..(*self.os_process).clone() }.into();
             }
+            self.forks.tidy();
             self.looked_after = Instant::now();
         }
         let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.code_now() != self.code);
@@ -133,9 +137,15 @@ impl Vm {
 
     pub fn resolve(&mut self, raw: &Raw, kernel: &mut KernelSymbols, frames: &mut Frames) -> (Stack, Origin) {
         let Resolver { runtime, native, mappings } = &mut self.resolver;
+        let fork = self.forks.identify(&raw.header, &self.os_process);
+        let of_fork = fork.as_ref().map(|fork| {
+            runtime.read_fork(raw, &self.target, &|| forks::open(&raw.header.ruby.fork, fork.pid))
+        });
+        let raw = of_fork.as_ref().unwrap_or(raw);
         let last = raw.native.last().filter(|_| raw.header.native_stop == Stop::UnknownMapping.code());
         if let Some(&address) = last.filter(|&&address| !runtime.has_compiled(address, mappings)) {
             self.strangers.note(address);
+            self.forks.outgrown.extend(fork.as_ref().map(|fork| fork.pid));
             if !std::mem::replace(&mut self.read_foreign_files, true) {
                 native.foreign.update(&self.target, mappings);
             }
@@ -146,7 +156,7 @@ impl Vm {
         let name = &raw.header.thread_name;
         let text = || printable(&String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(name))).into();
         let origin = Origin {
-            os_process: self.os_process.clone(),
+            os_process: fork.unwrap_or_else(|| self.os_process.clone()),
             thread: raw.header.thread,
             thread_name: self.thread_names.entry(*name).or_insert_with(text).clone(),
             process: stack.in_process.then(|| self.resolver.runtime.process(raw, &self.target)),
@@ -166,4 +176,14 @@ impl Vm {
         };
         threads.into_iter().map(stack).collect()
     }
+}
+
+/// As [`NativeCode::update`]. The files of a process that has just exited cannot be opened, which is worth no note.
+pub(super) fn update_native(native: &mut NativeCode, target: &Target, mappings: &Mappings, libraries: &mut Libraries) -> bool {
+    let earlier = libraries.notices.len();
+    let changed = native.update(target, mappings, libraries);
+    if libraries.notices.len() > earlier && target.is_gone() {
+        libraries.notices.truncate(earlier);
+    }
+    changed
 }

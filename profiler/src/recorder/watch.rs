@@ -1,12 +1,13 @@
 //! Finding VMs as they start: all of them, or those below some processes.
 
+use super::vm::update_native;
 use crate::error::{Cause, Error, Result};
 use crate::native::{Libraries, NativeCode};
 use crate::runtime::{self, Patience, Runtime, Tables};
 use crate::target::{Target, since};
 use beamsight_unwinder::Runtime as Kind;
 use foldhash::HashMap;
-use procfs::process::Process;
+use procfs::process::{Process, Stat, StatFlags};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::time::{Duration, Instant};
@@ -50,6 +51,9 @@ const LAUNCHING: Duration = Duration::from_millis(500);
 /// A child that is going to become another program has done so by then.
 const FORKING: Duration = Duration::from_millis(4);
 
+/// A fork that the kernel samples by its ancestor's description is attached to only at this age, since most exit sooner.
+const SHORT_LIVED: Duration = Duration::from_millis(500);
+
 /// The wait doubles with each failure.
 const SOONEST_RETRY: Duration = Duration::from_secs(5);
 
@@ -79,6 +83,10 @@ struct Known {
     /// The program that it ran when it was taken up.
     taken: Option<ProgramId>,
     has_failed: bool,
+    /// For a Ruby, since when the kernel has been sampling its new forks.
+    forks_followed: Option<Instant>,
+    /// Whether it is such a fork, and attaching to it can wait.
+    can_wait: bool,
 }
 
 /// A VM that has not finished starting.
@@ -154,7 +162,7 @@ impl Watch {
         }
         self.next_attempts = start + self.pace.attempts;
         for mut vm in std::mem::take(&mut self.starting) {
-            vm.native.update(&vm.target, &vm.target.mappings().unwrap_or_default(), libraries);
+            update_native(&mut vm.native, &vm.target, &vm.target.mappings().unwrap_or_default(), libraries);
             // A VM's child has its memory between `fork` and `exec`. An Erlang VM's then has only one thread,
             // while a Ruby's may go on as it is.
             let (is_own, age) = match vm.kind {
@@ -189,11 +197,40 @@ impl Watch {
 
     /// For a VM that is gone. It may have run `exec` on the same program, as Bundler does, and as servers do to restart.
     pub fn look_again(&mut self, target: &Target) {
+        self.known.entry(target.pid).and_modify(|known| known.forks_followed = None);
         if let Some(known) = self.known.get_mut(&target.pid).filter(|_| !target.has_exited()) {
             let now = Instant::now();
             (known.taken, known.found, known.age_when_found, known.due) = (None, now, Duration::ZERO, Some(now));
             (self.stirred, self.next_scan) = (now, now);
         }
+    }
+
+    pub fn note_forks_followed(&mut self, pid: u32) {
+        self.known.entry(pid).and_modify(|known| known.forks_followed = Some(Instant::now()));
+    }
+
+    /// For a fork that its ancestor's description no longer serves.
+    pub fn hurry_fork(&mut self, pid: u32) {
+        if !self.known.contains_key(&pid) {
+            self.is_wanted(pid, MAX_ANCESTORS);
+        }
+        if let Some(known) = self.known.get_mut(&pid).filter(|known| known.can_wait) {
+            (known.can_wait, known.due, self.next_scan) = (false, Some(Instant::now()), Instant::now());
+        }
+    }
+
+    pub fn hurry_all_forks(&mut self) {
+        let waiting = Vec::from_iter(self.known.iter().filter(|(_, known)| known.can_wait).map(|(&pid, _)| pid));
+        waiting.into_iter().for_each(|pid| self.hurry_fork(pid));
+        // Others may be too young to be known.
+        self.next_scan = Instant::now();
+    }
+
+    /// Whether a new process was forked by one whose forks the kernel was following by then.
+    fn is_followed_fork(&self, stat: &Stat) -> bool {
+        self.known.get(&(stat.ppid as u32)).is_some_and(|parent| {
+            parent.can_wait || parent.forks_followed.is_some_and(|time| since(stat.starttime) < time.elapsed())
+        })
     }
 
     fn scan(&mut self) {
@@ -231,7 +268,7 @@ impl Watch {
             let is_root = |roots: &Vec<Target>| roots.iter().any(|root| root.pid == pid && !root.has_exited());
             let is_wanted = self.roots.as_ref().is_none_or(is_root)
                 || (ancestors > 0 && self.is_wanted(stat.ppid as u32, ancestors - 1));
-            let (started, parent) = (stat.starttime, stat.ppid);
+            let (started, parent, can_wait) = (stat.starttime, stat.ppid, self.is_followed_fork(&stat));
             self.known.insert(
                 pid,
                 Known {
@@ -245,11 +282,15 @@ impl Watch {
                     has_vm_name: false,
                     taken: None,
                     has_failed: false,
+                    forks_followed: None,
+                    can_wait,
                 },
             );
         }
         self.known.get_mut(&pid).is_some_and(|known| {
             known.is_wanted &= stat.state != 'Z' || stat.num_threads > 1;
+            let has_not_run_exec = stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0;
+            known.can_wait &= has_not_run_exec && known.parent == stat.ppid && since(known.started) < SHORT_LIVED;
             known.has_vm_name = runtime::has_vm_name(&stat.comm);
             known.is_wanted
         })
@@ -257,7 +298,7 @@ impl Watch {
 
     fn take_up(&mut self, pid: u32) -> Option<()> {
         let path = format!("/proc/{pid}/exe");
-        let known = self.known.get_mut(&pid)?;
+        let known = self.known.get_mut(&pid).filter(|known| !known.can_wait)?;
         let program = match std::fs::metadata(&path) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied && known.has_vm_name => {
                 self.refusals

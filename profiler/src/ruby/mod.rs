@@ -3,6 +3,7 @@
 mod attach;
 mod classes;
 mod code;
+mod forks;
 mod lines;
 mod objects;
 mod resolve;
@@ -15,5 +16,5 @@ pub(crate) use attach::try_attach;
 pub(crate) use attach::{accessor::last_load, program::accessors};
 #[cfg(feature = "proof")]
 pub use resolve::Defect;
-pub(crate) use resolve::{GVL, Resolver};
+pub(crate) use resolve::Resolver;
 pub(crate) use runtime::LOOKS;

@@ -6,7 +6,7 @@ use super::objects::decode;
 use super::threads::thread_pid;
 use super::top_frame;
 use crate::profile::{
-    self, COLLECTION, FrameId, Frames, Kind, Location, Process, RUNTIME, TRUNCATED, UNKNOWN, printable,
+    self, COLLECTION, FrameId, Frames, GVL, Kind, Location, Process, RUNTIME, TRUNCATED, UNKNOWN, printable,
 };
 use crate::runtime::{Context, Thread};
 use crate::sample::{Raw, now_ns};
@@ -22,17 +22,14 @@ const MAX_CACHED: usize = 100_000;
 
 const RETRYING_NS: u64 = 100_000_000;
 
-/// A thread that could run, but for the GVL.
-pub(crate) const GVL: &str = "[gvl]";
-
 /// The path of the core methods that are written in Ruby starts so.
 const INTERNAL: &str = "<internal:";
 
 pub(crate) struct Resolver {
     pub vm: Attached,
-    layout: ruby::Code,
+    pub(super) layout: ruby::Code,
     /// By a control frame's key, without its pc.
-    code: HashMap<Frame, Rc<Code>>,
+    pub(super) code: HashMap<Frame, Rc<Code>>,
     /// When code was last found to be gone. Records from before that need not look again.
     gone: HashMap<Frame, u64>,
     named: HashMap<Frame, Named>,
@@ -121,7 +118,7 @@ impl Resolver {
         let code = if self.ignores_fingerprints {
             Code::read(heap, frame)
         } else {
-            Code::read_proved(heap, &self.layout, frame)
+            Code::read_proved(heap, &self.layout, frame, 0)
         };
         if code.is_none() {
             self.gone.insert(frame, began);

@@ -82,6 +82,10 @@ impl Runtime for Resolver {
         is_compiled(address, mappings)
     }
 
+    fn read_fork(&mut self, raw: &Raw, parent: &dyn Source, open: &dyn Fn() -> Option<Target>) -> Raw {
+        self.read_fork(raw, parent, open)
+    }
+
     fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread {
         self.thread(raw, context)
     }

@@ -65,6 +65,12 @@ pub(crate) trait Runtime: std::any::Any {
         false
     }
 
+    /// For a record of one of its forks: reads the code that is new, and returns the record to resolve.
+    /// `open` gives the fork, unless that has exited.
+    fn read_fork(&mut self, raw: &Raw, _parent: &dyn Source, _open: &dyn Fn() -> Option<Target>) -> Raw {
+        raw.clone()
+    }
+
     fn resolve(&mut self, raw: &Raw, context: &mut Context) -> Thread;
 
     /// The Erlang process or Ruby thread of a record.

@@ -1,7 +1,7 @@
 //! Which processes the kernel samples, and what it knows of each.
 
-use super::UPDATE;
 use super::object::{Object, Plain, REGISTER};
+use super::{Sampler, UPDATE};
 use crate::error::{Failed, Result};
 use crate::privileges::Privilege;
 use crate::target::Target;
@@ -109,6 +109,13 @@ impl Subjects {
                 }
             }
         }
+    }
+}
+
+impl Sampler {
+    /// From now on each Ruby's forks are sampled by its description, until they have their own.
+    pub fn follow_forks(&mut self) -> Result<()> {
+        self.object.trace("follow_fork", "task_newtask")
     }
 }
 

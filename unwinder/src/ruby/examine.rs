@@ -39,11 +39,15 @@ pub struct Examined {
 }
 
 /// `holder` is a method entry, or the special variables that took its place. It or `iseq` may be 0.
+///
+/// `fork` is a [`super::Fork::id`]. A fork and its parent give out the same serial numbers and addresses next,
+/// so in a fork a method too is known by its label, path and lines.
 #[inline(always)]
 pub fn examine<M: Memory>(
     code: &Code,
     iseq: u64,
     holder: u64,
+    fork: u64,
     scratch: &mut Scratch,
     memory: &M,
 ) -> Result<Examined, Fault> {
@@ -57,12 +61,14 @@ pub fn examine<M: Memory>(
         flags = scratch[0];
         sum = method_digest(code, scratch, memory)?;
         own_iseq = field::<M>(scratch, code.definition_iseq);
+        // For a method in C, that word is its function.
+        sum = mix(sum, choose::<M>(iseq, 0, own_iseq));
     }
     // A method's own code lives as long as the method does.
-    if iseq != 0 && iseq != own_iseq {
+    if iseq != 0 && M::opaque(iseq ^ own_iseq | fork) != 0 {
         copy_object(scratch, iseq, code.iseq_body, memory);
         flags &= scratch[0];
-        sum = digest(sum, iseq_digest(code, scratch, memory)?);
+        sum = digest(sum, iseq_digest(code, fork, scratch, memory)?);
     }
     Ok(Examined { method, fingerprint: (sum >> 32) as u32, is_old: flags & code.old_flags == code.old_flags })
 }
@@ -85,7 +91,7 @@ fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> R
 
 /// Of the iseq in `scratch`.
 #[inline(always)]
-fn iseq_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
+fn iseq_digest<M: Memory>(code: &Code, fork: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     if scratch[0] & MEMO_MASK != ISEQ {
         return Err(Fault);
     }
@@ -94,7 +100,7 @@ fn iseq_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Res
     let kind = field::<M>(scratch, code.body_type);
     let lines = field::<M>(scratch, code.body_lines);
     let mut sum = digest(digest(kind, field::<M>(scratch, code.body_code)), lines);
-    if kind as u32 == METHOD_TYPE {
+    if M::opaque(u64::from(kind as u32 ^ METHOD_TYPE) | fork) == 0 {
         return Ok(sum);
     }
     // The lines and columns at which it starts and ends fill three or four words between the label and the lines.
@@ -137,7 +143,11 @@ fn choose<M: Memory>(bits: u64, first: u64, second: u64) -> u64 {
 #[inline(always)]
 fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     let (start, length) = bytes::<M>(code, scratch)?;
-    tail_digest(start, length, u64::MAX, scratch, memory)
+    // A text such as `<main>` is in the VM's own file, where its address tells it. Its page may not be mapped,
+    // as in any new fork, and eBPF cannot take a page fault.
+    let is_constant = (start.wrapping_sub(code.constants.end) & !start.wrapping_sub(code.constants.start)) >> 63;
+    let sum = tail_digest(start, choose::<M>(is_constant, 0, length), u64::MAX, scratch, memory)?;
+    Ok(mix(sum, choose::<M>(is_constant, start, 0)))
 }
 
 /// Of the last of `length` bytes at `start`. Only the bits of `mask` count in each word.

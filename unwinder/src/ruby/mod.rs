@@ -14,7 +14,7 @@ pub use examine::{Examined, Scratch, examine};
 pub(crate) use gather::gather;
 pub use gather::{LEAF_FRAMES, ROOT_FRAMES};
 pub use locks::{Locks, ThreadState};
-pub use record::{FRAME_WORDS, Frame, Head, MAX_FRAMES, flag};
+pub use record::{FRAME_WORDS, Fork, Frame, Head, MAX_FRAMES, flag};
 pub(crate) use stamp::stamp;
 pub use vm::{Code, MAX_THREAD_BYTES, Vm};
 

@@ -22,6 +22,8 @@ pub(super) struct Epochs {
     valid: [u64; 2],
     /// And the one that a new fingerprint gets.
     given: [u64; 2],
+    /// See [`super::Fork::id`]. A fork's heap goes its own way, with the same counts of collections.
+    fork: u64,
 }
 
 impl Epochs {
@@ -35,7 +37,9 @@ impl Epochs {
         is_marking: bool,
         is_collecting: bool,
     ) {
-        let own = |span: u64, kind: u64| digest(span << 2 | kind, header.serial) >> 32;
+        self.fork = header.ruby.fork.id();
+        let process = header.serial ^ self.fork;
+        let own = |span: u64, kind: u64| digest(span << 2 | kind, process) >> 32;
         let sample = own(header.time_ns, 3);
         let young = match count {
             Some(count) => own(count, is_marking.into()),
@@ -98,14 +102,13 @@ fn look_up<M: Memory>(
         return Ok(Examined { method: holder, fingerprint: cached as u32, is_old: false });
     }
 
-    let examined = examine(code, iseq, holder, walk.window.first_chunk_mut().ok_or(Fault)?, memory)?;
+    let examined = examine(code, iseq, holder, walk.ruby.epochs.fork, walk.window.first_chunk_mut().ok_or(Fault)?, memory)?;
     let place = digest(iseq, examined.method);
     let epoch = walk.ruby.epochs.given[M::opaque(examined.is_old.into()) as usize % 2];
     *fingerprints.slot::<M>(place) = (epoch ^ u64::from(place as u32)) << 32 | u64::from(examined.fingerprint);
     let key = Frame { pc: 0, iseq, method: examined.method, fingerprint: examined.fingerprint }.key();
-    if fingerprints
-        .is_new::<M>(digest(key.iseq | key.method, walk.record.header.serial << 32 | u64::from(key.fingerprint)))
-    {
+    let process = walk.record.header.serial << 32 ^ walk.ruby.epochs.fork;
+    if fingerprints.is_new::<M>(digest(key.iseq | key.method, process ^ u64::from(key.fingerprint))) {
         walk.record.header.flags |= URGENT;
     }
     Ok(examined)

@@ -15,6 +15,8 @@ pub struct Vm {
     /// Then this word holds the context from whose thread the list of threads is searched.
     pub first_context: u64,
     pub main_thread: u64,
+    /// From the thread pointer to where the libc keeps the thread's id. 0 if that is not known.
+    pub thread_id_slot: u64,
     /// `vm_exec_core`
     pub interpreter: Span,
     /// The addresses of the collector's flags, and of its counts of all and of major collections. 0 if not known.
@@ -53,6 +55,8 @@ pub struct Vm {
 pub struct Code {
     /// The flags of an object that only a major collection frees.
     pub old_flags: u64,
+    /// The read-only part of the file that holds the VM.
+    pub constants: Span,
     pub iseq_body: u64,
     pub body_type: u64,
     pub body_code: u64,

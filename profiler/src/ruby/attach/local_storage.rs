@@ -32,6 +32,16 @@ pub(super) fn find(arch: Arch, heap: Heap, main: u64) -> Option<LocalStorage> {
     Some(LocalStorage { slot: slot.wrapping_sub(pointer), pthread_size: pointer - pthread })
 }
 
+/// From the thread pointer to the thread's id, which a libc keeps in its `struct pthread`, also across `fork`.
+/// `pid` is the main thread's id in its own namespace. That is often 1, as other words are, so it is not searched for.
+pub(super) fn thread_id_slot(arch: Arch, heap: Heap, main: u64, pid: u32, pthread_size: u64) -> Option<u64> {
+    // glibc's, and musl's.
+    let places: [u32; 2] = if arch == Arch::X86_64 { [720, 48] } else { [208, 32] };
+    let pthread = heap.native_thread(main).filter(|_| arch == Arch::X86_64 || pthread_size != 0)?;
+    let place = places.into_iter().find(|&place| heap.memory.number(pthread, place, 4) == Some(pid.into()))?;
+    Some(u64::from(place).wrapping_sub(pthread_size))
+}
+
 /// The dynamic thread vector lists each file's storage. glibc has its address at the thread pointer, and musl,
 /// whose `struct pthread` starts with its own address, just below.
 fn end_of_pthread(heap: Heap, pthread: u64, slot: u64) -> Option<u64> {

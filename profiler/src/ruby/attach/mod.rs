@@ -13,6 +13,7 @@ use crate::error::{Cause, Result};
 use crate::target::{Cached, Mappings, Ration, Rationed, Source, Target};
 use beamsight_offsets::Arch;
 use beamsight_offsets::ruby::{Banner, Field, Table};
+use beamsight_unwinder::Span;
 use beamsight_unwinder::ruby::{Code, Vm};
 use program::Program;
 use std::ops::Range;
@@ -31,6 +32,8 @@ pub(crate) struct Attached {
     first_context: u64,
     /// From a `pthread_t` to the thread pointer, where the walk needs that exactly.
     pub(super) pthread_size: u64,
+    /// See [`Vm::thread_id_slot`].
+    thread_id_slot: Option<u64>,
     thread_name: Option<u32>,
     /// The addresses of the collector's flags and count.
     collector: Option<[u64; 2]>,
@@ -40,6 +43,8 @@ pub(crate) struct Attached {
     pub(super) instructions: [u64; 2],
     /// The machine code of the file that holds the VM.
     pub(super) code: Vec<Range<u64>>,
+    /// See [`Code::constants`].
+    constants: Span,
 }
 
 /// One attempt, which does not wait. `None` if it is no Ruby.
@@ -97,7 +102,13 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     let follow = |function| accessor::last_load(Arch::HOST, function, memory);
     let collector = program.accessors.and_then(|[flags, count]| Some([follow(flags)?, follow(count)?]));
     let code = program.segments.code();
+    let texts = program.segments.with_texts();
+    let start = texts.iter().map(|segment| segment.start).min().unwrap_or(0);
+    let constants = Span { start, end: texts.iter().map(|segment| segment.end).max().unwrap_or(0) };
     let locks = locks::find(Heap { layout: &layout, memory: target }, main, program.banner.minor).unwrap_or_default();
+    let pthread_size = local_storage.as_ref().map_or(0, |storage| storage.pthread_size);
+    let heap = Heap { layout: &layout, memory };
+    let thread_id_slot = local_storage::thread_id_slot(Arch::HOST, heap, main, target.own_pid(), pthread_size);
     let mut vm = Attached {
         banner: program.banner.clone(),
         table: table.name(),
@@ -106,12 +117,14 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
         threads: Threads { layout, main, locks },
         context_slot: local_storage.as_ref().map(|storage| storage.slot),
         first_context,
-        pthread_size: local_storage.map_or(0, |storage| storage.pthread_size),
+        pthread_size,
+        thread_id_slot,
         // Both are fields of one structure, the flags early in it.
         collector: collector.filter(|[flags, count]| (1..16 << 10).contains(&count.wrapping_sub(*flags))),
         major_count: None,
         instructions: [0; 2],
         code,
+        constants,
     };
     let body;
     (body, vm.instructions) = proof::oldest_code(&vm, target).ok_or("the layout of frames and code")?;
@@ -154,6 +167,7 @@ impl Attached {
             context_slot: self.context_slot.unwrap_or(0),
             first_context: self.first_context,
             main_thread: self.threads.main,
+            thread_id_slot: self.thread_id_slot.unwrap_or(0),
             interpreter: Default::default(),
             collector_flags,
             collector_count,
@@ -179,6 +193,7 @@ impl Attached {
             code: Code {
                 // A class gets a new serial number with each new method, so in 2.6 no fingerprint is kept for long.
                 old_flags: if offset(Field::DefinitionSerial) == 0 { u64::MAX } else { offset(Field::OldFlags) },
+                constants: self.constants,
                 iseq_body: offset(Field::IseqBody),
                 body_type: offset(Field::BodyType),
                 body_code: offset(Field::BodyCode),

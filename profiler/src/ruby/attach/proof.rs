@@ -90,7 +90,7 @@ pub(super) fn oldest_code(vm: &Attached, memory: &dyn Source) -> Option<(u64, [u
         end.checked_sub(heap.word(context, Field::ContextFrame)?).filter(|bytes| bytes.checked_rem(size) == Some(0))?;
     // A method in C has no code, and a block in C has something else in its place.
     let is_code = |iseq| {
-        iseq != 0 && examine(&vm.description().code, iseq, 0, &mut Default::default(), &Outside::new(memory)).is_ok()
+        iseq != 0 && examine(&vm.description().code, iseq, 0, 0, &mut Default::default(), &Outside::new(memory)).is_ok()
     };
     let frames = (1..=ROOT_FRAMES.min(bytes / size)).map(|index| end - index * size);
     let (frame, iseq) = frames
@@ -130,7 +130,7 @@ pub(super) fn names_methods(vm: &Attached, memory: &dyn Source) -> bool {
     (0..WALKS).any(|_| {
         let raw = walker.process(memory, vm.threads.main);
         let frames = raw.vm.as_chunks().0.iter().rev().take(ROOT_FRAMES as usize).map(|&words| Frame::unpack(words));
-        let all = Vec::from_iter(frames.map(|frame| (frame, Code::read_proved(heap, &ruby.code, frame))));
+        let all = Vec::from_iter(frames.map(|frame| (frame, Code::read_proved(heap, &ruby.code, frame, 0))));
         let has_methods = all.iter().any(|(frame, _)| frame.method != 0 || frame.iseq == 0);
         let named = Vec::from_iter(all.iter().filter_map(|(frame, code)| Some((frame, code.as_ref()?))));
         let in_ruby = || named.iter().map(|(_, code)| code).filter(|code| code.is_method);

@@ -1,0 +1,99 @@
+//! Samples the forks of a Ruby from their first instruction.
+//!
+//! A fork has its parent's addresses, so its parent's description serves it until user space attaches to it.
+//! Many forks exit before that.
+
+use crate::maps;
+use crate::memory::{Current, current_task};
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helpers};
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::RawTracePointContext;
+use beamsight_unwinder::{Memory, Runtime, Subject, Walk};
+
+const CLONE_VM: u64 = 0x100;
+const CLONE_THREAD: u64 = 0x1_0000;
+
+/// What each thread of a fork inherits.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Lineage {
+    /// The process id and the serial number of the target that it descends from.
+    ancestor: u64,
+    serial: u64,
+    forked_ns: u64,
+    /// See [`own_thread_id`]. It is that of the thread that forked.
+    parent_thread: u64,
+}
+
+/// By the address of a task, since a new task's ids cannot be read without the kernel's BTF.
+#[map]
+static FORKS: HashMap<u64, Lineage> = HashMap::with_max_entries(4096, 0);
+
+/// On `task_newtask`, which runs in the parent.
+#[raw_tracepoint]
+fn follow_fork(context: RawTracePointContext) {
+    // SAFETY: this tracepoint's two arguments are the new task and the flags of `clone`.
+    let [task, flags] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
+    if let Some(lineage) = new_lineage(flags) {
+        let _ = FORKS.insert(task, lineage, 0);
+    }
+}
+
+#[inline(always)]
+fn new_lineage(flags: u64) -> Option<Lineage> {
+    let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+    let (_, subject, own) = subject(pid)?;
+    if flags & CLONE_THREAD != 0 {
+        return own.copied();
+    }
+    // The child of `vfork` only runs `exec`.
+    (flags & CLONE_VM == 0 && subject.runtime == Runtime::Ruby).then_some(())?;
+    Some(Lineage {
+        ancestor: own.map_or(pid.into(), |own| own.ancestor),
+        serial: subject.serial,
+        // SAFETY: the helper has no preconditions.
+        forked_ns: unsafe { helpers::bpf_ktime_get_ns() },
+        parent_thread: own_thread_id(subject),
+    })
+}
+
+/// As [`maps::subject`], but also for a fork, which then has its lineage.
+#[inline(always)]
+pub fn subject(pid: u32) -> Option<(u32, &'static Subject, Option<&'static Lineage>)> {
+    if let Some((slot, subject)) = maps::subject(pid) {
+        return Some((slot, subject, None));
+    }
+    // SAFETY: the map is preallocated, and only this task removes its entry.
+    let lineage = unsafe { FORKS.get(current_task()) }?;
+    let (slot, subject) = maps::subject(lineage.ancestor as u32)?;
+    // The ancestor may have exited, and its id have passed to another target.
+    (subject.serial == lineage.serial).then_some((slot, subject, Some(lineage)))
+}
+
+/// Notes in the record which fork it is of, if any.
+#[inline(always)]
+pub fn introduce(walk: &mut Walk, pid: u32, subject: &Subject, lineage: Option<&Lineage>) {
+    let fork = &mut walk.record.header.ruby.fork;
+    (fork.forked_ns, fork.pid) = (Current::opaque(0), pid.into());
+    if let Some(lineage) = lineage {
+        // For its first few instructions a fork still has its parent's id there.
+        let own = own_thread_id(subject);
+        (fork.forked_ns, fork.own_thread) = (lineage.forked_ns, if own == lineage.parent_thread { 0 } else { own });
+    }
+}
+
+/// The current thread's id in its own PID namespace, as its libc keeps it. 0 if that is not known.
+#[inline(always)]
+fn own_thread_id(subject: &Subject) -> u64 {
+    let pointer = Current.thread_pointer().ok().filter(|_| subject.ruby.thread_id_slot != 0);
+    let word = pointer.and_then(|pointer| Current.read_word(pointer.wrapping_add(subject.ruby.thread_id_slot)).ok());
+    u64::from(word.unwrap_or(0) as u32)
+}
+
+/// For a task that exits or becomes another program.
+#[inline(always)]
+pub fn forget_current() {
+    let _ = FORKS.remove(current_task());
+}
