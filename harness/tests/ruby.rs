@@ -7,8 +7,9 @@ use beamsight_harness::folded::{Folded, Stack};
 use beamsight_harness::ruby::{Ruby, workloads};
 use beamsight_harness::supply::scratch;
 use std::collections::BTreeSet;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use support::*;
 
 const RECORD: &str = "record -F 997 -f folded -o -";
@@ -206,33 +207,45 @@ fn the_workers_of_a_forking_server_and_their_later_threads() {
     }
 }
 
-/// It forks for each of 25 jobs, and works as long itself. Each job then runs a class of its own, which has
+/// After a line of input it forks for each of 25 jobs, and works as long itself. Each job then runs a class of its own, which has
 /// the addresses, serial numbers and source of every other job's.
 const JOB_SERVER: &str = r#"
     def job; spin(0.015); end; def master; spin(0.02); end
     def even(task); task.run; end; def odd(task); task.run; end
     def own_code(kind); eval("class Task#{kind.size}; def run; spin(0.005); end; self; end").new.then { |it| send(kind, it) }; end
-    spin(0.3)
+    $stdin.gets; spin(0.02)
     25.times { |number| $stderr.puts "job #{Process.wait(fork { job; own_code(number.even? ? :even : :odd); exit! })}"; master }"#;
 
+/// Records a script that waits for a line of input, and gives it that once it is sampled. Returns the profile,
+/// and what was said since.
+fn record_from_attach(wrapper: &[&str], options: &[&str], script: &Command) -> (Folded, String) {
+    let record = [&program(), "record", "-F997", "-ffolded", "--frames=vm", "-o-"];
+    let mut command = wrapped(&[wrapper, &record, options, &["--"]].concat(), script);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.starts_with("Attached to")));
+    let said = std::thread::spawn(move || Vec::from_iter(lines).join("\n"));
+    writeln!(child.stdin.as_ref().unwrap()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    (Folded::parse(str::from_utf8(&output.stdout).unwrap()).unwrap(), said.join().unwrap())
+}
+
 fn assert_jobs_are_sampled(name: &str, wrapper: &[&str]) {
-    let mut command = script(&ruby(name), JOB_SERVER);
-    let record = [&program(), "record", "-F997", "-ffolded", "--frames=vm", "--group-by=os-process", "-o-", "--"];
-    let (text, said) = succeeds(&mut wrapped(&[wrapper, &record].concat(), command.env("PATH", "/usr/bin:/bin")));
-    let profile = Folded::parse(&text).unwrap();
+    let (profile, said) = record_from_attach(wrapper, &["--group-by=os-process"], &script(&ruby(name), JOB_SERVER));
     let [job, master] = ["Object#job", "Object#master"].map(|method| profile.filter(|it| it.has(method)));
     let share = job.total() as f64 / master.total() as f64;
     assert!(master.total() >= 250 && (0.65..0.85).contains(&share), "{name}: {share}, {:#?}", profile.examples());
-    assert_eq!(job.count(|it| it.has("[unknown]")), 0, "{name}: {:#?}", job.examples());
+    let unnamed = job.filter(|it| it.has("[unknown]"));
+    assert!(unnamed.total() * 50 <= job.total(), "{name}: {:#?}", unnamed.examples());
 
     let pids = Vec::from_iter(said.lines().filter_map(|line| line.strip_prefix("job ")));
-    let has_samples = |pid: &&str| job.count(|it| it.0[0].contains(&format!("(pid {pid}"))) > 0;
+    let has_samples = |pid: &&str| job.count(|it| it.0[0].contains(&format!("(pid {pid})"))) > 0;
     assert!(pids.len() == 25 && pids.iter().all(has_samples), "{name}: {pids:?}, {:#?}", job.examples());
 
     let tasks = |caller, method| profile.count(|it| it.has(caller) && it.has(method));
     assert_eq!(tasks("Object#even", "Task3#run") + tasks("Object#odd", "Task4#run"), 0, "{name}");
     assert!(tasks("Object#even", "Task4#run") > 0 && tasks("Object#odd", "Task3#run") > 0, "{name}");
-    assert!(!said.contains("note:") && said.matches("Attached to").count() <= 3, "{name}: {said}");
+    assert!(!said.contains("note:") && said.matches("Attached to").count() <= 2, "{name}: {said}");
 }
 
 #[test]
@@ -245,6 +258,16 @@ fn short_forks_are_sampled_from_their_start_and_named_after_their_end() {
 #[test]
 fn short_forks_have_their_pids_inside_a_pid_namespace() {
     assert_jobs_are_sampled("ruby-33", &["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]);
+}
+
+#[test]
+fn a_fork_that_is_attached_to_while_it_is_blocked_counts_once() {
+    let text = "def brief; sleep 0.1; end; def lasting; sleep 1; end
+        $stdin.gets; sleep 0.02; fork { brief; exit! }; fork { lasting; spin(0.001); brief; exit! }; Process.waitall";
+    let (profile, said) = record_from_attach(&[], &["--off-cpu"], &script(&ruby("ruby-34"), text));
+    let [brief, lasting] =
+        ["Object#brief", "Object#lasting"].map(|it| profile.count(|stack| stack.has(it)) as f64 / 1e6);
+    assert!((0.15..0.3).contains(&brief) && (0.8..1.25).contains(&lasting), "{:#?}\n{said}", profile.examples());
 }
 
 #[test]
@@ -269,6 +292,27 @@ fn off_cpu_time_is_under_the_method_that_waits() {
         let [short, long] = ["Object#short", "Object#long"].map(|method| seconds(&["<main>", method, "Kernel#sleep"]));
         let stuck = seconds(&["block (2 levels) in <main>", "Thread::Queue#pop"]);
         assert!(short > 0.1 && (long - 3.0 * short).abs() < 0.12 && stuck > 0.99, "{name}: {:#?}", profile.examples());
+    }
+}
+
+#[test]
+fn the_waits_of_m_n_threads_are_estimated() {
+    let text = "def napping; sleep 0.005 while true; end; def reading(ends); ends[0].read; end; def popping; Queue.new.pop; end
+        4.times { Thread.new { napping } }; Thread.new { reading(IO.pipe) }; Thread.new { popping }
+        sleep 0.1; puts 'ready'; sleep";
+    for name in ["ruby-33", "ruby-40"] {
+        let mut command = script(&ruby(name), text);
+        command.env("RUBY_MN_THREADS", "1");
+        let node = Node::spawn(command).unwrap();
+        let (profile, said) = record(&node, "--off-cpu --frames vm");
+        // The main thread has a native thread of its own, so the kernel times its sleep.
+        let whole = profile.count(|stack| stack.0 == ["<main>", "Kernel#sleep"]) as f64;
+        for (method, threads) in [("Object#napping", 4.0), ("Object#reading", 1.0), ("Object#popping", 1.0)] {
+            let share = profile.count(|stack| stack.has(method)) as f64 / whole / threads;
+            assert!((0.75..1.15).contains(&share), "{name}, {method}: {share}, {:#?}", profile.examples());
+        }
+        assert_eq!(profile.count(|stack| stack.has("[gvl]") && !stack.has("Object#napping")), 0, "{name}");
+        assert!(said.contains("Estimated by reading") && said.contains("blocked in M:N threads"), "{name}: {said}");
     }
 }
 

@@ -26,6 +26,7 @@ pub(super) fn lines(profile: &Profile) -> Vec<String> {
     let ranking = Ranking::of(profile, profile.os_processes().len() > 1);
     let what = if blocked { "blocked" } else { "on a CPU" };
     lines.push(format!("{:.2} s {what}: {}", ranking.total as f64 / 1e9, ranking.shares_text()));
+    lines.extend(profile.estimates.lines());
     for (title, rows, by_own) in [("function", &ranking.functions, true), ("process", &ranking.processes, false)] {
         let mut rows = Vec::from_iter(rows.iter().filter(|(_, times)| !by_own || times.own > 0));
         rows.sort_by_key(|&(name, times)| (std::cmp::Reverse(if by_own { times.own } else { times.total }), name));

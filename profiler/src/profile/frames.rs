@@ -64,6 +64,8 @@ pub(crate) const BUSY_WAIT: &str = "[busy-wait]";
 pub(crate) const PORT: &str = "[port]";
 /// The VM's other threads: those that poll for I/O, run async jobs, or belong to a NIF.
 pub(crate) const RUNTIME: &str = "[runtime]";
+/// A Ruby thread that could run, but for the GVL.
+pub(crate) const GVL: &str = "[gvl]";
 
 impl Frame {
     /// A frame with no location.

@@ -1,10 +1,12 @@
 //! The one model of a recording, from which every output is made.
 
+mod estimates;
 mod excerpt;
 mod frames;
 mod origin;
 mod ranking;
 
+pub(crate) use estimates::Estimates;
 pub(crate) use excerpt::Excerpt;
 pub(crate) use frames::*;
 pub(crate) use origin::{Origin, OsProcess, Process};
@@ -92,6 +94,7 @@ pub struct Profile {
     pub(crate) lost: u64,
     /// Samples whose stack is less than whole, each under the reason that cost it most.
     pub(crate) cut_short: BTreeMap<Stop, u64>,
+    pub(crate) estimates: Estimates,
 }
 
 impl Default for Profile {
@@ -124,6 +127,7 @@ impl Profile {
             samples,
             lost,
             cut_short,
+            estimates: Estimates::default(),
         }
     }
 

@@ -1,12 +1,12 @@
 //! Where a profile's time went: by kind of work, by function, and by process.
 
-use super::{BUSY_WAIT, COLLECTION, DIRTY_IO, Frame, Interned, PORT, Profile, RUNTIME, SCHEDULER, SIGNALS};
+use super::{BUSY_WAIT, COLLECTION, DIRTY_IO, Frame, GVL, Interned, PORT, Profile, RUNTIME, SCHEDULER, SIGNALS};
 use foldhash::HashMap;
 use std::sync::Arc;
 
 /// All time that has none of the markers.
 const APPLICATION: &str = "application";
-const MARKERS: [&str; 7] = [COLLECTION, SIGNALS, DIRTY_IO, SCHEDULER, BUSY_WAIT, PORT, RUNTIME];
+const MARKERS: [&str; 8] = [COLLECTION, SIGNALS, DIRTY_IO, SCHEDULER, BUSY_WAIT, PORT, RUNTIME, GVL];
 
 /// In nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -77,6 +77,8 @@ impl Blocks {
     /// A thread of `vm` has left its CPU.
     pub fn begin(&mut self, vm: &Vm, header: &Header, stack: Stack, origin: Origin) {
         let (thread, name, previous) = (origin.thread, origin.thread_name.clone(), header.previous);
+        // A fork's first records have its ancestor's serial number.
+        let pid = origin.os_process.pid;
         let open = Open { serial: vm.serial, stack, origin, since_ns: header.time_ns, entered_ns: 0 };
         if let Some(mut last) = self.open.insert(thread, open) {
             // If the times differ, a record was lost.
@@ -86,7 +88,7 @@ impl Blocks {
         // Inside a PID namespace, only its name links the thread to what `/proc` showed.
         let by_id = sees_global_ids();
         let is_it = |Inherited { open, .. }: &Inherited| {
-            open.serial == vm.serial
+            open.origin.os_process.pid == pid
                 && if by_id { open.origin.thread == thread } else { open.origin.thread_name == name }
         };
         if let Some(index) = self.inherited.iter().position(is_it) {
@@ -105,6 +107,10 @@ impl Blocks {
         }
         let own = self.inherited.iter_mut().filter(|inherited| inherited.open.serial == vm.serial);
         self.parts.extend(own.filter_map(|inherited| inherited.part(vm, now_ns)));
+    }
+
+    pub fn forget_fork(&mut self, pid: u32) {
+        self.open.retain(|_, open| open.origin.os_process.pid != pid);
     }
 
     pub fn forget(&mut self, vm: &Vm) {

@@ -39,7 +39,8 @@ impl Forks {
         if let Some(known) = self.known.get(&fork.id()) {
             return Some(known.clone());
         }
-        let pid = if self.sees_global_ids { Some(fork.pid as u32) } else { self.pid_in_namespace(&fork, header.thread) };
+        let pid =
+            if self.sees_global_ids { Some(fork.pid as u32) } else { self.pid_in_namespace(&fork, header.thread) };
         let process = Arc::new(OsProcess { pid: pid.unwrap_or(UNKNOWN_PID), ..ancestor.clone() });
         self.known.extend(pid.map(|_| (fork.id(), process.clone())));
         Some(process)

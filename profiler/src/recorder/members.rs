@@ -14,6 +14,7 @@ impl Recorder {
         vm.read_mappings(&mut self.libraries);
         self.news.push(format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details()));
         self.attached += 1;
+        self.end_blocks_of_fork(vm.target.pid);
         self.vms.push(vm);
         self.admit(self.vms.len() - 1, true)
     }
@@ -60,6 +61,16 @@ impl Recorder {
         self.watch.is_some() && self.tracer.is_none()
     }
 
+    /// A new VM may have been sampled as a fork so far. Its blocked threads are about to be read from `/proc`, and
+    /// would then count twice.
+    fn end_blocks_of_fork(&mut self, pid: u32) {
+        if self.sampler.trigger == Trigger::LeavingCpu {
+            self.drain();
+            self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
+            self.blocks.forget_fork(pid);
+        }
+    }
+
     pub(super) fn hurry_outgrown_forks(&mut self) {
         for pid in self.vms.iter_mut().flat_map(|vm| vm.forks.outgrown.drain()) {
             self.watch.iter_mut().for_each(|watch| watch.hurry_fork(pid));
@@ -84,11 +95,14 @@ impl Recorder {
             // A new sampler knows none of those that are running.
             self.watch.iter_mut().for_each(Watch::hurry_all_forks);
         }
-        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
+        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))?;
+        self.poll_hidden_waits();
+        Ok(())
     }
 
     pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
+        self.pause_polls();
         while self.drain() {}
         self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
         self.blocks = Default::default();

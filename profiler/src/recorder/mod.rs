@@ -4,6 +4,7 @@ mod bell;
 mod blocks;
 mod forks;
 mod members;
+mod polls;
 mod strangers;
 mod vm;
 mod watch;
@@ -22,6 +23,7 @@ use crate::sample::{Capacity, Raw, Sampler, Trigger, now_ns};
 use crate::target::Target;
 use crate::trace::{Event, Request, Totals, Tracer};
 use blocks::{Blocks, LONGEST_PART, Part};
+use polls::Polls;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -78,6 +80,7 @@ pub struct Recorder {
     libraries: Libraries,
     kernel: KernelSymbols,
     blocks: Blocks,
+    polls: Polls,
     tracer: Option<Tracer>,
     bell: Option<Bell>,
     /// How many VMs have been sampled, and how many were found that could not be.
@@ -149,6 +152,7 @@ impl Recorder {
         let mut recorder = Self {
             vms,
             sampler,
+            polls: Polls::new(profile.heading.period_ns),
             profile,
             tables,
             watch,
@@ -192,9 +196,11 @@ impl Recorder {
     pub fn poll(&mut self, limit: Duration) -> Result<bool, Error> {
         let interval = self.vms.iter().map(Vm::longest_wait).min().unwrap_or(IDLE_WAIT);
         let timeout = limit.min(interval).min(self.watch.as_ref().map_or(interval, Watch::patience));
+        let timeout = self.polls.patience().map_or(timeout, |patience| timeout.min(patience));
         let signals = self.vms.iter().map(|vm| vm.target.exit_signal()).chain(self.bell.iter().map(Bell::signal));
         self.sampler.wait(signals.collect(), timeout);
         self.bell.iter().for_each(Bell::silence);
+        self.poll_hidden_waits();
         let before = self.profile.duration;
         self.drain();
         if before.as_nanos() / LONGEST_PART.as_nanos() < self.profile.duration.as_nanos() / LONGEST_PART.as_nanos() {
@@ -255,7 +261,13 @@ impl Recorder {
     }
 
     fn add_blocks(&mut self) {
-        for Part { stack, origin, since_ns, length_ns, count } in self.blocks.parts.drain(..) {
+        let Profile { frames, estimates, .. } = &mut self.profile;
+        let parts = self.polls.split_off_gvl_waits(std::mem::take(&mut self.blocks.parts), frames, estimates);
+        self.add_parts(parts);
+    }
+
+    fn add_parts(&mut self, parts: Vec<Part>) {
+        for Part { stack, origin, since_ns, length_ns, count } in parts {
             add(&mut self.profile, stack, origin, since_ns.saturating_sub(self.start_ns), count, length_ns);
         }
     }
@@ -273,6 +285,7 @@ impl Recorder {
     pub(crate) fn forget_frames(&mut self) {
         self.vms.iter_mut().for_each(Vm::forget_frames);
         self.kernel.forget_frames();
+        self.polls.forget_frames();
         self.profile.forget_samples();
         self.profile.frames = Default::default();
     }

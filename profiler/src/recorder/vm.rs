@@ -138,9 +138,9 @@ impl Vm {
     pub fn resolve(&mut self, raw: &Raw, kernel: &mut KernelSymbols, frames: &mut Frames) -> (Stack, Origin) {
         let Resolver { runtime, native, mappings } = &mut self.resolver;
         let fork = self.forks.identify(&raw.header, &self.os_process);
-        let of_fork = fork.as_ref().map(|fork| {
-            runtime.read_fork(raw, &self.target, &|| forks::open(&raw.header.ruby.fork, fork.pid))
-        });
+        let of_fork = fork
+            .as_ref()
+            .map(|fork| runtime.read_fork(raw, &self.target, &|| forks::open(&raw.header.ruby.fork, fork.pid)));
         let raw = of_fork.as_ref().unwrap_or(raw);
         let last = raw.native.last().filter(|_| raw.header.native_stop == Stop::UnknownMapping.code());
         if let Some(&address) = last.filter(|&&address| !runtime.has_compiled(address, mappings)) {
@@ -179,7 +179,12 @@ impl Vm {
 }
 
 /// As [`NativeCode::update`]. The files of a process that has just exited cannot be opened, which is worth no note.
-pub(super) fn update_native(native: &mut NativeCode, target: &Target, mappings: &Mappings, libraries: &mut Libraries) -> bool {
+pub(super) fn update_native(
+    native: &mut NativeCode,
+    target: &Target,
+    mappings: &Mappings,
+    libraries: &mut Libraries,
+) -> bool {
     let earlier = libraries.notices.len();
     let changed = native.update(target, mappings, libraries);
     if libraries.notices.len() > earlier && target.is_gone() {

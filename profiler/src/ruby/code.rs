@@ -51,7 +51,8 @@ impl Code {
     /// `None` unless it is still the code that the kernel saw. `fork` is the record's [`ruby::Fork::id`].
     pub fn read_proved(heap: Heap, layout: &ruby::Code, frame: Frame, fork: u64) -> Option<Self> {
         let is_there = || {
-            let now = examine(layout, frame.iseq, frame.method, fork, &mut Default::default(), &Outside::new(heap.memory));
+            let now =
+                examine(layout, frame.iseq, frame.method, fork, &mut Default::default(), &Outside::new(heap.memory));
             now.is_ok_and(|now| now.fingerprint == frame.fingerprint)
         };
         // A text can be moved, and its place taken, between reading its address and reading it.

@@ -8,6 +8,7 @@ use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
 use crate::trace::{Callee, Code, Probe, Probed};
+use beamsight_offsets::ruby::Minor;
 use beamsight_unwinder::{Span, Subject};
 use std::time::Duration;
 
@@ -106,6 +107,10 @@ impl Runtime for Resolver {
 
     fn census(&self, _: &dyn Source) -> Result<Box<dyn Census>> {
         Ok(Box::new(self.vm.threads.clone()))
+    }
+
+    fn has_hidden_waits(&self) -> bool {
+        self.vm.banner.minor >= Minor(3, 3)
     }
 
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {

@@ -1,7 +1,7 @@
 //! A Ruby's threads, from the VM's own lists.
 
 use super::objects::{Heap, Layout};
-use crate::runtime::{Census, Facts, GvlUse};
+use crate::runtime::{Census, Facts, GvlUse, HiddenWait};
 use crate::sample::Outside;
 use crate::target::Source;
 use beamsight_offsets::ruby::Field;
@@ -24,6 +24,8 @@ pub(super) struct Threads {
     pub layout: Layout,
     pub main: u64,
     pub locks: Locks,
+    /// Where a thread has its name, if that was found.
+    pub name: Option<u32>,
 }
 
 /// What stands for a thread's pid: its `Thread` object, as `inspect` prints that.
@@ -32,12 +34,12 @@ pub(super) fn thread_pid(object: u64) -> Arc<str> {
 }
 
 /// What a thread's structure says of it at one moment.
-pub(super) struct Snapshot {
+struct Snapshot {
     /// An index into [`STATES`].
     status: usize,
     /// False for an M:N thread that has been switched out.
-    pub has_native_thread: bool,
-    pub waits_for_gvl: bool,
+    has_native_thread: bool,
+    waits_for_gvl: bool,
     state: ThreadState,
 }
 
@@ -97,7 +99,7 @@ impl Threads {
         Some(nodes)
     }
 
-    pub fn snapshot(&self, memory: &dyn Source, thread: u64) -> Option<Snapshot> {
+    fn snapshot(&self, memory: &dyn Source, thread: u64) -> Option<Snapshot> {
         let status_byte = self.layout.offset(Field::ThreadPriority).checked_sub(1)?;
         let last = status_byte.max(self.locks.thread_queue).max(self.locks.thread_unblock);
         let words = memory.words(thread, last as usize / 8 + 1)?;
@@ -157,6 +159,15 @@ impl Census for Threads {
         }
     }
 
+    fn hidden_wait(&self, memory: &dyn Source, thread: u64) -> Option<HiddenWait> {
+        let Snapshot { status, has_native_thread, waits_for_gvl, .. } = self.snapshot(memory, thread)?;
+        if !has_native_thread {
+            return (STATES[status] != "dead").then_some(HiddenWait::Parked { waits_for_gvl });
+        }
+        let heap = waits_for_gvl.then_some(Heap { layout: &self.layout, memory })?;
+        Some(HiddenWait::Woken(thread_pid(heap.word(thread, Field::ThreadObject)?)))
+    }
+
     fn stamp(&self, memory: &dyn Source, thread: u64) -> Option<[u64; 3]> {
         let heap = Heap { layout: &self.layout, memory };
         let context = heap.word(thread, Field::ThreadContext)?;
@@ -167,6 +178,9 @@ impl Census for Threads {
         let end = heap.word(context, Field::ContextStack)?.checked_add(words.checked_mul(8)?)?;
         let callers = memory.bytes(callers, end.saturating_sub(callers).min(STAMPED_BYTES) as usize);
         let top = heap.word(frame, Field::FrameIseq);
-        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top, callers))])
+        // It may be back at the same place under another name, or another thread may have its address.
+        let name = self.name.and_then(|offset| heap.text(memory.word(thread, offset)?));
+        let object = heap.word(thread, Field::ThreadObject);
+        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top, callers, name, object))])
     }
 }

@@ -81,6 +81,11 @@ pub(crate) trait Runtime: std::any::Any {
 
     fn census(&self, memory: &dyn Source) -> Result<Box<dyn Census>>;
 
+    /// Whether its threads can wait in ways that no context switch shows. See [`Census::hidden_wait`].
+    fn has_hidden_waits(&self) -> bool {
+        false
+    }
+
     /// The stack of a process that was walked from its saved state, root first. Empty if that state does not hold.
     fn parked(&mut self, raw: &Raw, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId>;
 
@@ -155,6 +160,18 @@ pub(crate) trait Census {
     fn gvl(&self, _memory: &dyn Source, _address: u64) -> Option<GvlUse> {
         None
     }
+
+    /// `None` unless it is waiting in a way that the kernel may not have seen begin.
+    fn hidden_wait(&self, _memory: &dyn Source, _address: u64) -> Option<HiddenWait> {
+        None
+    }
+}
+
+pub(crate) enum HiddenWait {
+    /// An M:N thread that has no native thread.
+    Parked { waits_for_gvl: bool },
+    /// The thread with this pid has a native thread, and is in the queue for the GVL.
+    Woken(Arc<str>),
 }
 
 pub(crate) enum GvlUse {

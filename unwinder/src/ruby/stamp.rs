@@ -102,7 +102,8 @@ fn look_up<M: Memory>(
         return Ok(Examined { method: holder, fingerprint: cached as u32, is_old: false });
     }
 
-    let examined = examine(code, iseq, holder, walk.ruby.epochs.fork, walk.window.first_chunk_mut().ok_or(Fault)?, memory)?;
+    let examined =
+        examine(code, iseq, holder, walk.ruby.epochs.fork, walk.window.first_chunk_mut().ok_or(Fault)?, memory)?;
     let place = digest(iseq, examined.method);
     let epoch = walk.ruby.epochs.given[M::opaque(examined.is_old.into()) as usize % 2];
     *fingerprints.slot::<M>(place) = (epoch ^ u64::from(place as u32)) << 32 | u64::from(examined.fingerprint);

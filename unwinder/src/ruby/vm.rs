@@ -55,7 +55,7 @@ pub struct Vm {
 pub struct Code {
     /// The flags of an object that only a major collection frees.
     pub old_flags: u64,
-    /// The read-only part of the file that holds the VM.
+    /// Where the file that holds the VM is mapped.
     pub constants: Span,
     pub iseq_body: u64,
     pub body_type: u64,

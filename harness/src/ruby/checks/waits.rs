@@ -3,7 +3,9 @@
 use super::session::Session;
 use crate::checks::Check;
 use crate::checks::recording::{output_of, progress};
+use crate::folded::Folded;
 use anyhow::{Context, Result};
+use beamsight_offsets::ruby::Minor;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use std::process::Command;
@@ -15,7 +17,33 @@ const DUMPS: usize = 8;
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     progress("waits");
     session.node.run("waits")?;
-    Ok(vec![dump(session)?])
+    let mut checks = vec![dump(session)?];
+    checks.extend(off_cpu(session)?);
+    Ok(checks)
+}
+
+fn off_cpu(session: &Session) -> Result<[Check; 2]> {
+    let (of_gvl, of_ractor) =
+        ("off CPU: waits for the GVL, and no others, are [gvl]", "off CPU: the waits of a Ractor");
+    if session.job.emulated && !session.job.thorough {
+        return Ok([of_gvl, of_ractor].map(|name| Check::not_run(name, "only in host cells and thorough ones")));
+    }
+    let options = "record --off-cpu --duration 800ms -F 499 -f folded -o - --frames vm --pid".split(' ');
+    let (text, _) = output_of(Command::new(&session.job.beamsight).args(options).arg(session.node.pid().to_string()))?;
+    let profile = Folded::parse(&text)?;
+    // The thread that sleeps throughout tells how long the recording was.
+    let whole = profile.count(|it| it.has("Waits.sleeping")) as f64;
+    let share = |method, is_marked| profile.count(|it| it.has(method) && it.has("[gvl]") == is_marked) as f64 / whole;
+    let marked = ["Waits.napping", "Waits.popping", "Waits.sleeping"].map(|method| share(method, true));
+    let is_right = whole > 0.0 && marked[..2].iter().all(|share| (0.7..1.1).contains(share)) && marked[2] == 0.0;
+    let gvl = Check::of(of_gvl, is_right, vec![format!("{marked:?}"), text.clone()]);
+
+    if session.version < Minor(3, 0) {
+        return Ok([gvl, Check::not_run(of_ractor, "Ractors came with 3.0")]);
+    }
+    let [short, long] = ["Waits.short", "Waits.long"].map(|method| share(method, false));
+    let is_right = (short + long - 1.0).abs() < 0.15 && 0.0 < short && short < long;
+    Ok([gvl, Check::of(of_ractor, is_right, vec![format!("{short:.2} and {long:.2} of the time"), text])])
 }
 
 /// The VM is stopped meanwhile, so that the dump shows one moment.

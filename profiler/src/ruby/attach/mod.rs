@@ -34,7 +34,6 @@ pub(crate) struct Attached {
     pub(super) pthread_size: u64,
     /// See [`Vm::thread_id_slot`].
     thread_id_slot: Option<u64>,
-    thread_name: Option<u32>,
     /// The addresses of the collector's flags and count.
     collector: Option<[u64; 2]>,
     /// The address of its count of major collections.
@@ -113,8 +112,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
         banner: program.banner.clone(),
         table: table.name(),
         notices: Vec::new(),
-        thread_name: thread_name::find(Heap { layout: &layout, memory }, main, &code),
-        threads: Threads { layout, main, locks },
+        threads: Threads { name: thread_name::find(heap, main, &code), layout, main, locks },
         context_slot: local_storage.as_ref().map(|storage| storage.slot),
         first_context,
         pthread_size,
@@ -135,7 +133,7 @@ fn prove(target: &Target, mappings: &Mappings, program: &Program, table: &Table)
     let losses = [
         (vm.collector.is_none(), "this Ruby's collector was not found, so there is no [gc] and samples cost more"),
         (!locks.are_known(), "this Ruby's GVL was not found, so there is no [gvl], and Ractors share their [gc]"),
-        (vm.thread_name.is_none(), "this Ruby's threads have no names, since their place was not found"),
+        (vm.threads.name.is_none(), "this Ruby's threads have no names, since their place was not found"),
         (
             has_local_storage && vm.context_slot.is_none(),
             "this Ruby was loaded by dlopen, so only the first 128 threads of its main Ractor have stacks",
@@ -161,7 +159,7 @@ impl Attached {
     pub(super) fn description(&self) -> Vm {
         let offset = |field| self.threads.layout.offset(field);
         let [collector_flags, collector_count] = self.collector.unwrap_or_default();
-        let (thread_name, thread_priority) = (self.thread_name.map_or(0, u64::from), offset(Field::ThreadPriority));
+        let (thread_name, thread_priority) = (self.threads.name.map_or(0, u64::from), offset(Field::ThreadPriority));
         let locks = self.threads.locks;
         Vm {
             context_slot: self.context_slot.unwrap_or(0),
