@@ -26,8 +26,9 @@ spec:
       containers:
         - name: beamsight
           image: beamsight:0.1.0
-          # Any pod can connect there, unless a NetworkPolicy says otherwise.
-          args: [serve, --all, --listen=0.0.0.0:7071, --host=$(NODE_NAME)]
+          # IPv6 and IPv4 both. Any pod can connect there, unless a NetworkPolicy says otherwise.
+          # A scraper sets `container` and `node` to this pod's: query profiles by `vm_container` and `vm_node`.
+          args: [serve, --all, "--listen=[::]:7071", --host=$(NODE_NAME)]
           env:
             - name: NODE_NAME
               valueFrom:

@@ -44,8 +44,9 @@ impl Serving {
         self.send(format!("GET {path} HTTP/1.1\r\nHost: {}\r\n\r\n", self.address).as_bytes())
     }
 
+    /// Without frames for the VM and the process.
     pub fn profile(&self, seconds: f64) -> Result<Folded> {
-        crate::pprof::stacks(&body(self.ask(&format!("/debug/pprof/profile?seconds={seconds}"))?)?)
+        crate::pprof::stacks(&body(self.ask(&format!("/debug/pprof/profile?seconds={seconds}&group_by=none"))?)?)
     }
 
     /// By their names, with their labels.

@@ -3,10 +3,12 @@
 mod support;
 
 use beamsight_harness::beam::node::Node;
+use beamsight_harness::folded::Stack;
 use beamsight_harness::footprint::Footprint;
 use beamsight_harness::pprof;
 use beamsight_harness::serving::{Serving, body, response};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
+use std::collections::BTreeSet;
 use std::net::Shutdown;
 use std::path::Path;
 use std::time::Duration;
@@ -44,10 +46,69 @@ fn go_tool_pprof_reads_a_live_profile_with_its_labels() {
     );
     let tags = succeeds(&mut pprof("-tags", 1)).0;
     assert!(
-        ["host:", "rack-7", "node:", "shop", "light"].iter().all(|it| tags.contains(it)) && !tags.contains("<0."),
+        ["host:", "rack-7", " node:", "vm_node:", "shop", "light"].iter().all(|it| tags.contains(it))
+            && !tags.contains("<0."),
         "{tags}"
     );
     assert!(errors(&pprof("-top", 301).output().unwrap()).contains("at most 300"));
+}
+
+/// A VM in which several processes each run `expression` again and again, with a new integer `N` each time.
+fn repeating(expression: &str) -> Node {
+    let script = format!(
+        "[spawn(fun Loop() -> N = erlang:unique_integer([positive]), {expression}, Loop() end) || _ <- [1, 2, 3]],
+        io:put_chars(\"ready\\n\"), io:get_line(\"\"), halt()"
+    );
+    let mut command = erl("conda-27");
+    command.args(["-eval", &script]);
+    Node::spawn(command).unwrap()
+}
+
+/// As a scraper asks for it.
+fn scrape(serving: &Serving, seconds: f64) -> pprof::Decoded {
+    pprof::decode(&body(serving.ask(&format!("/debug/pprof/profile?seconds={seconds}")).unwrap()).unwrap()).unwrap()
+}
+
+#[test]
+fn by_default_no_users_id_is_served() {
+    let node = repeating("proc_lib:set_label({room, 987654321, <<\"ann@shop\">>}), crowd:work(20000000 + N)");
+    let has_id =
+        |profile: &pprof::Decoded| profile.strings.iter().any(|it| it.contains("987654321") || it.contains("ann@"));
+    let shaped = scrape(&serve(&node, "-F 499"), 0.5);
+    let working = shaped.stacks.filter(|stack| stack.has("crowd:work/1"));
+    let vm = format!("OTP 27 (pid {}", node.pid());
+    // Parca has only these two frames to tell whose a stack is.
+    let attributed = working.count(|stack| stack.0[0].starts_with(&vm) && stack.0[1].starts_with("{room,_"));
+    assert!(attributed >= 10 && !has_id(&shaped), "{:#?}", shaped.strings);
+    assert!(has_id(&scrape(&serve(&node, "-F 499 --labels full"), 0.5)));
+}
+
+#[test]
+fn names_that_never_repeat_do_not_make_a_series_each() {
+    let node = repeating(
+        "Name = list_to_atom(\"job_\" ++ integer_to_list(N)), register(Name, self()), crowd:work(100000), unregister(Name)",
+    );
+    let serving = serve(&node, "-F 1999");
+    let (mut sets, mut samples) = (BTreeSet::new(), 0);
+    while samples < 1500 {
+        let profile = scrape(&serving, 0.5);
+        samples += profile.stacks.total();
+        sets.extend(profile.labels);
+    }
+    let has_other = sets.iter().any(|set| set.get("process").is_some_and(|title| title == "[other]"));
+    assert!(has_other && (100..=256).contains(&sets.len()), "{} sets", sets.len());
+}
+
+#[test]
+fn a_stack_that_pyroscope_would_cut_keeps_both_ends() {
+    let node = node("conda-27", "deep narrow 1020");
+    let profile = scrape(&serve(&node, "-F 199"), 0.5).stacks;
+    let deep = profile.filter(|stack| stack.0.len() > 900);
+    let has_both_ends = |stack: &Stack| {
+        let Some(gap) = stack.0.iter().position(|frame| frame == "[truncated]") else { return false };
+        stack.0.len() == 1000 && stack.0[2] == "deep:run/3" && stack.0[gap..].iter().any(|it| it == "deep:spin/1")
+    };
+    assert!(deep.total() > 0 && deep.count(has_both_ends) * 10 >= deep.total() * 9, "{:#?}", deep.examples());
 }
 
 #[test]
@@ -88,6 +149,9 @@ fn a_bad_request_is_told_why() {
         ("GET /debug/pprof/profile?seconds=soon HTTP/1.1\r\n\r\n", 400, "`seconds` must be"),
         ("GET /debug/pprof/heap HTTP/1.0\n\n", 404, "/metrics"),
         ("POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", 405, "only GET"),
+        ("GET /debug/pprof/profile?group_by=pid HTTP/1.1\r\n\r\n", 400, "`group_by` must be"),
+        ("GET /debug/pprof/profile HTTP/1.1\r\nHost: shop.example:7071\r\n\r\n", 403, "local Host"),
+        ("GET /metrics HTTP/1.1\r\nHost: localhost\r\nhost: shop.example\r\n\r\n", 403, "local Host"),
         ("\x16\x03\x01", 400, "not HTTP"),
         (&huge, 431, "8192 bytes"),
         (&many, 431, "64 headers"),
@@ -97,7 +161,7 @@ fn a_bad_request_is_told_why() {
         let (status, text) = response(serving.send(request.as_bytes()).unwrap()).unwrap();
         assert!(status == expected && String::from_utf8_lossy(&text).contains(cause), "{status} for {expected}");
     }
-    assert_eq!(serving.metrics().unwrap()["beamsight_requests_refused_total"], 7.0);
+    assert_eq!(serving.metrics().unwrap()["beamsight_requests_refused_total"], 10.0);
     let taken = fails(&mut beamsight(&format!("serve --pid {} --listen {}", node.pid(), serving.address)));
     assert!(taken.contains("Address already in use") && taken.contains("--listen"), "{taken}");
 }

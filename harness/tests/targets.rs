@@ -55,7 +55,7 @@ fn in_a_namespace(script: &str) -> (String, String) {
 fn several_pids_of_different_releases() {
     let nodes = [node("debian-25", "calls"), node("stripped-29", "wide")];
     let [first, second] = nodes.each_ref().map(Node::pid);
-    let (folded, _) = succeeds(&mut beamsight(&format!("{RECORD} -d 700ms --pid {first},{second},{first}")));
+    let (folded, _) = succeeds(&mut beamsight(&format!("{RECORD} -d 700MS --pid {first}, {second} {first}")));
     let own = |pid: u32, workload: &str| (format!("beam.smp (pid {pid})"), [workload.to_owned()].into());
     let seen = workloads(&folded)
         .into_iter()

@@ -39,6 +39,7 @@ mod runtime;
 mod sample;
 mod target;
 mod trace;
+mod user_rights;
 
 pub use error::Error;
 pub use output::{Format, GroupBy, View};

@@ -1,20 +1,25 @@
 //! The command after `--`: started as whoever ran `sudo`, and ended with the recording.
 
-use super::{caller, say};
+use super::interrupts::Interrupts;
+use super::{io_cause, say};
 use crate::runtime::glance_at_process;
 use crate::target::Target;
-use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, WaitStatus, kill_process, pidfd_send_signal, wait};
+use crate::user_rights::{SudoUser, give_up_capabilities, sudo_user};
+use rustix::process::{
+    Gid, Pid, Signal, Uid, WaitOptions, WaitStatus, getpgid, getpgrp, kill_process, pidfd_send_signal, wait,
+};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 /// How long a command has to exit after SIGTERM.
 const GRACE: Duration = Duration::from_secs(10);
 /// No longer, since `epmd` stays for good.
 const DAEMON_START: Duration = Duration::from_millis(1500);
+/// A command that exits this soon after Ctrl-C is taken to have been ended by it.
+const KEY_TO_EXIT: Duration = Duration::from_secs(2);
 
 /// What the command gets of our standard streams.
 #[derive(Clone, Copy)]
@@ -29,6 +34,8 @@ pub(super) struct Launched {
     pid: Pid,
     /// With the time at which it was found to have exited.
     status: Option<(WaitStatus, Instant)>,
+    /// When Ctrl-C was last pressed.
+    last_key: Option<Instant>,
 }
 
 impl Launched {
@@ -39,22 +46,22 @@ impl Launched {
             Streams::ButOutput => command.args(&words[1..]).stdout(std::io::stderr()),
             Streams::None => command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
         };
-        if let (Some(uid), Some(gid)) = caller()
-            && rustix::process::geteuid().is_root()
-        {
-            become_user(&mut command, uid, gid);
+        if let Some(user) = sudo_user() {
+            become_user(&mut command, user);
         }
+        // SAFETY: the function only makes system calls, which is safe between fork and exec.
+        unsafe { command.pre_exec(give_up_capabilities) };
         // What a release script leaves running as a daemon then stays below us.
         let child = rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
             .map_err(Into::into)
             .and_then(|()| command.spawn());
-        let hint = if caller().0.is_some() {
+        let hint = if sudo_user().is_some() {
             " (sudo has a PATH of its own: try `sudo env PATH=\"$PATH\" beamsight`)"
         } else {
             ""
         };
-        let child = child.map_err(|error| format!("cannot run {}: {}{hint}", words[0].display(), error.kind()))?;
-        Ok(Self { pid: Pid::from_child(&child), status: None })
+        let child = child.map_err(|error| format!("cannot run {}: {}{hint}", words[0].display(), io_cause(&error)))?;
+        Ok(Self { pid: Pid::from_child(&child), status: None, last_key: None })
     }
 
     /// Reaps it, and the orphans that have come to us. Says whether any child is left.
@@ -78,9 +85,30 @@ impl Launched {
         self.reap() && self.status.is_none_or(|(_, exited)| exited.elapsed() < DAEMON_START)
     }
 
+    /// Whether it has exited with a status other than 0.
+    pub fn has_failed(&mut self) -> bool {
+        self.reap();
+        self.status.is_some_and(|(status, _)| status.exit_status() != Some(0))
+    }
+
+    /// Whether Ctrl-C has ended the recording. `is_pressed` says whether it has been pressed since the last call.
+    ///
+    /// While the command gets the key too, the command decides: a shell goes on, and so does its recording.
+    pub fn is_ended_by_key(&mut self, is_pressed: bool) -> bool {
+        if is_pressed {
+            self.last_key = Some(Instant::now());
+        }
+        let Some(pressed) = self.last_key else { return false };
+        if self.is_running() {
+            // The terminal signals one process group.
+            return is_pressed && getpgid(Some(self.pid)) != Ok(getpgrp());
+        }
+        self.status.is_none_or(|(_, exited)| exited.saturating_duration_since(pressed) < KEY_TO_EXIT)
+    }
+
     /// Ends it and the VMs that it started, unless they have exited. Returns its status, as a shell gives it.
     /// An interruption cuts the wait short.
-    pub fn end(mut self, mut vms: Vec<Target>, interrupted: &AtomicBool) -> ExitCode {
+    pub fn end(mut self, mut vms: Vec<Target>, interrupts: &Interrupts) -> ExitCode {
         let was_running = self.is_running();
         // Those that are still starting, or were left out.
         let below = Target::open(std::process::id()).map(|own| own.descendants()).unwrap_or_default();
@@ -96,8 +124,8 @@ impl Launched {
             let _ = self.is_running().then(|| kill_process(self.pid, signal));
             vms.iter().for_each(|vm| _ = pidfd_send_signal(vm.exit_signal(), signal));
             let start = Instant::now();
-            interrupted.store(false, Ordering::Relaxed);
-            let is_patient = || start.elapsed() < GRACE && !interrupted.load(Ordering::Relaxed);
+            interrupts.take_any();
+            let is_patient = || start.elapsed() < GRACE && !interrupts.take_any();
             while (self.is_running() || !vms.iter().all(Target::has_exited)) && is_patient() {
                 std::thread::sleep(Duration::from_millis(10));
             }
@@ -110,7 +138,7 @@ impl Launched {
 }
 
 /// A static program cannot load the system's name services, so it asks the system's own programs.
-fn become_user(command: &mut Command, uid: u32, gid: u32) {
+fn become_user(command: &mut Command, SudoUser { uid, gid }: SudoUser) {
     let ask = |program, arguments: [&str; 2]| {
         let output = Command::new(program).args(arguments).output().map(|output| output.stdout).unwrap_or_default();
         String::from_utf8_lossy(&output).into_owned()

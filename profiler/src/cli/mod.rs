@@ -3,9 +3,12 @@
 mod destination;
 mod dump;
 mod info;
+mod interrupts;
 mod launch;
 mod offsets;
 mod output;
+mod output_file;
+mod pids;
 mod quantities;
 mod record;
 mod report;
@@ -17,7 +20,7 @@ mod trace;
 
 use crate::profile::printable;
 use clap::{CommandFactory, Parser, Subcommand};
-use std::io::Write;
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 /// Profiles a running Erlang VM or Ruby: no flags, no restart, nothing loaded into it.
@@ -65,8 +68,14 @@ pub fn main() -> ExitCode {
         unsafe { libc::mallopt(setting, value) };
     }
     crate::sample::skip_kernel_btf();
+    // Past `ulimit -f` a write then fails, and the profile can be saved, where the signal would kill us.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
     let done = |()| ExitCode::SUCCESS;
-    let outcome = match Arguments::parse().command {
+    let outcome = match Arguments::parse_from(pids::join_words(std::env::args_os())).command {
+        _ if crate::user_rights::has_borrowed_identity() => {
+            Err("beamsight must not be setuid or setgid, since it runs commands and writes files: use sudo or setcap"
+                .into())
+        }
         Command::Record(arguments) => record::run(arguments),
         Command::Report(arguments) => report::run(arguments).map(done),
         Command::Top(arguments) => top::run(arguments),
@@ -96,8 +105,13 @@ fn wrong_usage(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).exit()
 }
 
-/// The user and group that ran `sudo`.
-fn caller() -> (Option<u32>, Option<u32>) {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    (id("SUDO_UID"), id("SUDO_GID"))
+/// Why a file could not be used. For the usual causes this leaves out the error number, and the name of any
+/// temporary file, which would only puzzle.
+fn io_cause(error: &io::Error) -> String {
+    use ErrorKind::*;
+    match error.kind() {
+        kind @ (NotFound | PermissionDenied | IsADirectory | NotADirectory | ReadOnlyFilesystem | StorageFull
+        | QuotaExceeded | FileTooLarge) => kind.to_string(),
+        _ => error.to_string(),
+    }
 }

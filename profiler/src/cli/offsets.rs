@@ -1,6 +1,6 @@
 //! `beamsight offsets`
 
-use super::{Outcome, say};
+use super::{Outcome, pids, say};
 use crate::beam::{self, Hints, Tables};
 use crate::runtime::{glance_at_process, patiently};
 use crate::target::Target;
@@ -10,7 +10,7 @@ use std::io::Write;
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// The VM's process id. It should be busy, or the field for its running process cannot be found
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = pids::one)]
     pid: u32,
     /// What `process_info(whereis(erts_code_purger), reductions)` says, by which that field is found
     #[arg(long, value_name = "COUNT")]

@@ -9,17 +9,17 @@ pub(super) struct Output {
     /// The file to write, or - for standard output [default: a new name in this folder]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The format [default: by the file's name, or else svg]
-    #[arg(short, long)]
+    /// The format [default: by the file's name, or svg if that has no ending]
+    #[arg(short, long, ignore_case = true)]
     format: Option<Format>,
     /// Append the file and line to each frame
     #[arg(long)]
     lines: bool,
     /// Which frames to show
-    #[arg(long, default_value = "all")]
+    #[arg(long, default_value = "all", ignore_case = true)]
     frames: Frames,
     /// Put a frame at the root of each stack that says whose it is
-    #[arg(short, long, value_name = "WHAT")]
+    #[arg(short, long, value_name = "WHAT", ignore_case = true)]
     group_by: Option<GroupBy>,
 }
 
@@ -29,6 +29,12 @@ enum Frames {
     All,
     /// Only Erlang functions, BIFs, NIFs, Ruby frames and markers
     Vm,
+}
+
+/// A file, or `-` for standard output, and what is to be written there.
+pub(super) struct OutputPath {
+    pub path: PathBuf,
+    pub format: Format,
 }
 
 impl Output {
@@ -46,8 +52,10 @@ impl Output {
     }
 
     /// `stem` starts the default name.
-    pub fn path(&self, stem: &str) -> PathBuf {
-        self.output.clone().unwrap_or_else(|| format!("{stem}{}", self.format().endings()[0]).into())
+    pub fn path(&self, stem: &str) -> OutputPath {
+        let format = self.format();
+        let path = self.output.clone().unwrap_or_else(|| format!("{stem}{}", format.endings()[0]).into());
+        OutputPath { path, format }
     }
 
     pub fn view(&self) -> View {
@@ -57,10 +65,10 @@ impl Output {
 
 fn format_of(path: &Path) -> Option<Format> {
     let name = path.to_string_lossy().to_lowercase();
-    let ends = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-    let chosen = Format::value_variants().iter().copied().find(|format| ends(format.endings()));
-    // Whoever names a file so does not want a picture in it.
-    chosen.or((!ends(&[".gz", ".json", ".pb"])).then_some(Format::Svg))
+    let fits = |format: &Format| format.endings().iter().any(|ending| name.ends_with(ending));
+    // Any other ending, such as `.png`, asks for a format that there is not. A number, such as a pid, asks for none.
+    let asks_for_another = path.extension().is_some_and(|it| it.to_string_lossy().contains(char::is_alphabetic));
+    Format::value_variants().iter().copied().find(fits).or((!asks_for_another).then_some(Format::Svg))
 }
 
 #[cfg(test)]
@@ -69,9 +77,16 @@ mod tests {
 
     #[test]
     fn a_name_chooses_its_format() {
-        let names = ["a.PB.GZ", "a.json.gz", "a.speedscope.json", "a.beamsight", "a.txt", "-", "a.json"];
-        let formats =
-            [Format::Pprof, Format::Firefox, Format::Speedscope, Format::Capture, Format::Folded, Format::Svg];
-        assert_eq!(names.map(|name| format_of(Path::new(name)))[..], [&formats.map(Some)[..], &[None]].concat());
+        for (format, names) in [
+            (Some(Format::Pprof), &["a.PB.GZ", "a.pprof"][..]),
+            (Some(Format::Firefox), &["a.json.gz"]),
+            (Some(Format::Speedscope), &["a.speedscope.json"]),
+            (Some(Format::Capture), &["a.beamsight"]),
+            (Some(Format::Folded), &["a.txt", "a.collapsed"]),
+            (Some(Format::Svg), &["a.svg", "-", "a", "a.4242", "/dev/null", "out.d/a"]),
+            (None, &["a.json", "a.png", "a.PDF", "a.html", "a.svg.gz", "a.pb", "perf.data"]),
+        ] {
+            names.iter().for_each(|name| assert_eq!(format_of(Path::new(name)), format, "{name}"));
+        }
     }
 }

@@ -6,9 +6,9 @@ use super::output::Output;
 pub(super) use super::quantities::duration;
 use super::session::{Rate, Session, Targets};
 use super::{Outcome, say, summary};
-use crate::Format;
 use crate::output::capture::Writer;
 use crate::recorder::Mode;
+use crate::{Format, Profile, Recorder};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -34,28 +34,67 @@ pub(super) struct Arguments {
     output: Output,
 }
 
-/// A capture that is being written, or why that failed.
-type Growing = io::Result<Writer<Box<dyn Write>>>;
+/// A capture that is written as its recording goes.
+#[derive(Default)]
+struct GrowingCapture {
+    /// `None` until the first bytes are written.
+    writer: Option<Writer<Vec<u8>>>,
+    error: Option<io::Error>,
+}
+
+impl GrowingCapture {
+    /// Writes the samples that are new. An earlier file is replaced only once there is a sample to put in its place.
+    fn append(&mut self, recorder: &mut Recorder, destination: &mut Destination) {
+        let is_empty = recorder.profile.samples == 0;
+        if self.writer.is_none() && is_empty && (recorder.attached == 0 || destination.earlier_file().is_some()) {
+            return;
+        }
+        recorder.count_lost();
+        let profile = &mut recorder.profile;
+        let mut append = || {
+            let writer = match &mut self.writer {
+                Some(writer) => writer,
+                none => none.insert(Writer::start(Vec::new(), profile)?),
+            };
+            writer.append(profile, &profile.timeline)?;
+            destination.append(&std::mem::take(writer.get_mut()))
+        };
+        self.error = append().err();
+        profile.fold_timeline();
+    }
+
+    /// `None` if nothing has been written, so that the capture is still to be written whole.
+    fn finish(self, profile: &Profile, destination: &mut Destination) -> Option<io::Result<()>> {
+        if let Some(error) = self.error {
+            return Some(Err(error));
+        }
+        Some(self.writer?.finish(profile, &profile.timeline).and_then(|bytes| destination.append(&bytes)))
+    }
+}
 
 pub(super) fn run(Arguments { targets, rate, duration, off_cpu, output }: Arguments) -> Outcome<ExitCode> {
     let (format, view) = (output.format(), output.view());
     if format == Format::Chrome {
         super::wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
     }
-    let destination = Destination::check(output.path(&targets.stem()))?;
+    let mut destination = Destination::check(output.path(&targets.stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
     let mut session =
         Session::start(&targets, if off_cpu { Mode::OffCpu } else { Mode::Cpu }(rate.frequency), streams)?;
-    let profile = &mut session.recorder.profile;
-    profile.keeps_timeline = format.shows_time();
-    let mut capture = (format == Format::Capture).then(|| Writer::start(destination.open()?, profile));
+    session.recorder.profile.keeps_timeline = format.shows_time();
+    let mut capture = (format == Format::Capture).then(GrowingCapture::default);
+    capture.iter_mut().for_each(|capture| capture.append(&mut session.recorder, &mut destination));
 
     let how = if off_cpu { "off CPU".into() } else { format!("at {} Hz", rate.frequency) };
-    let until = duration.map_or("until Ctrl-C".into(), |time| format!("for {}", humantime::format_duration(time)));
+    let until = match duration {
+        Some(time) => format!("for {}", humantime::format_duration(time)),
+        None if session.has_command() => "until it exits".into(),
+        None => "until Ctrl-C".into(),
+    };
     say(format!("Recording {} {how} {until}", session.subject));
     // A command may be using the terminal.
     let bar = if session.has_command() { ProgressBar::hidden() } else { progress_bar(duration) };
-    let ending = sample(&mut session, duration.unwrap_or(Duration::MAX), &bar, &mut capture);
+    let ending = sample(&mut session, duration.unwrap_or(Duration::MAX), &bar, &mut capture, &mut destination);
     bar.finish_and_clear();
 
     let (profile, aftermath) = session.finish();
@@ -64,34 +103,40 @@ pub(super) fn run(Arguments { targets, rate, duration, off_cpu, output }: Argume
         say("The VM was idle: samples are taken only while it uses a CPU");
     }
     let content = |out: &mut dyn Write| profile.write(format, view, out);
-    let written = match capture {
-        Some(writer) => destination.conclude(writer.and_then(|it| it.finish(&profile, &profile.timeline)), &content),
-        None => destination.write(&content),
+    let written = match capture.and_then(|capture| capture.finish(&profile, &mut destination)) {
+        Some(result) => {
+            if aftermath.has_failed {
+                destination.save_earlier_file();
+            }
+            destination.conclude(result, &content)
+        }
+        None => aftermath.write(destination, &content),
     };
     let status = aftermath.settle();
     written.map_err(Into::into).and(ending).and(status)
 }
 
-fn sample(session: &mut Session, duration: Duration, bar: &ProgressBar, capture: &mut Option<Growing>) -> Outcome {
-    let (start, mut appended) = (Instant::now(), Instant::now());
-    while start.elapsed() < duration && !matches!(capture, Some(Err(_))) {
+fn sample(
+    session: &mut Session,
+    duration: Duration,
+    bar: &ProgressBar,
+    capture: &mut Option<GrowingCapture>,
+    destination: &mut Destination,
+) -> Outcome {
+    let mut appended = Instant::now();
+    while session.elapsed() < duration && capture.as_ref().is_none_or(|capture| capture.error.is_none()) {
         let longest = if capture.is_some() || !bar.is_hidden() { CAPTURE_INTERVAL / 4 } else { Duration::MAX };
-        let goes_on = session.poll(duration.saturating_sub(start.elapsed()).min(longest));
-        let recorder = &mut session.recorder;
-        recorder.take_news().into_iter().for_each(|line| bar.suspend(|| say(line)));
+        let goes_on = session.poll(duration.saturating_sub(session.elapsed()).min(longest));
+        session.recorder.take_news().into_iter().for_each(|line| bar.suspend(|| say(line)));
         if !goes_on? {
             break;
         }
-        if let Some(Ok(writer)) = capture.as_mut().filter(|_| appended.elapsed() >= CAPTURE_INTERVAL) {
-            recorder.count_lost();
-            if let Err(error) = writer.append(&recorder.profile, &recorder.profile.timeline) {
-                *capture = Some(Err(error));
-            }
-            recorder.profile.fold_timeline();
+        if let Some(capture) = capture.as_mut().filter(|_| appended.elapsed() >= CAPTURE_INTERVAL) {
+            capture.append(&mut session.recorder, destination);
             appended = Instant::now();
         }
-        bar.set_message(format!("{} samples", recorder.profile.samples));
-        bar.set_position(start.elapsed().as_millis() as u64);
+        bar.set_message(format!("{} samples", session.recorder.profile.samples));
+        bar.set_position(session.elapsed().as_millis() as u64);
     }
     Ok(())
 }

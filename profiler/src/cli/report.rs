@@ -4,8 +4,10 @@ use super::destination::Destination;
 use super::output::Output;
 use super::{Outcome, say, summary};
 use crate::output::capture;
+use crate::user_rights::as_user;
 use std::fs::File;
 use std::io::BufReader;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -19,19 +21,23 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(Arguments { capture, output }: Arguments) -> Outcome {
-    let source = if capture == Path::new("-") { Path::new("/dev/stdin") } else { &capture };
-    let (format, path) = (output.format(), output.path(&source.file_stem().unwrap_or_default().to_string_lossy()));
-    let identity = |path: &Path| path.metadata().ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
-    if identity(&path).is_some_and(|output| Some(output) == identity(source)) {
-        return Err(format!("{} is the capture itself: give another name with --output", path.display()).into());
+    let is_piped = capture == Path::new("-");
+    let source = if is_piped { Path::new("/dev/stdin") } else { &capture };
+    let (format, target) = (output.format(), output.path(&source.file_stem().unwrap_or_default().to_string_lossy()));
+    let identity =
+        |path: &Path| as_user(|| path.metadata()).ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
+    if identity(&target.path).is_some_and(|output| Some(output) == identity(source)) {
+        let path = target.path.display();
+        return Err(format!("{path} is the capture itself: give another name with --output").into());
     }
-    let destination = Destination::check(path)?;
+    let destination = Destination::check(target)?;
 
     let read = || {
-        let file = File::open(source)?;
+        // Standard input is not opened again by its name: the user may have the descriptor, and no right to the file.
+        let file = if is_piped { std::io::stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(source)? };
         capture::read(BufReader::new(&file), file.metadata()?.len(), format.shows_time())
     };
-    let (profile, is_whole) = read().map_err(|error| format!("cannot read {}: {error}", capture.display()))?;
+    let (profile, is_whole) = as_user(read).map_err(|error| format!("cannot read {}: {error}", capture.display()))?;
     if !is_whole {
         say("note: the capture was cut off, or is still being written; this is what it has");
     }

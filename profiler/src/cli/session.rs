@@ -1,28 +1,31 @@
 //! What `record`, `top`, `trace` and `serve` share: choosing targets, and sampling them until something ends that.
 
+use super::destination::Destination;
+use super::interrupts::Interrupts;
 use super::launch::{Launched, Streams};
+use super::output_file::Content;
+use super::pids::{self, Pids};
 use super::{Outcome, quantities, say};
+use crate::profile::{Measure, Unwalked};
 use crate::recorder::{Mode, Scope};
 use crate::runtime::glance_at_process;
 use crate::target::Target;
 use crate::{Options, Profile, Recorder};
-use beamsight_unwinder::Runtime;
+use beamsight_unwinder::{Runtime, Stop};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group(clap::ArgGroup::new("target").required(true).args(["pid", "all", "command"])))]
 pub(super) struct Targets {
-    /// The process ids of VMs
-    #[arg(short, long, value_name = "PID[,PID...]", value_delimiter = ',')]
-    pid: Vec<u32>,
+    /// The process ids of VMs, with commas or spaces between them
+    #[arg(short, long, value_name = "PID[,PID...]", value_parser = pids::several)]
+    pid: Vec<Pids>,
     /// Take every VM that is or comes to be below these processes, which need not be VMs
     #[arg(short, long, conflicts_with = "all")]
     subprocesses: bool,
@@ -45,11 +48,15 @@ pub(super) struct Rate {
 }
 
 impl Targets {
+    fn pids(&self) -> Vec<u32> {
+        pids::without_profilers(self.pid.iter().flat_map(|pids| &pids.0).copied().collect())
+    }
+
     /// How the name of a new file starts.
     pub fn stem(&self) -> String {
         let program = self.command.first().and_then(|program| std::path::Path::new(program).file_name());
         let own = self
-            .pid
+            .pids()
             .first()
             .map_or_else(|| program.map_or("all".into(), |name| name.display().to_string()), u32::to_string);
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
@@ -62,86 +69,136 @@ pub(super) struct Session {
     /// What is sampled, in words.
     pub subject: String,
     command: Option<Launched>,
-    interrupted: Arc<AtomicBool>,
+    interrupts: Arc<Interrupts>,
+    is_interrupted: bool,
+    /// See [`Self::elapsed`].
+    started: Instant,
 }
 
 impl Session {
     pub fn start(targets: &Targets, mode: Mode, streams: Streams) -> Outcome<Self> {
-        let interrupted = Arc::new(AtomicBool::new(false));
-        // Under `nohup`, a hangup is not meant to end anything.
-        for signal in [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|&signal| signal != SIGHUP || !is_ignored(signal)) {
-            signal_hook::flag::register(signal, interrupted.clone())?;
-        }
-        let Targets { pid, subprocesses, all, offsets, command } = targets;
-        let pids = Vec::from_iter(pid.iter().map(u32::to_string)).join(", ");
+        let interrupts = Interrupts::catch()?;
+        let (Targets { subprocesses, all, offsets, command, .. }, pids) = (targets, targets.pids());
+        let listed = Vec::from_iter(pids.iter().map(u32::to_string)).join(", ");
         let (scope, subject) = match command.first() {
             Some(program) => {
                 (Scope::Below(vec![std::process::id()]), Some(format!("the VMs of {}", program.display())))
             }
             None if *all => (Scope::All, Some("every VM".into())),
-            None if *subprocesses => (Scope::Below(pid.clone()), Some(format!("the VMs at and below pid {pids}"))),
-            None => (Scope::Pids(pid.clone()), None),
+            None if *subprocesses => (Scope::Below(pids.clone()), Some(format!("the VMs at and below pid {listed}"))),
+            None => (Scope::Pids(pids.clone()), None),
         };
         // A command is to keep its own limit.
         if command.is_empty() {
             allow_more_files();
         }
         let recorder = Recorder::start(&scope, mode, offsets.as_deref())?;
+        let started = Instant::now();
         if matches!(scope, Scope::Pids(_)) {
-            recorder.vms.iter().for_each(|vm| mention_workers(&vm.target, pid));
+            recorder.vms.iter().for_each(|vm| mention_workers(&vm.target, &pids));
         }
         let each = recorder.vms.iter().map(|vm| format!("{} ({})", vm.os_process.runtime, vm.os_process.details()));
         let subject = subject.unwrap_or_else(|| Vec::from_iter(each).join(", "));
-        let is_wanted = !command.is_empty() && !interrupted.load(Ordering::Relaxed);
+        let is_interrupted = interrupts.take_any();
+        let is_wanted = !command.is_empty() && !is_interrupted;
         let command = is_wanted.then(|| Launched::start(command, streams)).transpose()?;
         allow_more_files();
-        Ok(Self { recorder, subject, command, interrupted })
+        Ok(Self { recorder, subject, command, interrupts, is_interrupted, started })
     }
 
     pub fn has_command(&self) -> bool {
         self.command.is_some()
     }
 
+    /// For how long it has been sampling. With a command, this starts again from zero when its first VM is attached.
+    pub fn elapsed(&self) -> Duration {
+        self.started.elapsed()
+    }
+
     /// Takes in samples for at most `limit`, and says whether to go on.
     pub fn poll(&mut self, limit: Duration) -> Outcome<bool> {
         let may_start_vms = self.command.as_mut().is_some_and(Launched::may_start_vms);
-        Ok((self.recorder.poll(limit)? || may_start_vms) && !self.interrupted.load(Ordering::Relaxed))
+        let awaits_first_vm = self.has_command() && self.recorder.attached == 0;
+        let has_targets = self.recorder.poll(limit)?;
+        if awaits_first_vm && self.recorder.attached > 0 {
+            self.started = Instant::now();
+        }
+        let key = self.interrupts.take_key();
+        let by_key = self.command.as_mut().map_or(key, |command| command.is_ended_by_key(key));
+        self.is_interrupted |= by_key | self.interrupts.take_signal();
+        Ok((has_targets || may_start_vms) && !self.is_interrupted)
     }
 
     pub fn finish(self) -> (Profile, Aftermath) {
-        let Self { recorder, command, interrupted, .. } = self;
+        let Self { recorder, mut command, interrupts, .. } = self;
         let (attached, left_out) = (recorder.attached, recorder.left_out);
+        let kernel_limit = recorder.sampler.support.saved_registers.err().map(|why| why.to_string());
         let (profile, vms) = recorder.into_parts();
-        (profile, Aftermath { attached, left_out, vms, command, interrupted })
+        let period = (profile.heading.measure == Measure::Cpu).then(|| Duration::from_nanos(profile.heading.period_ns));
+        let unwalked = profile.walks.failure(period).map(|failure| explain(&failure, kernel_limit.as_deref()));
+        let has_failed = attached == 0 || unwalked.is_some() || command.as_mut().is_some_and(Launched::has_failed);
+        let is_empty = profile.samples == 0;
+        (profile, Aftermath { attached, left_out, has_failed, is_empty, unwalked, vms, command, interrupts })
     }
 }
 
-/// What is left to do once the profile is safe.
+/// What is left to do once sampling has stopped.
 pub(super) struct Aftermath {
     /// How many VMs were sampled.
     pub attached: u64,
     left_out: u64,
+    /// No VM was attached, next to no stack could be walked, or the command failed.
+    pub has_failed: bool,
+    is_empty: bool,
+    /// The error, if next to no stack could be walked.
+    unwalked: Option<String>,
     vms: Vec<Target>,
     command: Option<Launched>,
-    interrupted: Arc<AtomicBool>,
+    interrupts: Arc<Interrupts>,
 }
 
 impl Aftermath {
-    /// For a service, which has not failed when it is stopped, whatever it found.
-    pub fn settle_as_service(self) -> ExitCode {
-        self.command.map_or(ExitCode::SUCCESS, |command| command.end(self.vms, &self.interrupted))
+    /// Writes the profile. If the recording failed, an earlier file is not lost to it.
+    pub fn write(&self, destination: Destination, content: Content) -> Result<(), String> {
+        if let Some(path) = destination.earlier_file().filter(|_| self.has_failed) {
+            if self.is_empty {
+                say(format!("Nothing was recorded, so {} is left as it was", path.display()));
+                return Ok(());
+            }
+            destination.save_earlier_file();
+        }
+        destination.write(content)
     }
 
-    pub fn settle(self) -> Outcome<ExitCode> {
+    /// For a service, which has not failed when it is stopped, whatever it found.
+    pub fn settle_as_service(self) -> ExitCode {
+        self.command.map_or(ExitCode::SUCCESS, |command| command.end(self.vms, &self.interrupts))
+    }
+
+    /// Ends the command, and gives the exit status.
+    pub fn settle(mut self) -> Outcome<ExitCode> {
         if self.attached + self.left_out == 0 {
             say("No Erlang VM was found, and no Ruby");
         }
-        match self.command {
-            Some(command) => Ok(command.end(self.vms, &self.interrupted)),
-            None if self.attached == 0 && self.left_out > 0 => Err("every VM was left out".into()),
-            None => Ok(ExitCode::SUCCESS),
+        let (unwalked, all_left_out) = (self.unwalked.take(), self.attached == 0 && self.left_out > 0);
+        let status = self.settle_as_service();
+        match unwalked {
+            Some(error) => Err(error.into()),
+            None if all_left_out && status == ExitCode::SUCCESS => Err("every VM was left out".into()),
+            None => Ok(status),
         }
     }
+}
+
+/// `kernel_limit` says why samples in the kernel have no user stack, on a host where that is so.
+fn explain(&Unwalked { failed, total, cause }: &Unwalked, kernel_limit: Option<&str>) -> String {
+    let reason = cause.map_or("the running process or thread could not be found", Stop::text);
+    let hint = match (cause, kernel_limit) {
+        (Some(Stop::CodeGone | Stop::RubyCodeGone), _) => "the VM exited or dropped its code before it could be read",
+        (_, Some(limit)) => limit,
+        _ => "`beamsight info --pid PID` checks the kernel and the VM",
+    };
+    format!("next to no stack could be walked: {failed} of {total} samples have no function ({reason}); {hint}")
 }
 
 /// The pid that a forking server writes down is that of its master, which does no work.
@@ -156,9 +213,4 @@ fn mention_workers(target: &Target, chosen: &[u32]) {
 fn allow_more_files() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-}
-
-fn is_ignored(signal: i32) -> bool {
-    let status = procfs::process::Process::myself().and_then(|process| process.status());
-    status.is_ok_and(|status| status.sigign >> (signal - 1) & 1 == 1)
 }

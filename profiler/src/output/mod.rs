@@ -4,7 +4,7 @@ pub(crate) mod capture;
 mod chrome;
 mod firefox;
 mod folded;
-mod pprof;
+pub(crate) mod pprof;
 mod speedscope;
 mod svg;
 mod view;
@@ -44,7 +44,7 @@ impl Format {
     pub(crate) fn endings(self) -> &'static [&'static str] {
         match self {
             Format::Svg => &[".svg"],
-            Format::Folded => &[".folded", ".txt"],
+            Format::Folded => &[".folded", ".txt", ".collapsed"],
             Format::Pprof => &[".pb.gz", ".pprof"],
             Format::Speedscope => &[".speedscope.json"],
             Format::Firefox => &[".json.gz"],
@@ -74,12 +74,15 @@ impl Profile {
             Format::Speedscope => speedscope::write(self, view, out),
             Format::Firefox => compressed(out, |out| firefox::write(self, view, out)),
             Format::Chrome => chrome::write(self, out),
-            Format::Capture => capture::Writer::start(out, self)?.finish(self, &self.in_order()),
+            Format::Capture => capture::Writer::start(out, self)?.finish(self, &self.in_order()).map(drop),
         }
     }
 }
 
-fn compressed(out: &mut dyn Write, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+pub(crate) fn compressed(
+    out: &mut dyn Write,
+    content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
     let mut buffer = BufWriter::new(GzEncoder::new(out, Compression::default()));
     content(&mut buffer)?;
     buffer.into_inner().map_err(io::IntoInnerError::into_error)?.finish().map(drop)

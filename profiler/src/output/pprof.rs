@@ -100,7 +100,7 @@ struct Function {
     file: u64,
 }
 
-pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
+pub(crate) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
     let (shown, heading) = (Shown::new(profile, View { lines: true, ..view }), &profile.heading);
     let mut strings = Interned::from_iter([String::new()]);
     let mut text = |text: &str| strings.get_index_of(text).unwrap_or_else(|| strings.insert_full(text.into()).0) as u64;
@@ -151,7 +151,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     out.write_all(&document.encode_to_vec())
 }
 
-fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 10] {
+fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 12] {
     let process = origin.process.clone().unwrap_or_default();
     let owned = |text: Option<std::sync::Arc<str>>| text.as_deref().map(String::from);
     [
@@ -161,9 +161,12 @@ fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 10] {
         ("label", owned(process.label)),
         ("initial_call", owned(process.initial_call)),
         ("thread", Some(origin.thread_name.to_string())),
-        ("os_pid", Some(origin.os_process.pid.to_string())),
+        ("os_pid", (origin.os_process.pid != 0).then(|| origin.os_process.pid.to_string())),
         ("node", origin.os_process.node.clone()),
         ("container", origin.os_process.container.clone()),
+        // In Kubernetes a scraper has a `node` and a `container` of its own, and a store prefers those.
+        ("vm_node", origin.os_process.node.clone()),
+        ("vm_container", origin.os_process.container.clone()),
         ("host", Some(host.into())),
     ]
 }

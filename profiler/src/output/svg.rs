@@ -54,7 +54,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     let [finer @ .., coarsest] = NARROWEST.map(|parts| total.div_ceil(parts));
     let fitting = finer.into_iter().find_map(|least| wide_lines(&folded, least, LINES_BYTES));
     let lines = fitting.or_else(|| wide_lines(&folded, coarsest, usize::MAX)).unwrap_or_default();
-    from_lines(&mut options, lines.lines(), Semicolons(out)).map_err(io::Error::other)
+    from_lines(&mut options, lines.lines(), Semicolons(out))
 }
 
 /// The folded lines of the frames that have at least `least`. `None` if they take more than `room` bytes.

@@ -23,14 +23,16 @@ impl Excerpt {
         Self { profile: Profile { room: ROOM, ..profile }, ids: Default::default() }
     }
 
-    /// Adds all that `source` holds now. Pids are left out: a store makes a series of each value of a label.
-    pub fn add(&mut self, source: &Profile) {
+    /// Adds all that `source` holds now, with each origin as `served` makes it. Pids are left out: a store makes a
+    /// series of each value of a label.
+    pub fn add(&mut self, source: &Profile, served: impl Fn(&Origin) -> Origin) {
+        let origins = Vec::from_iter(source.origins.iter().map(|origin| served(origin).without_pid()));
         for sample in source.in_order() {
             let own = |&id: &FrameId| {
                 *self.ids.entry(id).or_insert_with(|| self.profile.frames.intern(source.frames.get(id).clone()))
             };
             let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(own));
-            let mut origin = source.origin(sample.place).clone().without_pid();
+            let mut origin = origins[sample.place.origin as usize].clone();
             if self.profile.totals.len() >= MAX_DETAILED {
                 origin = Origin { thread: 0, thread_name: "".into(), ..origin.anonymous() };
             }
@@ -72,7 +74,7 @@ mod tests {
         let mut excerpt = Excerpt::new(&Profile::default(), SystemTime::now());
         excerpt.profile.room = 5;
         for names in [["a", "b"], ["b", "a"], ["c", "d"], ["a", "b"], ["e", "d"]] {
-            excerpt.add(&record(&names));
+            excerpt.add(&record(&names), Origin::clone);
             excerpt.forget_frames();
         }
         let (profile, mut folded) = (excerpt.finish(Duration::ZERO), Vec::new());
@@ -89,7 +91,7 @@ mod tests {
             let (place, _) = source.place(&stack, Origin { thread, ..origin.clone() });
             source.add(Sample { place, time_ns: 0, count: 1, weight: 1 }, None);
         }
-        excerpt.add(&source);
+        excerpt.add(&source, Origin::clone);
         assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED + 1, source.samples));
     }
 }

@@ -5,12 +5,14 @@ mod excerpt;
 mod frames;
 mod origin;
 mod ranking;
+mod walks;
 
 pub(crate) use estimates::Estimates;
 pub(crate) use excerpt::Excerpt;
 pub(crate) use frames::*;
 pub(crate) use origin::{Origin, OsProcess, Process};
 pub(crate) use ranking::{Ranking, Times};
+pub(crate) use walks::{Unwalked, Walks};
 
 use beamsight_unwinder::Stop;
 use serde::{Deserialize, Serialize};
@@ -95,6 +97,8 @@ pub struct Profile {
     /// Samples whose stack is less than whole, each under the reason that cost it most.
     pub(crate) cut_short: BTreeMap<Stop, u64>,
     pub(crate) estimates: Estimates,
+    /// Of the whole recording, also after [`Self::take`].
+    pub(crate) walks: Walks,
 }
 
 impl Default for Profile {
@@ -128,6 +132,7 @@ impl Profile {
             lost,
             cut_short,
             estimates: Estimates::default(),
+            walks: Walks::default(),
         }
     }
 
@@ -168,6 +173,8 @@ impl Profile {
 
     pub(crate) fn add(&mut self, sample: Sample, stop: Option<Stop>) {
         self.samples += sample.count;
+        let stack = self.stacks[sample.place.stack as usize].iter().map(|&id| self.frames.get(id));
+        self.walks.add(stack, sample.count, stop);
         if let Some(stop) = stop {
             *self.cut_short.entry(stop).or_default() += sample.count;
         }
@@ -197,7 +204,8 @@ impl Profile {
 
     /// Hands over what has been recorded. The frames stay, since their ids are in use.
     pub(crate) fn take(&mut self) -> Self {
-        let next = Self { frames: self.frames.clone(), ..Self::new(self.heading.clone(), self.keeps_timeline) };
+        let (frames, walks) = (self.frames.clone(), self.walks.clone());
+        let next = Self { frames, walks, ..Self::new(self.heading.clone(), self.keeps_timeline) };
         std::mem::replace(self, next)
     }
 

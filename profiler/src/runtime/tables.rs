@@ -2,6 +2,7 @@
 
 use crate::beam;
 use crate::error::{Cause, Result};
+use crate::user_rights::as_user;
 use beamsight_offsets::{AnyTable, MAX_TABLE_BYTES, Table, ruby};
 use std::io::Read;
 use std::path::Path;
@@ -42,7 +43,7 @@ fn built_in() -> beam::Tables {
 
 fn read(path: &Path) -> Result<AnyTable, Box<dyn std::error::Error>> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_TABLE_BYTES + 1).read_to_end(&mut bytes)?;
+    as_user(|| std::fs::File::open(path)?.take(MAX_TABLE_BYTES + 1).read_to_end(&mut bytes))?;
     if bytes.len() as u64 > MAX_TABLE_BYTES {
         return Err("it is over 1 MiB, and a table is about 2 KiB".into());
     }

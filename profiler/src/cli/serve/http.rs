@@ -1,6 +1,7 @@
 //! One request for each connection, with a limit on all that a client can take: threads, bytes and time.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::borrow::Cow;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
@@ -16,7 +17,7 @@ const SENDING: Duration = Duration::from_secs(30);
 /// A socket that is closed with input unread is reset, and the client may lose the response.
 const LINGERING: Duration = Duration::from_millis(500);
 /// How long responses that are under way can hold up the exit.
-const FINISHING: Duration = Duration::from_secs(3);
+const FINISHING: Duration = Duration::from_secs(10);
 
 /// How every response starts.
 const VERSION: &[u8] = b"HTTP/1.1 ";
@@ -25,6 +26,8 @@ pub(super) struct Request<'a> {
     pub method: &'a str,
     pub path: &'a str,
     pub query: &'a str,
+    /// The value of each `Host` header. HTTP/1.0 needs none.
+    pub hosts: Vec<Cow<'a, str>>,
 }
 
 pub(super) struct Response {
@@ -151,7 +154,12 @@ impl Client {
                 Ok(httparse::Status::Complete(_)) => {
                     let target = request.path.unwrap_or_default();
                     let (path, query) = target.split_once('?').unwrap_or((target, ""));
-                    return Ok(answer(&Request { method: request.method.unwrap_or_default(), path, query }, self));
+                    let hosts = request.headers.iter().filter(|header| header.name.eq_ignore_ascii_case("host"));
+                    let hosts = hosts.map(|header| String::from_utf8_lossy(header.value)).collect();
+                    return Ok(answer(
+                        &Request { method: request.method.unwrap_or_default(), path, query, hosts },
+                        self,
+                    ));
                 }
                 Err(httparse::Error::TooManyHeaders) => break,
                 Err(error) => return Ok(Response::text("400 Bad Request", &format!("this is not HTTP/1: {error}"))),

@@ -9,6 +9,8 @@ use procfs::process::Process;
 pub(super) struct Metrics {
     /// How many have been served.
     pub profiles: u64,
+    /// How many of those were too large for a store.
+    pub resampled: u64,
     /// Samples of which a profile kept only the leaf.
     pub beyond_room: u64,
     /// A sample that is under way counts as lost for a moment, and a counter must never fall.
@@ -32,6 +34,7 @@ impl Metrics {
             ("vms_attached_total", "VMs attached to.", recorder.attached),
             ("vms_left_out_total", "VMs found that could not be sampled.", recorder.left_out),
             ("profiles_total", "Profiles served.", self.profiles),
+            ("profiles_resampled_total", "Profiles whose rare stacks were thinned out to fit a store.", self.resampled),
             ("profiles_under_way", "Profiles being recorded.", under_way as u64),
             ("requests_refused_total", "Requests answered with an error.", refused),
         ];

@@ -1,8 +1,11 @@
 //! `beamsight serve`: one sampler that runs all the time, and clients that each get a stretch of its samples.
 
+mod address;
 mod http;
+mod labels;
 mod metrics;
 mod routes;
+mod stores;
 
 use super::launch::Streams;
 use super::session::{Rate, Session, Targets};
@@ -10,9 +13,10 @@ use super::{Outcome, say};
 use crate::Profile;
 use crate::profile::{Excerpt, printable};
 use crate::recorder::{Mode, Pace};
+use address::{Address, is_loopback};
+use labels::Labels;
 use metrics::Metrics;
 use routes::{Desk, Order};
-use std::net::TcpListener;
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
@@ -31,8 +35,11 @@ pub(super) struct Arguments {
     #[command(flatten)]
     rate: Rate,
     /// Where to listen. Anyone who can connect there can read the profiles
-    #[arg(short, long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7071", value_parser = address)]
-    listen: String,
+    #[arg(short, long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:7071", value_parser = Address::parse)]
+    listen: Address,
+    /// How much of processes' labels and threads' names to serve
+    #[arg(long, default_value = "shape", ignore_case = true)]
+    labels: Labels,
     /// The `host` label of profiles [default: the host's name]
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
@@ -45,8 +52,9 @@ struct Window {
     order: routes::ProfileOrder,
 }
 
-pub(super) fn run(Arguments { targets, rate, listen, host }: Arguments) -> Outcome<ExitCode> {
-    let listener = TcpListener::bind(&listen)
+pub(super) fn run(Arguments { targets, rate, listen, labels, host }: Arguments) -> Outcome<ExitCode> {
+    let listener = listen
+        .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
     let mut session = Session::start(&targets, Mode::Cpu(rate.frequency), Streams::All)?;
     let profile = &mut session.recorder.profile;
@@ -54,15 +62,16 @@ pub(super) fn run(Arguments { targets, rate, listen, host }: Arguments) -> Outco
     profile.heading.host = printable(host.as_ref().unwrap_or(&profile.heading.host));
     session.recorder.set_pace(Pace::LEISURELY);
     let ((orders, inbox), address) = (channel(), listener.local_addr()?);
-    if !address.ip().is_loopback() {
+    if !is_loopback(address.ip()) {
         say(format!("note: anyone who can connect to {address} can read the names of functions, files and processes"));
     }
-    let desk = Desk { orders, bell: session.recorder.bell()? };
+    let loopback = is_loopback(address.ip()).then_some(listen);
+    let desk = Desk { orders, bell: session.recorder.bell()?, loopback, label_sets: Default::default() };
     let server = http::Server::start(listener, move |request, client| desk.answer(request, client))?;
     say(format!("Serving {} at {} Hz on http://{address}", session.subject, rate.frequency));
 
     let mut windows = Vec::new();
-    let ending = serve(&mut session, &inbox, &mut windows, &server);
+    let ending = serve(&mut session, labels, &inbox, &mut windows, &server);
     // Each gets what there is so far.
     windows.into_iter().for_each(Window::close);
     drop(inbox);
@@ -71,14 +80,20 @@ pub(super) fn run(Arguments { targets, rate, listen, host }: Arguments) -> Outco
     ending.and(Ok(aftermath.settle_as_service()))
 }
 
-fn serve(session: &mut Session, inbox: &Receiver<Order>, windows: &mut Vec<Window>, server: &http::Server) -> Outcome {
+fn serve(
+    session: &mut Session,
+    labels: Labels,
+    inbox: &Receiver<Order>,
+    windows: &mut Vec<Window>,
+    server: &http::Server,
+) -> Outcome {
     let (mut metrics, mut renewed) = (Metrics::default(), Instant::now());
     loop {
         let goes_on = session.poll(windows.iter().map(Window::left).min().unwrap_or(Duration::MAX));
         let recorder = &mut session.recorder;
         recorder.take_news().into_iter().for_each(say);
         windows.retain(|window| window.order.is_wanted());
-        windows.iter_mut().for_each(|window| window.excerpt.add(&recorder.profile));
+        windows.iter_mut().for_each(|window| window.excerpt.add(&recorder.profile, |origin| labels.apply(origin)));
         recorder.profile.forget_samples();
         if !goes_on? {
             return Ok(());
@@ -96,6 +111,7 @@ fn serve(session: &mut Session, inbox: &Receiver<Order>, windows: &mut Vec<Windo
         for order in inbox.try_iter() {
             match order {
                 Order::Metrics(reply) => _ = reply.send(metrics.text(recorder, windows.len(), server.refused())),
+                Order::CountResampled => metrics.resampled += 1,
                 Order::Profile(order) if windows.len() >= MAX_PROFILES => order.answer(None),
                 Order::Profile(order) => windows.push(Window::open(&recorder.profile, order)),
             }
@@ -114,22 +130,5 @@ impl Window {
 
     fn close(self) {
         self.order.answer(Some(self.excerpt.finish(self.opened.elapsed())));
-    }
-}
-
-/// A port alone is on loopback.
-fn address(text: &str) -> Result<String, String> {
-    let (host, port) = text.trim().rsplit_once(':').unwrap_or(("", text.trim()));
-    let port: u16 = port.parse().map_err(|_| "expected an address with its port, such as 127.0.0.1:7071")?;
-    Ok(format!("{}:{port}", if host.is_empty() { "127.0.0.1" } else { host }))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_an_address_that_is_spelled_out_leaves_loopback() {
-        let read = ["80", ":80", " localhost:80", "[::]:80"].map(|text| super::address(text).unwrap());
-        assert_eq!(read, ["127.0.0.1:80", "127.0.0.1:80", "localhost:80", "[::]:80"]);
-        assert!(["", "0.0.0.0", "host:http", ":65536"].into_iter().all(|text| super::address(text).is_err()));
     }
 }

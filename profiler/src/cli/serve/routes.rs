@@ -1,13 +1,16 @@
 //! What each path answers. This runs on a client's thread, so that no client holds up the sampler.
 
 use super::MAX_PROFILES;
+use super::address::Address;
 use super::http::{Client, Request, Response};
+use super::labels::LabelSets;
+use super::stores::{self, PYROSCOPE, Roots};
+use crate::Profile;
 use crate::cli::quantities;
 use crate::recorder::Bell;
-use crate::{Format, Profile, View};
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 /// The default is Go's.
 const DEFAULT_SECONDS: u64 = 30;
@@ -19,10 +22,14 @@ const WATCHING: Duration = Duration::from_millis(500);
 const INDEX: &str = "/debug/pprof/profile?seconds=30  a CPU profile, in pprof's format
 /metrics                         samples, losses and stop reasons, for Prometheus";
 
+const NOT_LOCAL: &str = "on loopback only a local Host is answered, such as localhost or 127.0.0.1";
+
 /// What a client asks of the sampler's thread.
 pub(super) enum Order {
     Profile(ProfileOrder),
     Metrics(Sender<String>),
+    /// A profile had to be resampled.
+    CountResampled,
 }
 
 pub(super) struct ProfileOrder {
@@ -47,15 +54,20 @@ impl ProfileOrder {
 pub(super) struct Desk {
     pub orders: Sender<Order>,
     pub bell: Bell,
+    /// The address, if it is on loopback.
+    pub loopback: Option<Address>,
+    pub label_sets: Mutex<LabelSets>,
 }
 
 impl Desk {
     pub fn answer(&self, request: &Request, client: &mut Client) -> Response {
+        let is_foreign = |address: &Address| !request.hosts.iter().all(|host| address.is_local_host(host));
         let answer = match request.path.trim_end_matches('/') {
+            _ if self.loopback.as_ref().is_some_and(is_foreign) => Some(Response::text("403 Forbidden", NOT_LOCAL)),
             _ if request.method != "GET" => Some(Response::text("405 Method Not Allowed", "only GET is answered")),
-            "/debug/pprof/profile" => match duration(request.query) {
-                Ok(duration) => self.profile(duration, client),
-                Err(why) => Some(Response::text("400 Bad Request", &why)),
+            "/debug/pprof/profile" => match (duration(request.query), roots(request.query)) {
+                (Ok(duration), Ok(roots)) => self.profile(duration, roots, client),
+                (Err(why), _) | (_, Err(why)) => Some(Response::text("400 Bad Request", &why)),
             },
             "/metrics" => self.metrics(),
             "" | "/debug/pprof" => Some(Response::text("200 OK", INDEX)),
@@ -75,7 +87,7 @@ impl Desk {
         Some(Response { status: "200 OK", headers, body: replies.recv().ok()?.into() })
     }
 
-    fn profile(&self, duration: Duration, client: &mut Client) -> Option<Response> {
+    fn profile(&self, duration: Duration, roots: Roots, client: &mut Client) -> Option<Response> {
         let (reply, replies) = channel();
         let reply = Arc::new(reply);
         self.order(Order::Profile(ProfileOrder { duration, reply: Arc::downgrade(&reply) }))?;
@@ -90,9 +102,13 @@ impl Desk {
         let Some(profile) = profile else {
             return Some(Response::unavailable(&format!("the limit is {MAX_PROFILES} profiles at once")));
         };
-        let mut body = Vec::new();
-        if let Err(why) = profile.write(Format::Pprof, View::default(), &mut body) {
-            return Some(Response::text("500 Internal Server Error", &format!("ask for fewer seconds: {why}")));
+        let served = self.label_sets.lock().unwrap_or_else(PoisonError::into_inner).admit(&profile, Instant::now());
+        let stores::Encoded { body, is_resampled } = match stores::encode(&profile, &served, roots, PYROSCOPE) {
+            Ok(encoded) => encoded,
+            Err(why) => return Some(Response::text("500 Internal Server Error", &format!("cannot serve it: {why}"))),
+        };
+        if is_resampled {
+            self.order(Order::CountResampled);
         }
         let headers =
             "Content-Type: application/octet-stream\r\nContent-Disposition: attachment; filename=\"profile.pb.gz\"\r\n";
@@ -105,6 +121,22 @@ fn duration(query: &str) -> Result<Duration, String> {
     let duration = given.map_or(Ok(Duration::from_secs(DEFAULT_SECONDS)), |(_, it)| quantities::duration(&it));
     (duration.ok().filter(|&duration| duration <= Duration::from_secs(MAX_SECONDS)))
         .ok_or_else(|| format!("`seconds` must be a number above 0 and at most {MAX_SECONDS}"))
+}
+
+/// `group_by` has the words of `--group-by`. Both frames are the default, since Parca has no other way to tell.
+fn roots(query: &str) -> Result<Roots, String> {
+    let given = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "group_by");
+    let Some((_, words)) = given else { return Ok(Roots { vm: true, process: true }) };
+    let mut roots = Roots { vm: false, process: false };
+    for word in words.split(',') {
+        match word.trim() {
+            "os-process" => roots.vm = true,
+            "process" => roots.process = true,
+            "none" => {}
+            _ => return Err("`group_by` must be os-process, process, both with a comma between them, or none".into()),
+        }
+    }
+    Ok(roots)
 }
 
 #[cfg(test)]

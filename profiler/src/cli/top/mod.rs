@@ -56,10 +56,12 @@ fn show(session: &mut Session, board: &mut Board, terminal: &mut DefaultTerminal
         if !goes_on {
             return Ok(());
         }
-        if refreshed.elapsed() >= REFRESH {
+        // The time before a command's first VM was attached is no part of the first figures.
+        let moment = refreshed.elapsed().min(session.elapsed());
+        if moment >= REFRESH {
             session.recorder.count_lost();
             let profile = session.recorder.profile.take();
-            board.update(Ranking::of(&profile, session.recorder.attached > 1), refreshed.elapsed(), &profile);
+            board.update(Ranking::of(&profile, session.recorder.attached > 1), moment, &profile);
             (refreshed, is_stale) = (Instant::now(), true);
         }
         while event::poll(Duration::ZERO)? {

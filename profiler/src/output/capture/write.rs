@@ -43,10 +43,14 @@ impl<W: Write> Writer<W> {
         self.close_block()
     }
 
-    pub fn finish(mut self, profile: &Profile, samples: &[Sample]) -> io::Result<()> {
+    pub fn finish(mut self, profile: &Profile, samples: &[Sample]) -> io::Result<W> {
         self.append(profile, samples)?;
         self.entry(Entry::End)?;
-        self.close_block()
+        self.close_block().map(|()| self.out)
+    }
+
+    pub fn get_mut(&mut self) -> &mut W {
+        &mut self.out
     }
 
     /// No entry is near the size of a block, since each text in it is bounded.
