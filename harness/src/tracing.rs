@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 use std::io::{BufRead, BufReader, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
@@ -22,6 +23,7 @@ pub struct Line {
     pub name: Option<String>,
     pub function: String,
     pub duration_ns: u64,
+    pub unfinished: Option<String>,
     pub bytes: u64,
     pub referenced_bytes: u64,
     pub inexact: Option<String>,
@@ -30,6 +32,7 @@ pub struct Line {
     pub stack: Vec<String>,
     pub count: u64,
     pub measured: u64,
+    pub traced_ns: Option<u64>,
 }
 
 impl Line {
@@ -69,10 +72,11 @@ impl Tracing {
         Ok(std::io::read_to_string(&mut self.output)?)
     }
 
-    /// Returns its events, and its histograms. Nothing may have been lost.
+    /// Returns its events, and its histograms. Nothing may have been lost or left out.
     pub fn lines(self) -> Result<(Vec<Line>, Vec<Line>)> {
         let all = self.stop()?.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
         ensure!(all.iter().all(|line| line.kind != "lost"), "events were lost");
+        ensure!(all.iter().all(|line| line.kind != "coverage"), "the budget allowed only a part of the time");
         Ok(all.into_iter().partition(|line| line.kind != "histogram"))
     }
 }
@@ -83,4 +87,17 @@ pub fn durations_agree(events: &[Line], printed: &[String]) -> bool {
         own.parse().is_ok_and(|own: u64| event.duration_ns.abs_diff(own) <= (own / 20).max(50_000))
     };
     events.len() == printed.len() && events.iter().zip(printed).all(agrees)
+}
+
+/// That of `beam.smp`, as the VM has it in memory, where a uprobe shows.
+pub fn machine_code(pid: u32) -> Vec<u8> {
+    let read = || {
+        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
+        let line = maps.lines().find(|line| line.contains("r-xp") && line.ends_with("beam.smp"))?;
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+        let mut code = vec![0; (end - start) as usize];
+        std::fs::File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut code, start).ok().map(|()| code)
+    };
+    read().expect("the VM is running")
 }

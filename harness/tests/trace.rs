@@ -5,7 +5,7 @@ mod support;
 use beamsight_harness::driven::Node;
 use beamsight_harness::folded::Folded;
 use beamsight_harness::supply::scratch;
-use beamsight_harness::tracing::{Line, Tracing, durations_agree};
+use beamsight_harness::tracing::{Line, Tracing, durations_agree, machine_code};
 use std::path::Path;
 use std::sync::Mutex;
 use support::*;
@@ -102,6 +102,35 @@ fn a_trace_follows_a_reload_and_shares_a_function_with_another_trace() {
 }
 
 #[test]
+fn four_functions_take_turns_and_each_is_measured() {
+    let _turn = TURN.lock();
+    let node = node("debian-25", "incident steady");
+    let names = "incident:request incident:other/1 events:work events:fact";
+    let (json, _) = succeeds(&mut beamsight(&format!("trace calls {names} -d 1s --json -p {}", node.pid())));
+    let lines = json.lines().map(|line| serde_json::from_str::<Line>(line).unwrap());
+    let histograms = Vec::from_iter(lines.filter(|line| line.kind == "histogram"));
+    let had_a_turn = |it: &Line| it.measured > 0 && it.traced_ns.is_some_and(|time| (1..1_000_000_000).contains(&time));
+    assert!(histograms.len() == 4 && histograms.iter().all(had_a_turn), "{histograms:#?}");
+}
+
+#[test]
+fn a_call_in_c_that_outlasts_the_trace_has_a_lower_bound() {
+    let _turn = TURN.lock();
+    let mut command = ruby("ruby-40").command();
+    command.args(["-e", "$stdout.sync = true; def hang = sleep(60); puts 'ready'; $stdin.gets; puts 'ready'; hang"]);
+    let node = &mut Node::spawn(command).unwrap();
+    let tracing = start(node, "calls rb_thread_wait_for --min-duration 20ms");
+    node.run("").unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(300));
+    let table = tracing.stop().unwrap();
+    let row = table.lines().nth(1).unwrap_or_default();
+    assert!(
+        row.contains('≥') && row.contains("still open: rb_thread_wait_for < Kernel#sleep < Object#hang"),
+        "{table}"
+    );
+}
+
+#[test]
 fn with_too_many_callers_the_rest_are_counted_and_named() {
     on_each(|name, node| {
         let tracing = start(node, "calls events:popular/1");
@@ -146,7 +175,7 @@ fn a_chrome_trace_nests_the_calls_of_a_c_glob() {
         load_nif(node);
         let folder = scratch().unwrap();
         let path = folder.path().join("calls.trace.json");
-        let tracing = start(node, &format!("calls harness_* -o {}", path.display()));
+        let tracing = start(node, &format!("calls harness_* --max-overhead none -o {}", path.display()));
         node.run("events spin").unwrap();
         tracing.stop().unwrap();
         let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
@@ -322,29 +351,11 @@ fn what_cannot_be_traced_is_named() {
     }
 }
 
-/// As the VM has it in memory, where a uprobe shows.
-fn machine_code(node: &Node) -> Vec<u8> {
-    use std::os::unix::fs::FileExt;
-    let maps = std::fs::read_to_string(format!("/proc/{}/maps", node.pid())).unwrap();
-    let line = maps.lines().find(|line| line.contains("r-xp") && line.ends_with("beam.smp")).unwrap();
-    let [start, end] = line
-        .split(' ')
-        .next()
-        .unwrap()
-        .split_once('-')
-        .map(|(start, end)| [start, end])
-        .unwrap()
-        .map(|it| u64::from_str_radix(it, 16).unwrap());
-    let mut code = vec![0; (end - start) as usize];
-    std::fs::File::open(format!("/proc/{}/mem", node.pid())).unwrap().read_exact_at(&mut code, start).unwrap();
-    code
-}
-
 #[test]
 fn a_hundred_kills_leave_the_vm_right_and_no_probe_behind() {
     let _turn = TURN.lock();
     let mut node = node("conda-27", "events");
-    let code = machine_code(&node);
+    let code = machine_code(node.pid());
     let probes = ["sends", "calls events:send_large/2", "gc --min-duration 0", "copies", "syscalls futex"];
     for round in 0..100 {
         let mut tracing = start(&node, probes[round % probes.len()]);
@@ -355,7 +366,7 @@ fn a_hundred_kills_leave_the_vm_right_and_no_probe_behind() {
             running.join().unwrap()
         });
         tracing.child.wait().unwrap();
-        assert!(printed[2] == "80000" && machine_code(&node) == code, "round {round}");
+        assert!(printed[2] == "80000" && machine_code(node.pid()) == code, "round {round}");
     }
     // That takes all four breakpoints.
     let (_, histograms, _) = trace(&mut node, "calls events:popular/1", "popular");

@@ -3,7 +3,7 @@
 use crate::error::{Cause, Result};
 use crate::native::Libraries;
 use crate::profile::{Frame, FrameId, Frames, GVL, Kind, OsProcess, Process, UNKNOWN};
-use crate::recorder::{Options, Recorder, Vm};
+use crate::recorder::{Options, Recorder, Resting, Vm};
 use crate::runtime::{self, Census, Context, Facts, GvlUse, Tables};
 use crate::sample::Walker;
 use crate::target::{Cached, Source, Target};
@@ -61,7 +61,7 @@ pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
     if dump.lacks_stacks() {
         let mut libraries = Libraries::default();
         vm.read_mappings(&mut libraries);
-        for (stack, origin) in vm.resting_stacks(&libraries, &mut dump.frames) {
+        for Resting { stack, origin, .. } in vm.resting_stacks(&libraries, &mut dump.frames) {
             dump.fill(origin.process.as_ref(), stack.frames);
         }
     }
@@ -164,7 +164,7 @@ impl Dump {
 
     /// Only the kernel can see the registers of a thread that is running.
     fn sample(&mut self, pid: u32, offsets: Option<PathBuf>) -> Result<()> {
-        let mut recorder = Recorder::attach(pid, &Options { frequency: FREQUENCY, offsets, off_cpu: false })?;
+        let mut recorder = Recorder::attach(pid, &Options { frequency: FREQUENCY, offsets, ..Options::default() })?;
         let start = Instant::now();
         while self.lacks_stacks() && start.elapsed() < SAMPLING && recorder.poll(Duration::from_millis(10))? {
             let profile = recorder.profile.take();

@@ -13,7 +13,8 @@ use beamsight_unwinder::{Memory, Walk};
 #[inline(always)]
 pub fn begin(walk: &mut Walk, now: u64, thread: u32) -> Option<()> {
     Current.read_word(walk.registers.sp & !7).ok()?;
-    let (task, block) = (current_task(), Block { thread: thread.into(), since_ns: now, until_ns: 0 });
+    let (task, block) =
+        (current_task(), Block { thread: thread.into(), since_ns: now, until_ns: 0, sp: walk.registers.sp });
     let previous = &mut walk.record.header.previous;
     match last_block(task) {
         Some(last) => {

@@ -8,6 +8,7 @@
 #![feature(asm_experimental_arch)]
 
 mod blocks;
+mod budget;
 mod floor;
 mod forks;
 mod hotplug;
@@ -82,6 +83,12 @@ fn introduce(walk: &mut Walk, slot: u32, subject: &Subject) {
 fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Words) -> Registers) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
     let (slot, subject, lineage) = forks::subject((id >> 32) as u32)?;
+    // SAFETY: the helper has no preconditions.
+    let now = unsafe { helpers::bpf_ktime_get_ns() };
+    if maps::SETTINGS.get(0)?.off_cpu != 0 {
+        budget::charge_tracepoint(now);
+        budget::open_since()?;
+    }
     let walk = maps::walk(0)?;
     introduce(walk, slot, subject);
     forks::introduce(walk, (id >> 32) as u32, subject, lineage);
@@ -98,8 +105,6 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
             walk.registers = registers(Words(copy.as_ptr()));
         }
     }
-    // SAFETY: the helper has no preconditions.
-    let now = unsafe { helpers::bpf_ktime_get_ns() };
     let first = walk.begin::<Current>(subject, now, id as u32, kernel_frames);
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
         blocks::begin(walk, now, id as u32)?;
@@ -154,6 +159,7 @@ fn emit_ring_buffer(_context: PerfEventContext) {
     if unsafe { helpers::bpf_ringbuf_output(maps::samples(), record.cast(), size, u64::from(flags)) } == 0 {
         maps::count(Counter::Sent);
     }
+    budget::charge_walk(walk.record.header.time_ns);
     walk.owner = 0;
 }
 
@@ -168,6 +174,7 @@ fn emit_perf_buffer(context: PerfEventContext) {
     {
         maps::count(Counter::Sent);
     }
+    budget::charge_walk(walk.record.header.time_ns);
     walk.owner = 0;
 }
 

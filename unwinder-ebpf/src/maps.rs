@@ -1,7 +1,6 @@
 //! The maps, and references into them.
 
 use crate::memory::Current;
-use crate::probes::Pending;
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated as helpers;
@@ -10,7 +9,7 @@ use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap, Per
 use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::interface::{Counter, Settings, TaskProbe};
 use beamsight_unwinder::native::TableChunk;
-use beamsight_unwinder::probe::{Point, Tally, WALKS_PER_CPU};
+use beamsight_unwinder::probe::{Pending, Point, Tally, WALKS_PER_CPU};
 use beamsight_unwinder::record::Block;
 use beamsight_unwinder::{COPY_PER_CPU, Chunk, Fingerprints, Memory, Step, Subject, Walk, Workspace};
 use core::ffi::c_void;
@@ -73,10 +72,13 @@ pub fn subject(pid: u32) -> Option<(u32, &'static Subject)> {
     Some((slot, SUBJECTS.get(slot)?))
 }
 
+/// Also counts a hit of it.
 #[inline(always)]
 pub fn point(key: u64) -> Option<&'static Point> {
-    // SAFETY: as for the targets.
-    unsafe { POINTS.get(key) }
+    // SAFETY: as for the targets. Only the count is written, and it need not be exact.
+    let point = unsafe { &mut *POINTS.get_ptr_mut(key)? };
+    point.hits += 1;
+    Some(point)
 }
 
 #[inline(always)]

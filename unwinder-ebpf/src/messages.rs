@@ -6,7 +6,7 @@ use aya_ebpf::maps::{Array, LruHashMap};
 use beamsight_unwinder::messages::{Call, Details, Outcome, Site, ThreadState, advance};
 use beamsight_unwinder::{Memory, Subject};
 
-/// By the ids of a process and a thread. User space sets its size.
+/// By a window and a thread, so that nothing that began in one window is completed in the next. User space sets its size.
 #[map]
 static THREADS: LruHashMap<u64, ThreadState> = LruHashMap::with_max_entries(1, 0);
 /// Zeros for a thread to start with. They would not fit on a program's stack.
@@ -15,7 +15,8 @@ static NEW_THREAD: Array<ThreadState> = Array::with_max_entries(1, 0);
 
 /// The send or the copy that this hit completes, if it does.
 #[inline(always)]
-pub fn at(thread: u64, subject: &Subject, site: &Site, call: &Call) -> Option<&'static Outcome> {
+pub fn at(thread: u32, window_ns: u64, subject: &Subject, site: &Site, call: &Call) -> Option<&'static Outcome> {
+    let thread = window_ns << 32 | u64::from(thread);
     if THREADS.get_ptr_mut(thread).is_none() {
         THREADS.insert(thread, NEW_THREAD.get(0)?, 0).ok()?;
     }

@@ -3,28 +3,17 @@
 //! User space loads the one for addresses, and the steps, as uprobes or for breakpoints: both contexts start with the registers.
 
 use crate::memory::{self, Current};
-use crate::{Words, maps, messages};
+use crate::{Words, budget, maps, messages};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::{perf_event, raw_tracepoint};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
 use aya_ebpf::{EbpfContext, helpers::bpf_get_current_pid_tgid};
 use beamsight_unwinder::interface::Counter;
 use beamsight_unwinder::messages::{Call, Details};
-use beamsight_unwinder::probe::{Event, NO_ARGUMENT, Point, action, bucket, key};
+use beamsight_unwinder::probe::{Event, NO_ARGUMENT, Pending, Point, action, bucket, key};
 use beamsight_unwinder::record::URGENT;
 use beamsight_unwinder::registers::{AARCH64_WORDS, LINK, PROCESS, Registers, SECOND_STACK, X86_64_WORDS};
 use beamsight_unwinder::{Memory, Step, Subject};
-
-/// The start of something, by [`maps::PENDING`]'s key.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Pending {
-    /// A time.
-    value: u64,
-    /// What its end must agree in: a return address.
-    witness: u64,
-    function: u64,
-}
 
 /// A thread at a probe.
 struct Hit {
@@ -74,13 +63,16 @@ fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: boo
     let (slot, subject) = maps::subject((bpf_get_current_pid_tgid() >> 32) as u32)?;
     // SAFETY: the two arguments of `sys_enter` are the registers' address and the call's number.
     let [address, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
+    let now = now();
+    budget::charge_tracepoint(now);
+    budget::open_since()?;
     let point = maps::point(key(subject.serial, number))?;
     let mut copy = [Current::opaque(0); WORDS];
     memory::read_kernel(address, &mut copy).ok()?;
     let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
     let event =
         Event { action: action::EVENT, function: point.function, value: 1, other: 0, message: Details::default() };
-    report(context, slot, subject, &registers, now(), event, 0)
+    report(context, slot, subject, &registers, now, event, 0)
 }
 
 #[inline(always)]
@@ -88,6 +80,11 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     let id = bpf_get_current_pid_tgid();
     let (slot, subject) = maps::subject((id >> 32) as u32)?;
     let point = maps::point(key(subject.serial, hit.registers.pc))?;
+    // One reading ends a duration and dates its record, so that their difference is exactly its start.
+    let now = now();
+    budget::charge(point.cost_ns, now);
+    let window_ns = budget::open_since()?;
+    (!point.owner.is_replaced(&Current)).then_some(())?;
     let (first, second) = (hit.argument(point.arguments[0]), hit.argument(point.arguments[1]));
     let required = hit.argument(point.required);
     let mut event =
@@ -95,23 +92,21 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     // A message passes the threshold by its referenced bytes too.
     let mut weight = 0;
     let popped = 8 * u64::from(hit.pushes);
-    // One reading ends a duration and dates its record, so that their difference is exactly its start.
-    let now = now();
     match point.action {
         action::EVENT if required != 0 => event.value = first.wrapping_mul(second).wrapping_mul(point.scale),
         action::MESSAGE_START | action::MESSAGE_STEP => {
             let call = Call { arguments: hit.arguments, result: hit.result, sp: hit.registers.sp };
-            let outcome = messages::at(id, subject, &point.site, &call)?;
+            let outcome = messages::at(id as u32, window_ns, subject, &point.site, &call)?;
             (event.value, event.other, event.message) = (outcome.copied, outcome.receiver, outcome.details);
             weight = outcome.weight;
         }
-        action::ENTER => return begin(point, now, [id, hit.registers.sp], return_address(&hit)?),
+        action::ENTER => return begin(point, subject, &hit, now, [id, hit.registers.sp], return_address(&hit)?),
         action::LEAVE => end(point, now, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
         action::CALL | action::CALL_BIF => {
             event.other = return_address(&hit)?;
             let place =
                 if point.action == action::CALL { erlang_key(subject, &hit, 0)? } else { [id, hit.registers.sp] };
-            begin(point, now, place, event.other)?;
+            begin(point, subject, &hit, now, place, event.other)?;
             // User space hears of each new caller once, and gives it a breakpoint if one is free.
             let caller = [key(subject.serial, event.other), point.function];
             if let Some(count) = maps::CALLERS.get_ptr_mut(caller) {
@@ -125,12 +120,16 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
         action::EXIT => end(point, now, &mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
         action::RETURN => end(point, now, &mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
         // No term has this tag. A BIF returns it to raise, or to go on later.
-        action::RETURN_BIF if hit.result & 3 == 0 => return maps::PENDING.remove([id, hit.registers.sp - popped]).ok(),
+        action::RETURN_BIF if hit.result & 3 == 0 => {
+            let (function, began_ns) = take(point, [id, hit.registers.sp - popped], hit.registers.pc)?;
+            (event.action, event.function, event.value) = (action::LEAVE_BIF, function, now.wrapping_sub(began_ns));
+        }
         action::CALL_ANY => return maps::PENDING.remove(erlang_key(subject, &hit, popped)?).ok(),
         action::RETURN_BIF => end(point, now, &mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
         action::RUN if subject.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
-            return begin(point, now, [id, 0], 0);
+            return begin(point, subject, &hit, now, [id, 0], 0);
         }
+        action::END_RUN => end(point, now, &mut event, [id, 0], 0)?,
         action::YIELD if first != 0 => {
             end(point, now, &mut event, [id, 0], 0)?;
             hit.registers.tracked[PROCESS] = first;
@@ -165,23 +164,36 @@ fn now() -> u64 {
 }
 
 #[inline(always)]
-fn begin(point: &Point, now: u64, key: [u64; 2], witness: u64) -> Option<()> {
+fn begin(point: &Point, subject: &Subject, hit: &Hit, now: u64, key: [u64; 2], return_address: u64) -> Option<()> {
     maps::tally(point.function)?.began += 1;
-    maps::PENDING.insert(key, Pending { value: now, witness, function: point.function }, 0).ok()
+    let pending = Pending {
+        began_ns: now,
+        return_address,
+        function: point.function,
+        action: point.action,
+        serial: subject.serial,
+        process: hit.registers.tracked[PROCESS],
+        thread: u64::from(bpf_get_current_pid_tgid() as u32),
+    };
+    maps::PENDING.insert(key, pending, 0).ok()
 }
 
+/// What ends here: its function, and when it began. `None` if that was before this point or this window, since it
+/// may then have ended unseen, and this be the end of something later.
 #[inline(always)]
-fn take(key: [u64; 2], witness: u64) -> Option<Pending> {
+fn take(point: &Point, key: [u64; 2], return_address: u64) -> Option<(u64, u64)> {
     // SAFETY: the map is preallocated, so the value stays readable while the program runs.
-    let pending = *unsafe { maps::PENDING.get(key) }.filter(|pending| pending.witness == witness)?;
-    maps::PENDING.remove(key).ok().map(|()| pending)
+    let pending = unsafe { maps::PENDING.get(key) }.filter(|pending| pending.return_address == return_address)?;
+    let (function, began_ns) = (pending.function, pending.began_ns);
+    maps::PENDING.remove(key).ok()?;
+    (began_ns >= point.since_ns && began_ns >= budget::open_since()?).then_some((function, began_ns))
 }
 
 #[inline(always)]
-fn end(point: &Point, now: u64, event: &mut Event, key: [u64; 2], witness: u64) -> Option<()> {
-    let pending = take(key, witness).filter(|pending| pending.value >= point.since_ns)?;
-    (event.function, event.value) = (pending.function, now.wrapping_sub(pending.value));
-    maps::tally(pending.function)?.buckets[bucket::<Current>(event.value)] += 1;
+fn end(point: &Point, now: u64, event: &mut Event, key: [u64; 2], return_address: u64) -> Option<()> {
+    let (function, began_ns) = take(point, key, return_address)?;
+    (event.function, event.value) = (function, now.wrapping_sub(began_ns));
+    maps::tally(function)?.buckets[bucket::<Current>(event.value)] += 1;
     Some(())
 }
 

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 pub mod beam;
+pub mod budget;
 mod fingerprints;
 pub mod interface;
 mod memory;

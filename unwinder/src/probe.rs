@@ -1,5 +1,6 @@
 //! What the probes of `trace` and their loader agree on.
 
+use crate::Memory;
 use crate::messages::{Details, Site};
 
 /// Of all targets together.
@@ -35,6 +36,10 @@ pub mod action {
     pub const YIELD: u64 = 11;
     /// A call instruction that may lead to any function. Whatever was called from there before is over.
     pub const CALL_ANY: u64 = 12;
+    /// A scheduler has done some work for a process without running it, which began at a [`RUN`].
+    pub const END_RUN: u64 = 13;
+    /// Only in records: a BIF came to its [`RETURN_BIF`] in order to raise, or to go on later.
+    pub const LEAVE_BIF: u64 = 14;
 }
 
 /// In place of an argument's number: the value 1.
@@ -58,6 +63,59 @@ pub struct Point {
     /// It ends nothing that began before this time, when that could have ended unseen.
     pub since_ns: u64,
     pub site: Site,
+    pub owner: Owner,
+    /// What a hit costs its thread, up to where a walk starts.
+    pub cost_ns: u64,
+    /// The kernel counts them. CPUs may overwrite each other's count, which only has to tell busy points from quiet ones.
+    pub hits: u64,
+}
+
+/// The Erlang function whose code a breakpoint was set in. When its module is purged, the next one that is loaded
+/// often takes its address, and hits the breakpoint before user space can remove it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Owner {
+    /// Where the function's module, name and arity are. 0 for a point that needs no check.
+    pub mfa_address: u64,
+    pub mfa: [u64; 3],
+    /// Where the module's header points to its MD5, where that is, and its first word.
+    pub md5_pointer_address: u64,
+    pub md5_address: u64,
+    pub md5: u64,
+}
+
+impl Owner {
+    pub const ANY: Self = Self { mfa_address: 0, mfa: [0; 3], md5_pointer_address: 0, md5_address: 0, md5: 0 };
+
+    /// Whether other code has taken the function's place. A page that is not in memory shows nothing either way.
+    #[inline(always)]
+    pub fn is_replaced<M: Memory>(&self, memory: &M) -> bool {
+        let mut mfa = [M::opaque(0); 3];
+        if self.mfa_address == 0 || memory.read_words(self.mfa_address, &mut mfa).is_err() {
+            return false;
+        }
+        if (mfa[0] ^ self.mfa[0]) | (mfa[1] ^ self.mfa[1]) | (mfa[2] ^ self.mfa[2]) != 0 {
+            return true;
+        }
+        let Ok(md5_address) = memory.read_word(self.md5_pointer_address) else { return false };
+        md5_address != self.md5_address || memory.read_word(md5_address).is_ok_and(|md5| md5 != self.md5)
+    }
+}
+
+/// Something that has begun, and has not been seen to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Pending {
+    pub began_ns: u64,
+    /// Its end must have the same.
+    pub return_address: u64,
+    /// These three are those of the point and the VM at which it began.
+    pub function: u64,
+    pub action: u64,
+    pub serial: u64,
+    /// The address of the Erlang process, for [`action::CALL`].
+    pub process: u64,
+    pub thread: u64,
 }
 
 impl Point {
@@ -71,6 +129,9 @@ impl Point {
             flags: 0,
             since_ns: 0,
             site: Site::NONE,
+            owner: Owner::ANY,
+            cost_ns: 0,
+            hits: 0,
         }
     }
 }
@@ -105,7 +166,7 @@ pub struct Tally {
 
 /// See [`Tally::buckets`]. eBPF has no instruction for it.
 #[inline(always)]
-pub fn bucket<M: crate::Memory>(mut value: u64) -> usize {
+pub fn bucket<M: Memory>(mut value: u64) -> usize {
     let mut bits = 0;
     for shift in [32, 16, 8, 4, 2, 1] {
         let step = (M::opaque((value >> shift).wrapping_neg()) >> 63) * shift;

@@ -31,6 +31,8 @@ pub struct Block {
     pub since_ns: u64,
     /// When it was woken: `since_ns` if it was only preempted, and 0 if it is still blocked.
     pub until_ns: u64,
+    /// The thread's user stack pointer, by which `/proc` shows whether it is blocked or only waits for a CPU.
+    pub sp: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -22,6 +22,8 @@ enum Benchmark {
     Ruby,
     /// Each probe of `trace`
     Trace,
+    /// The throughput that each probe leaves to its worst case. It fails below 85%
+    Budget,
     /// The walk, naming and table building, with criterion
     Parts,
     /// 1,000 attaches, which must leave nothing behind. Only by name
@@ -52,6 +54,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Slowdown, Some(profiler)) => bench::slowdown::run(profiler),
         (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
         (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
+        (Benchmark::Budget, Some(profiler)) => bench::budget::run(profiler),
         (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
         (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),
         (_, None) => {

@@ -1,5 +1,6 @@
 //! Benchmarks. Each prints tables in Markdown, where a figure stands beside a peer's from the same run. All need root.
 
+pub mod budget;
 mod cost;
 pub mod recording;
 pub mod ruby;

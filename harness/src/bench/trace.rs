@@ -29,7 +29,9 @@ pub fn run(beamsight: &Path) -> Result<()> {
     for (part, probe, options) in PROBES {
         let mut cells = vec![time(&mut node, part)?];
         for options in options {
-            let start = |options| Tracing::start(beamsight, &format!("{probe} {options} -f folded -o -"), node.pid());
+            let start = |options| {
+                Tracing::start(beamsight, &format!("{probe} {options} --max-overhead none -f folded -o -"), node.pid())
+            };
             let tracing = options.map(start).transpose()?;
             cells.push(if tracing.is_some() { time(&mut node, part)? } else { String::new() });
             tracing.map(Tracing::stop).transpose()?;

@@ -2,7 +2,7 @@
 -module(swapped).
 -export([run/1, g00000/1]).
 
--spec run(pos_integer()) -> {ok}.
+-spec run(non_neg_integer()) -> {ok}.
 run(Rounds) -> {?MODULE:g00000(Rounds)}.
 
 -spec g00000(non_neg_integer()) -> ok.

@@ -14,6 +14,14 @@ start(Arguments) ->
     case Arguments of
         [] ->
             {[spawn(?MODULE, run, [0, Binary])], []};
+        ["succession", "0"] ->
+            replace(1, Binary),
+            {[], []};
+        %% Generation 1 is called once. Its successors are called as soon as they have its address.
+        ["succession", "1"] ->
+            {ok} = swapped:run(0),
+            _ = [begin replace(Generation, Binary), {ok} = swapped:run(0) end || Generation <- lists:seq(2, 6)],
+            {[], []};
         ["old"] ->
             replace(1, Binary),
             Process = spawn(swapped, run, [1 bsl 58]),

@@ -1,7 +1,7 @@
 //! Every Erlang process of a VM, with what `process_info` would say of it, read from outside.
 
 use super::attach::Attached;
-use super::structures::{COLLECTING_BIT, Layout};
+use super::structures::{COLLECTING_BIT, EXITING_BITS, Layout, RUNNING_BITS};
 use crate::error::{Cause, Result};
 use crate::runtime::{Census, Facts};
 use crate::target::{Image, Ration, Rationed, Source};
@@ -10,13 +10,12 @@ use beamsight_offsets::Field;
 // offsets/src/beam/probe.c asserts all of these.
 /// In the order in which `process_info` tests them.
 const STATES: [(u64, &str); 5] = [
-    (1 << 10 | 1 << 11, "exiting"),
+    (EXITING_BITS, "exiting"),
     (COLLECTING_BIT, "garbage_collecting"),
     (1 << 16, "suspended"),
-    (RUNNING, "running"),
+    (RUNNING_BITS, "running"),
     (1 << 13 | 1 << 20 | 1 << 28, "runnable"),
 ];
-const RUNNING: u64 = 1 << 15 | 1 << 21 | 1 << 29 | 1 << 30;
 const MESSAGE_BYTES: u64 = 88;
 /// `ErtsMessage.m[0]` has this tag in any other signal.
 const NOT_A_MESSAGE: u64 = 0x30;
@@ -82,7 +81,7 @@ impl Census for Inventory {
         let [message_queue_len, memory] = [messages, bytes].map(|it| it.filter(|_| !self.reads.has_run_out()));
         Some(Facts {
             state: STATES.iter().find(|(bits, _)| state & bits != 0).map_or("waiting", |(_, name)| name),
-            is_on_a_thread: state & RUNNING != 0,
+            is_on_a_thread: state & RUNNING_BITS != 0,
             message_queue_len,
             memory,
             memory_is_estimate: queued.is_some_and(|queued| queued.is_estimate),
@@ -176,7 +175,7 @@ impl Inventory {
         };
 
         // An exiting process uses these words for other things.
-        let is_alive = self.field(process, Field::ProcessState)? & STATES[0].0 == 0;
+        let is_alive = self.field(process, Field::ProcessState)? & EXITING_BITS == 0;
         let root = |bytes| after(Field::ProcessRegistration, bytes).filter(|_| is_alive).unwrap_or(0);
         let link = u64::from(self.layout.get(Field::LinkSize)?);
         // Both ends share a monitor.

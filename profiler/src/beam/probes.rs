@@ -9,6 +9,8 @@ use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::probe::{NO_ARGUMENT, Point, action};
 use std::ops::Range;
 
+const SCHEDULE: &str = "erts_schedule";
+
 pub(super) fn probes(probe: &Probe, vm: &Attached, code: Code) -> Result<Vec<Probed>> {
     let point = |action, arguments, scale| Point { arguments, scale, ..Point::new(action, 0) };
     Ok(match probe {
@@ -21,8 +23,19 @@ pub(super) fn probes(probe: &Probe, vm: &Attached, code: Code) -> Result<Vec<Pro
         }
         // `erts_schedule(scheduler, last process, reductions)` returns the next process.
         Probe::Schedules => {
-            let function = ("erts_schedule".into(), needed(code, "erts_schedule")?);
-            code.around(&[function], point(action::YIELD, [1, NO_ARGUMENT], 1), Point::new(action::RUN, 0))?
+            let schedule = needed(code, SCHEDULE)?;
+            let (entry, exit) = (point(action::YIELD, [1, NO_ARGUMENT], 1), Point::new(action::RUN, 0));
+            let mut all = code.around(&[(SCHEDULE.into(), schedule.clone())], entry, exit)?;
+            // It also does some work for a process itself, and may then go on to the next without returning.
+            let signals = needed(code, "erts_proc_sig_handle_incoming")?;
+            for work in [signals].into_iter().chain(code.find("execute_sys_tasks")) {
+                for (call, after) in code.calls_of(&schedule, work.start) {
+                    let at =
+                        |(address, action)| Probed { address, name: SCHEDULE.into(), point: Point::new(action, 0) };
+                    all.extend([(call, action::RUN), (after, action::END_RUN)].map(at));
+                }
+            }
+            all
         }
         Probe::Allocations => allocators(code)?,
         Probe::Calls(_) | Probe::NativeCalls(_) | Probe::Syscalls(_) => Vec::new(),

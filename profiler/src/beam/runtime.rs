@@ -10,10 +10,11 @@ use crate::profile::{FrameId, Process, printable};
 use crate::runtime::{Census, Context, Details, Looks, Runtime, Thread};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
-use crate::trace::{Callee, Caller, Code, Probe, Probed};
+use crate::trace::{CallState, Callee, Caller, Code, Probe, Probed};
 use beamsight_offsets::Table;
 use beamsight_unwinder::Subject;
 use beamsight_unwinder::beam::record::flag;
+use beamsight_unwinder::probe::Pending;
 use std::time::Duration;
 
 /// A VM exports the NIF interface, unless it is linked statically.
@@ -125,6 +126,10 @@ impl Runtime for Resolver {
 
     fn caller(&mut self, address: u64, callee: &str, memory: &dyn Source) -> Option<Caller> {
         self.caller(address, callee, memory)
+    }
+
+    fn call_state(&self, key: [u64; 2], call: &Pending, memory: &dyn Source) -> CallState {
+        super::call_state::call_state(&self.vm, memory, key, call)
     }
 
     fn has_new_code(&mut self, memory: &dyn Source) -> bool {

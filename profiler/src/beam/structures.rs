@@ -7,6 +7,10 @@ use std::ops::Range;
 // offsets/src/beam/probe.c asserts each of these against every source tree that a table is made from.
 /// `ERTS_PSFLG_GC`
 pub(super) const COLLECTING_BIT: u64 = 1 << 17;
+/// `ERTS_PSFLG_FREE` and `ERTS_PSFLG_EXITING`
+pub(super) const EXITING_BITS: u64 = 1 << 10 | 1 << 11;
+/// `ERTS_PSFLG_RUNNING`, with its forms for system work and for dirty schedulers.
+pub(super) const RUNNING_BITS: u64 = 1 << 15 | 1 << 21 | 1 << 29 | 1 << 30;
 pub(super) const CODE_INDICES: u64 = 3;
 pub(super) const MFA_BYTES: u32 = 24;
 const ATOM_SEGMENT_BITS: u32 = 10;

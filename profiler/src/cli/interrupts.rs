@@ -40,6 +40,11 @@ impl Interrupts {
         self.signal.swap(false, Ordering::Relaxed)
     }
 
+    /// Whether there is a signal to be taken, or `with_keys` a key.
+    pub fn is_pending(&self, with_keys: bool) -> bool {
+        self.signal.load(Ordering::Relaxed) || with_keys && self.key.load(Ordering::Relaxed)
+    }
+
     pub fn take_any(&self) -> bool {
         self.take_key() | self.take_signal()
     }

@@ -4,10 +4,12 @@ mod destination;
 mod dump;
 mod info;
 mod interrupts;
+mod job_control;
 mod launch;
 mod offsets;
 mod output;
 mod output_file;
+mod overhead;
 mod pids;
 mod quantities;
 mod record;
@@ -41,7 +43,7 @@ enum Command {
     Top(top::Arguments),
     /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
     Dump(dump::Arguments),
-    /// Follow calls, messages, collections or system calls. Unlike sampling, this interrupts the VM
+    /// Follow calls, messages, collections or system calls. This interrupts the VM, for at most 5% of its time
     #[command(subcommand)]
     Trace(trace::Arguments),
     /// Sample all the time, and answer Parca, Pyroscope, `go tool pprof` and Prometheus over HTTP

@@ -14,7 +14,6 @@ pub(super) fn duration(text: &str) -> Result<Duration, String> {
 }
 
 /// A time that events are compared with. Only 0 may be bare: any other number could be meant in several units.
-#[cfg_attr(not(test), expect(dead_code, reason = "for `trace --min-duration`"))]
 pub(super) fn threshold(text: &str) -> Result<Duration, String> {
     let parsed = if text.trim().parse() == Ok(0.0) { Some(Duration::ZERO) } else { time_with_unit(text) };
     parsed.ok_or_else(|| "expected a time with its unit, such as 500us or 20ms".into())
@@ -36,7 +35,6 @@ fn time_with_unit(text: &str) -> Option<Duration> {
 }
 
 /// A size. `k` and `kB` are 1,000 bytes, `Ki` and `KiB` are 1,024, and so on, in either case.
-#[cfg_attr(not(test), expect(dead_code, reason = "for `trace --min-bytes`"))]
 pub(super) fn bytes(text: &str) -> Result<u64, String> {
     let text = text.to_lowercase().replace("bytes", "b");
     parse_size::parse_size(text.trim()).map_err(|_| "expected a size, such as 4096, 100k or 1.5MiB".into())

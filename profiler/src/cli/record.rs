@@ -3,7 +3,8 @@
 use super::destination::Destination;
 use super::launch::Streams;
 use super::output::Output;
-pub(super) use super::quantities::duration;
+use super::overhead::Overhead;
+use super::quantities::duration;
 use super::session::{Rate, Session, Targets};
 use super::{Outcome, say, summary};
 use crate::output::capture::Writer;
@@ -30,6 +31,8 @@ pub(super) struct Arguments {
     /// Record where threads block, weighted by time, in place of where they use a CPU
     #[arg(long)]
     off_cpu: bool,
+    #[command(flatten)]
+    overhead: Overhead,
     #[command(flatten)]
     output: Output,
 }
@@ -72,15 +75,18 @@ impl GrowingCapture {
     }
 }
 
-pub(super) fn run(Arguments { targets, rate, duration, off_cpu, output }: Arguments) -> Outcome<ExitCode> {
+pub(super) fn run(Arguments { targets, rate, duration, off_cpu, overhead, output }: Arguments) -> Outcome<ExitCode> {
     let (format, view) = (output.format(), output.view());
+    if overhead.is_given() && !off_cpu {
+        super::wrong_usage("--max-overhead goes with --off-cpu: what sampling the CPU costs is set by --frequency");
+    }
     if format == Format::Chrome {
         super::wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
     }
     let mut destination = Destination::check(output.path(&targets.stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
-    let mut session =
-        Session::start(&targets, if off_cpu { Mode::OffCpu } else { Mode::Cpu }(rate.frequency), streams)?;
+    let mut session = Session::start(&targets, Mode::sampling(rate.frequency, off_cpu, overhead.max()), streams)?;
+    session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.shows_time();
     let mut capture = (format == Format::Capture).then(GrowingCapture::default);
     capture.iter_mut().for_each(|capture| capture.append(&mut session.recorder, &mut destination));

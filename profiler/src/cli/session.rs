@@ -5,10 +5,11 @@ use super::interrupts::Interrupts;
 use super::launch::{Launched, Streams};
 use super::output_file::Content;
 use super::pids::{self, Pids};
-use super::{Outcome, quantities, say};
+use super::{Outcome, job_control, quantities, say};
 use crate::profile::{Measure, Unwalked};
 use crate::recorder::{Mode, Scope};
 use crate::runtime::glance_at_process;
+use crate::sample::Control;
 use crate::target::Target;
 use crate::{Options, Profile, Recorder};
 use beamsight_unwinder::{Runtime, Stop};
@@ -73,6 +74,10 @@ pub(super) struct Session {
     is_interrupted: bool,
     /// See [`Self::elapsed`].
     started: Instant,
+    /// Over the probes of a trace or of `--off-cpu`.
+    control: Option<Arc<Control>>,
+    /// See [`Self::remove_probes_after`].
+    duration: Option<Duration>,
 }
 
 impl Session {
@@ -92,6 +97,13 @@ impl Session {
         if command.is_empty() {
             allow_more_files();
         }
+        let control = mode.budget().map(|budget| budget.control.clone());
+        if let Some(control) = &control {
+            // Whether a key ends a command's recording depends on the command, which only `poll` asks.
+            let (interrupts, takes_keys) = (interrupts.clone(), command.is_empty());
+            control.end_when(move || interrupts.is_pending(takes_keys));
+            job_control::watch(control.clone())?;
+        }
         let recorder = Recorder::start(&scope, mode, offsets.as_deref())?;
         let started = Instant::now();
         if matches!(scope, Scope::Pids(_)) {
@@ -103,7 +115,15 @@ impl Session {
         let is_wanted = !command.is_empty() && !is_interrupted;
         let command = is_wanted.then(|| Launched::start(command, streams)).transpose()?;
         allow_more_files();
-        Ok(Self { recorder, subject, command, interrupts, is_interrupted, started })
+        Ok(Self { recorder, subject, command, interrupts, is_interrupted, started, control, duration: None })
+    }
+
+    /// Once [`Self::elapsed`] has come to this, the probes go, even if this thread is stuck in a write.
+    pub fn remove_probes_after(&mut self, duration: Option<Duration>) {
+        self.duration = duration;
+        if let Some((control, duration)) = self.control.as_ref().zip(duration) {
+            control.end_after(duration.saturating_sub(self.elapsed()));
+        }
     }
 
     pub fn has_command(&self) -> bool {
@@ -122,6 +142,7 @@ impl Session {
         let has_targets = self.recorder.poll(limit)?;
         if awaits_first_vm && self.recorder.attached > 0 {
             self.started = Instant::now();
+            self.remove_probes_after(self.duration);
         }
         let key = self.interrupts.take_key();
         let by_key = self.command.as_mut().map_or(key, |command| command.is_ended_by_key(key));
@@ -168,6 +189,11 @@ impl Aftermath {
             destination.save_earlier_file();
         }
         destination.write(content)
+    }
+
+    /// Whether the user has asked it to end since the recording did.
+    pub fn is_interrupted_again(&self) -> bool {
+        self.interrupts.take_any()
     }
 
     /// For a service, which has not failed when it is stopped, whatever it found.

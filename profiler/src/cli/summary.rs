@@ -19,6 +19,7 @@ pub(super) fn lines(profile: &Profile) -> Vec<String> {
     reasons.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
     let percent = |count: u64| 100.0 * count as f64 / taken as f64;
     lines.extend(reasons.iter().map(|(count, reason)| format!("{count:>9} {:>6.2}%  {reason}", percent(*count))));
+    lines.extend(profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)));
     if profile.samples == 0 || !matches!(profile.heading.measure, Measure::Cpu | Measure::Blocked) {
         return lines;
     }

@@ -129,6 +129,18 @@ impl NativeCode {
         all
     }
 
+    /// The addresses of a function that has no symbol, by the name that its frames have, such as `beam.smp+0x1a2b0`.
+    pub fn unnamed_function(&self, name: &str) -> Option<Range<u64>> {
+        let (file, start) = name.rsplit_once("+0x")?;
+        let start = u64::from_str_radix(start, 16).ok()?;
+        let mut own = self.regions.iter().filter(|placed| label(&placed.region) == file);
+        own.find_map(|placed| {
+            let address = Some(start.wrapping_add(placed.bias))
+                .filter(|it| (placed.region.start..placed.region.end).contains(it))?;
+            self.function(address).filter(|function| function.start == address)
+        })
+    }
+
     /// The symbol of the function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<String> {
         let placed = self.find(address)?;

@@ -55,6 +55,8 @@ pub(crate) struct Frame {
 
 pub(crate) const UNKNOWN: &str = "[unknown]";
 pub(crate) const TRUNCATED: &str = "[truncated]";
+/// At the root of a traced call that was not seen to return, whose weight is a lower bound.
+pub(crate) const UNFINISHED: &str = "[unfinished]";
 pub(crate) const COLLECTION: &str = "[gc]";
 /// A process's signals and system tasks, which a scheduler handles between the process's own turns.
 pub(crate) const SIGNALS: &str = "[signals]";

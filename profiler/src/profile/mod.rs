@@ -1,5 +1,6 @@
 //! The one model of a recording, from which every output is made.
 
+mod coverage;
 mod estimates;
 mod excerpt;
 mod frames;
@@ -7,6 +8,7 @@ mod origin;
 mod ranking;
 mod walks;
 
+pub(crate) use coverage::{Coverage, length, overlap, spans_text};
 pub(crate) use estimates::Estimates;
 pub(crate) use excerpt::Excerpt;
 pub(crate) use frames::*;
@@ -94,6 +96,8 @@ pub struct Profile {
     pub(crate) samples: u64,
     /// Samples that did not fit in the buffer.
     pub(crate) lost: u64,
+    /// `None` if all of the time was recorded.
+    pub(crate) coverage: Option<Coverage>,
     /// Samples whose stack is less than whole, each under the reason that cost it most.
     pub(crate) cut_short: BTreeMap<Stop, u64>,
     pub(crate) estimates: Estimates,
@@ -130,6 +134,7 @@ impl Profile {
             totals,
             samples,
             lost,
+            coverage: None,
             cut_short,
             estimates: Estimates::default(),
             walks: Walks::default(),

@@ -1,9 +1,10 @@
 //! Off-CPU samples. A stack arrives when its thread blocks, and its weight only when that has ended.
 
-use super::vm::Vm;
+use super::vm::{Resting, Vm};
 use crate::profile::Origin;
 use crate::resolve::Stack;
-use crate::sample::sees_global_ids;
+use crate::sample::{Sampler, sees_global_ids};
+use crate::target::Target;
 use beamsight_unwinder::record::{Block, Header};
 use std::time::Duration;
 
@@ -43,16 +44,28 @@ impl Open {
 /// A block that began before the recording, so that the kernel will not see it end.
 struct Inherited {
     open: Open,
-    /// The CPU time that its thread had by then.
-    used: Duration,
+    /// How long its thread had been awake by then.
+    awake: Duration,
 }
 
 impl Inherited {
-    /// The thread was blocked for as long as it did not run. When one has exited alone, nothing tells how long that was.
-    fn part(&mut self, vm: &Vm, now_ns: u64) -> Option<Part> {
-        let used = vm.target.cpu_time(self.open.origin.thread).or_else(|| vm.target.is_gone().then_some(self.used))?;
-        self.open.part(now_ns.saturating_sub(used.saturating_sub(self.used).as_nanos() as u64))
+    /// The thread was blocked for as long as it was not awake. When one has exited alone, nothing tells how long that was.
+    fn part(&mut self, vm: &Vm, until_ns: u64) -> Option<Part> {
+        let (target, thread) = (&vm.target, self.open.origin.thread);
+        let awake = target.time_awake(thread).or_else(|| target.is_gone().then_some(self.awake))?;
+        // It has been woken at some time, and has had no CPU since.
+        let is_starved = awake == self.awake && target.resting_registers(thread).is_none() && !target.is_gone();
+        (!is_starved).then_some(())?;
+        self.open.part(until_ns.saturating_sub(awake.saturating_sub(self.awake).as_nanos() as u64))
     }
+}
+
+/// Each thread's last time off its CPU. eBPF cannot tell a thread that has blocked from one that was preempted until
+/// it is woken or runs again, but `/proc` can.
+pub(super) struct LastBlocks {
+    /// The stack pointers of the threads that are blocked, by the id of their process.
+    resting: foldhash::HashMap<u32, Vec<u64>>,
+    blocks: Vec<Block>,
 }
 
 #[derive(Default)]
@@ -66,11 +79,10 @@ pub(super) struct Blocks {
 
 impl Blocks {
     /// Threads that were blocked when `vm` came to be sampled.
-    pub fn inherit(&mut self, vm: &Vm, stacks: Vec<(Stack, Origin)>, since_ns: u64) {
-        for (stack, origin) in stacks {
-            let used = vm.target.cpu_time(origin.thread).unwrap_or_default();
-            self.inherited
-                .push(Inherited { open: Open { serial: vm.serial, stack, origin, since_ns, entered_ns: 0 }, used });
+    pub fn inherit(&mut self, vm: &Vm, threads: Vec<Resting>, since_ns: u64) {
+        for Resting { stack, origin, awake, .. } in threads {
+            let open = Open { serial: vm.serial, stack, origin, since_ns, entered_ns: 0 };
+            self.inherited.push(Inherited { open, awake });
         }
     }
 
@@ -96,17 +108,38 @@ impl Blocks {
         }
     }
 
-    /// Enters what has passed of those blocks of `vm` that are at least `shortest`. `last` has what the
-    /// kernel knows of each thread's.
-    pub fn catch_up(&mut self, vm: &Vm, last: &[Block], now_ns: u64, shortest: Duration) {
-        for block in last.iter().filter(|block| block.since_ns + shortest.as_nanos() as u64 <= now_ns) {
+    /// `/proc` is read first, so a thread that is woken in between is one that eBPF knows to be woken.
+    pub fn read_last(&self, vms: &[Vm], sampler: &Sampler) -> LastBlocks {
+        let stack_pointers = |target: &Target| {
+            Vec::from_iter(target.threads().into_iter().filter_map(|id| Some(target.resting_registers(id)?.sp)))
+        };
+        let mut resting =
+            foldhash::HashMap::from_iter(vms.iter().map(|vm| (vm.target.pid, stack_pointers(&vm.target))));
+        // A fork that has not been attached to is recorded under its ancestor.
+        for open in self.open.values().filter(|open| vms.iter().any(|vm| vm.serial == open.serial)) {
+            let pid = open.origin.os_process.pid;
+            resting.entry(pid).or_insert_with(|| Target::open(pid).map(|it| stack_pointers(&it)).unwrap_or_default());
+        }
+        LastBlocks { resting, blocks: sampler.last_blocks().collect() }
+    }
+
+    /// Enters those blocks of `vm` that are at least `shortest`, up to `until_ns`.
+    pub fn catch_up(&mut self, vm: &Vm, last: &LastBlocks, until_ns: u64, shortest: Duration) {
+        for block in last.blocks.iter().filter(|block| block.since_ns + shortest.as_nanos() as u64 <= until_ns) {
             let open = self.open.get_mut(&(block.thread as u32));
-            let open = open.filter(|open| open.serial == vm.serial && open.since_ns == block.since_ns);
-            self.parts
-                .extend(open.and_then(|open| open.part(if block.until_ns == 0 { now_ns } else { block.until_ns })));
+            let Some(open) = open.filter(|open| open.serial == vm.serial && open.since_ns == block.since_ns) else {
+                continue;
+            };
+            let is_resting = last.resting.get(&open.origin.os_process.pid).is_some_and(|all| all.contains(&block.sp));
+            match block.until_ns {
+                0 if is_resting => self.parts.extend(open.part(until_ns)),
+                // It was preempted, and still waits for a CPU.
+                0 => {}
+                woken_ns => self.parts.extend(open.part(woken_ns.min(until_ns))),
+            }
         }
         let own = self.inherited.iter_mut().filter(|inherited| inherited.open.serial == vm.serial);
-        self.parts.extend(own.filter_map(|inherited| inherited.part(vm, now_ns)));
+        self.parts.extend(own.filter_map(|inherited| inherited.part(vm, until_ns)));
     }
 
     pub fn forget_fork(&mut self, pid: u32) {

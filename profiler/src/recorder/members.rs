@@ -3,7 +3,7 @@
 use super::{Recorder, Vm, Watch};
 use crate::error::{Error, Result};
 use crate::runtime::Runtime;
-use crate::sample::{Capacity, Sampler, Trigger, now_ns};
+use crate::sample::{Capacity, Sampler, Trigger};
 use crate::target::Target;
 use beamsight_unwinder::Runtime as Kind;
 use std::time::Duration;
@@ -81,6 +81,7 @@ impl Recorder {
         self.sampler.remove(self.vms[index].serial);
         // Its last records may be behind those of others. The bound is for when those never end.
         (0..16).all(|_| self.drain());
+        self.close_windows();
         self.enter_open_blocks(index..index + 1, Duration::ZERO);
         let vm = self.vms.remove(index);
         self.blocks.forget(&vm);
@@ -89,24 +90,27 @@ impl Recorder {
     }
 
     pub(super) fn start_sampler(&mut self) -> Result<()> {
-        self.sampler.start()?;
+        match &self.budget {
+            Some(budget) => self.sampler.start_within(budget)?,
+            None => self.sampler.start()?,
+        }
         if self.follows_forks() {
             self.sampler.follow_forks()?;
             // A new sampler knows none of those that are running.
             self.watch.iter_mut().for_each(Watch::hurry_all_forks);
         }
-        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))?;
-        self.poll_hidden_waits();
-        Ok(())
+        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
     }
 
     pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
-        self.pause_polls();
         while self.drain() {}
-        self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
-        self.blocks = Default::default();
-        self.tracer.iter_mut().for_each(|tracer| tracer.leave(&mut self.sampler));
+        self.close_windows();
+        if let Some(tracer) = &mut self.tracer {
+            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns);
+            events.iter().for_each(|event| event.add_to(&mut self.profile, None));
+            tracer.leave(&mut self.sampler);
+        }
         self.count_lost();
     }
 
@@ -119,9 +123,8 @@ impl Recorder {
         if is_new && follows_forks && vm.resolver.runtime.kind() == Kind::Ruby {
             self.watch.iter_mut().for_each(|watch| watch.note_forks_followed(vm.target.pid));
         }
-        if is_new && self.sampler.trigger == Trigger::LeavingCpu {
-            let (since_ns, stacks) = (now_ns(), vm.resting_stacks(&self.libraries, &mut self.profile.frames));
-            self.blocks.inherit(vm, stacks, since_ns);
+        if is_new {
+            self.inherit_blocks(index);
         }
         Ok(())
     }
@@ -139,9 +142,12 @@ impl Recorder {
 
     fn replace_sampler(&mut self, larger: Sampler) -> Result<()> {
         self.stop_sampler();
+        self.note_gap();
         self.libraries.compact();
         (self.sampler, self.lost_before) = (larger, self.profile.lost);
-        self.start_sampler()
+        self.start_sampler()?;
+        self.arm(false)?;
+        self.open_window()
     }
 }
 

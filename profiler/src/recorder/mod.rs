@@ -8,18 +8,19 @@ mod polls;
 mod strangers;
 mod vm;
 mod watch;
+mod windows;
 
 pub(crate) use bell::Bell;
-pub(crate) use vm::Vm;
+pub(crate) use vm::{Resting, Vm};
 pub(crate) use watch::Pace;
 
 use crate::error::{Cause, Error, Result};
 use crate::native::{KernelSymbols, Libraries};
 use crate::privileges::{Privilege, why_denied};
-use crate::profile::{Heading, Measure, Origin, Profile, Sample, printable};
+use crate::profile::{Heading, Measure, Origin, Profile, Sample, overlap, printable};
 use crate::resolve::Stack;
 use crate::runtime::{self, Tables};
-use crate::sample::{Capacity, Raw, Sampler, Trigger, now_ns};
+use crate::sample::{Budget, Capacity, DEFAULT_MAX_OVERHEAD, Raw, Sampler, Trigger, now_ns};
 use crate::target::Target;
 use crate::trace::{Event, Request, Totals, Tracer};
 use blocks::{Blocks, LONGEST_PART, Part};
@@ -28,9 +29,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use watch::Watch;
+use windows::Windows;
 
 /// With no VM, a caller still gets its turn.
 const IDLE_WAIT: Duration = Duration::from_secs(1);
+
+/// Within a budget, how soon the end of a window or of a pause is noticed.
+const WINDOW_WAIT: Duration = Duration::from_millis(20);
 
 /// Room for the unwind tables of libraries that are loaded later, 1 MiB, and for VMs that start later.
 const SPARE_TABLE_CHUNKS: usize = 64;
@@ -46,11 +51,14 @@ pub struct Options {
     pub offsets: Option<PathBuf>,
     /// Record where threads block, and for how long, in place of where they use a CPU.
     pub off_cpu: bool,
+    /// Off CPU, the share of its time that recording may take from a thread: above 0, and by default 0.05. Beyond
+    /// that only a part of the time is recorded. `None` is no limit.
+    pub max_overhead: Option<f64>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { frequency: 99, offsets: None, off_cpu: false }
+        Self { frequency: 99, offsets: None, off_cpu: false, max_overhead: Some(DEFAULT_MAX_OVERHEAD) }
     }
 }
 
@@ -66,8 +74,22 @@ pub(crate) enum Scope {
 pub(crate) enum Mode {
     /// With this many samples for each second of CPU time.
     Cpu(u32),
-    OffCpu(u32),
-    Trace(Request),
+    OffCpu(u32, Budget),
+    Trace(Request, Budget),
+}
+
+impl Mode {
+    pub fn sampling(frequency: u32, off_cpu: bool, max_overhead: Option<f64>) -> Self {
+        if off_cpu { Self::OffCpu(frequency, Budget::new(max_overhead)) } else { Self::Cpu(frequency) }
+    }
+
+    /// A timer needs none, since its frequency bounds its cost.
+    pub fn budget(&self) -> Option<&Budget> {
+        match self {
+            Self::Cpu(_) => None,
+            Self::OffCpu(_, budget) | Self::Trace(_, budget) => Some(budget),
+        }
+    }
 }
 
 /// A recording in progress. It only reads the VM, and leaves nothing behind when dropped.
@@ -82,6 +104,8 @@ pub struct Recorder {
     blocks: Blocks,
     polls: Polls,
     tracer: Option<Tracer>,
+    budget: Option<Budget>,
+    windows: Windows,
     bell: Option<Bell>,
     /// How many VMs have been sampled, and how many were found that could not be.
     pub(crate) attached: u64,
@@ -98,8 +122,8 @@ pub struct Recorder {
 impl Recorder {
     /// Attaches to the VM with this process id, and starts sampling it.
     pub fn attach(pid: u32, options: &Options) -> Result<Self, Error> {
-        let mode = if options.off_cpu { Mode::OffCpu } else { Mode::Cpu };
-        Self::start(&Scope::Pids(vec![pid]), mode(options.frequency), options.offsets.as_deref())
+        let mode = Mode::sampling(options.frequency, options.off_cpu, options.max_overhead);
+        Self::start(&Scope::Pids(vec![pid]), mode, options.offsets.as_deref())
     }
 
     pub(crate) fn start(scope: &Scope, mode: Mode, offsets: Option<&Path>) -> Result<Self> {
@@ -119,13 +143,14 @@ impl Recorder {
         }
 
         // A probe has no kernel frames.
-        let kernel = (!matches!(mode, Mode::Trace(_))).then(|| std::thread::spawn(KernelSymbols::load));
+        let kernel = (!matches!(mode, Mode::Trace(..))).then(|| std::thread::spawn(KernelSymbols::load));
         vms.iter_mut().for_each(|vm| _ = vm.read_mappings(&mut libraries));
         let needed = Capacity { targets: vms.len(), table_chunks: libraries.chunks_used() + SPARE_TABLE_CHUNKS };
+        let budget = mode.budget().cloned();
         let (trigger, measure, frequency, tracer) = match mode {
             Mode::Cpu(frequency) => (Trigger::Timer(frequency), Measure::Cpu, frequency, None),
-            Mode::OffCpu(frequency) => (Trigger::LeavingCpu, Measure::Blocked, frequency, None),
-            Mode::Trace(it) => {
+            Mode::OffCpu(frequency, _) => (Trigger::LeavingCpu, Measure::Blocked, frequency, None),
+            Mode::Trace(it, _) => {
                 (Trigger::Probe(it.probe.hook(), it.least), it.probe.measure(), 1000, Some(Tracer::new(it)))
             }
         };
@@ -160,6 +185,8 @@ impl Recorder {
             kernel,
             blocks,
             tracer,
+            budget,
+            windows: Windows::default(),
             bell: None,
             attached,
             left_out: 0,
@@ -170,12 +197,26 @@ impl Recorder {
         };
         recorder.start_sampler()?;
         recorder.arm(true)?;
+        // Setting probes takes a while, which is no part of the recording.
+        if recorder.budget.is_some() {
+            recorder.restart_clock();
+        }
+        recorder.open_window()?;
         Ok(recorder)
+    }
+
+    /// Makes the recording start now. For one that has no sample yet.
+    pub(crate) fn restart_clock(&mut self) {
+        let now = now_ns();
+        self.profile.heading.start_unix_ns += now - self.start_ns;
+        (self.start_ns, self.profile.duration) = (now, Duration::ZERO);
     }
 
     /// Sets a trace's probes. Unless it is `strict`, a VM that cannot take them yet gets a note, and is tried again.
     fn arm(&mut self, strict: bool) -> Result<()> {
-        let Some(tracer) = &mut self.tracer else { return Ok(()) };
+        let Some(tracer) = self.tracer.as_mut().filter(|_| strict || self.sampler.takes_probes()) else {
+            return Ok(());
+        };
         for vm in &mut self.vms {
             match tracer.arm(vm, &mut self.sampler) {
                 Err(error) if strict || !matches!(error.cause(), Cause::Untraceable { .. }) && !vm.target.is_gone() => {
@@ -197,12 +238,17 @@ impl Recorder {
         let interval = self.vms.iter().map(Vm::longest_wait).min().unwrap_or(IDLE_WAIT);
         let timeout = limit.min(interval).min(self.watch.as_ref().map_or(interval, Watch::patience));
         let timeout = self.polls.patience().map_or(timeout, |patience| timeout.min(patience));
+        let timeout = if self.budget.is_some() { timeout.min(WINDOW_WAIT) } else { timeout };
+        let timeout = timeout.min(self.tracer.as_ref().map_or(timeout, Tracer::time_to_sweep));
         let signals = self.vms.iter().map(|vm| vm.target.exit_signal()).chain(self.bell.iter().map(Bell::signal));
         self.sampler.wait(signals.collect(), timeout);
         self.bell.iter().for_each(Bell::silence);
         self.poll_hidden_waits();
         let before = self.profile.duration;
-        self.drain();
+        if !self.drain() {
+            self.sweep_open_calls();
+        }
+        self.follow_windows()?;
         if before.as_nanos() / LONGEST_PART.as_nanos() < self.profile.duration.as_nanos() / LONGEST_PART.as_nanos() {
             self.enter_open_blocks(0..self.vms.len(), LONGEST_PART);
         }
@@ -230,13 +276,10 @@ impl Recorder {
         let (off_cpu, period_ns) = (self.sampler.trigger == Trigger::LeavingCpu, self.profile.heading.period_ns);
         let more = self.sampler.drain(|raw| {
             let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
-            let (mut stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
+            let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
             if let Some(tracer) = &mut self.tracer {
-                if let Some(event) =
-                    tracer.event(&raw, vm, &mut stack.frames, &origin, &mut self.profile.frames, self.start_ns)
-                {
-                    add(&mut self.profile, stack, origin, event.time_ns, 1, event.value);
-                }
+                let event = tracer.event(&raw, vm, stack.frames, origin, &mut self.profile.frames, self.start_ns);
+                event.into_iter().for_each(|event| event.add_to(&mut self.profile, stack.stop));
             } else if off_cpu {
                 self.blocks.begin(vm, &raw.header, stack, origin);
             } else {
@@ -247,16 +290,46 @@ impl Recorder {
             }
         });
         self.add_blocks();
-        self.profile.duration = Duration::from_nanos(now_ns() - self.start_ns);
+        // The probes are out from the deadline on, however long it takes until that is noticed here.
+        let deadline_ns = self.budget.as_ref().and_then(|budget| budget.control.deadline_ns()).unwrap_or(u64::MAX);
+        self.profile.duration = Duration::from_nanos(now_ns().min(deadline_ns).saturating_sub(self.start_ns));
         more
+    }
+
+    /// All records that were waiting must have been taken in.
+    fn sweep_open_calls(&mut self) {
+        // After the end, the calls that were open then are reported as such.
+        let goes_on = self.budget.as_ref().is_some_and(|budget| !budget.control.has_ended(now_ns()));
+        if let Some(tracer) = self.tracer.as_mut().filter(|_| goes_on) {
+            let Self { vms, sampler, libraries, profile, start_ns, .. } = self;
+            let events = tracer.sweep(vms, sampler, libraries, &mut profile.frames, *start_ns);
+            events.iter().for_each(|event| event.add_to(profile, None));
+        }
     }
 
     /// Enters the blocks of these VMs that are still open, and have been for at least `shortest`.
     fn enter_open_blocks(&mut self, vms: Range<usize>, shortest: Duration) {
+        // The clock is read first, so that the time is within the window.
+        let until_ns = now_ns();
+        if self.sampler.window_since_ns().is_some() {
+            self.enter_blocks_until(vms, shortest, until_ns);
+        }
+    }
+
+    fn enter_blocks_until(&mut self, vms: Range<usize>, shortest: Duration, until_ns: u64) {
         if self.sampler.trigger == Trigger::LeavingCpu {
-            let (now_ns, last) = (now_ns(), Vec::from_iter(self.sampler.last_blocks()));
-            self.vms[vms].iter().for_each(|vm| self.blocks.catch_up(vm, &last, now_ns, shortest));
+            let last = self.blocks.read_last(&self.vms[vms.clone()], &self.sampler);
+            self.vms[vms].iter().for_each(|vm| self.blocks.catch_up(vm, &last, until_ns, shortest));
             self.add_blocks();
+        }
+    }
+
+    /// No event will report the threads that are blocked when a VM comes to be recorded, or when a window opens.
+    fn inherit_blocks(&mut self, index: usize) {
+        if self.sampler.trigger == Trigger::LeavingCpu && self.sampler.window_since_ns().is_some() {
+            let (vm, since_ns) = (&mut self.vms[index], now_ns());
+            let threads = vm.resting_stacks(&self.libraries, &mut self.profile.frames);
+            self.blocks.inherit(vm, threads, since_ns);
         }
     }
 
@@ -290,9 +363,10 @@ impl Recorder {
         self.profile.frames = Default::default();
     }
 
-    /// Brings the profile's count of lost samples up to date.
+    /// Brings up to date what the profile says is missing from it: lost samples, and time that was not traced.
     pub(crate) fn count_lost(&mut self) {
         self.profile.lost = self.lost_before + self.sampler.lost();
+        self.profile.coverage = self.coverage();
     }
 
     /// What the user should know and has not been told yet.
@@ -308,7 +382,13 @@ impl Recorder {
     /// Stops a trace, and returns what the kernel counted.
     pub(crate) fn take_totals(&mut self) -> Vec<Totals> {
         self.stop_sampler();
-        self.tracer.as_mut().map(Tracer::take_totals).unwrap_or_default()
+        let (mut all, windows) = (self.tracer.as_mut().map(Tracer::take_totals).unwrap_or_default(), self.windows());
+        for totals in &mut all {
+            let from_start =
+                |span: &Range<u64>| span.start.saturating_sub(self.start_ns)..span.end.saturating_sub(self.start_ns);
+            totals.spans = overlap(&Vec::from_iter(totals.spans.iter().map(from_start)), &windows);
+        }
+        all
     }
 
     /// Stops sampling, and returns all that was recorded.

@@ -58,18 +58,24 @@ pub(super) struct Polls {
 }
 
 impl Recorder {
-    /// Reads the threads, if that is due.
+    /// Reads the threads, if that is due and a window is open.
     pub(super) fn poll_hidden_waits(&mut self) {
+        if self.sampler.window_since_ns().is_some() {
+            self.read_hidden_waits();
+        }
+    }
+
+    fn read_hidden_waits(&mut self) {
         if self.sampler.trigger == Trigger::LeavingCpu {
             let parts = self.polls.poll(&mut self.vms, &mut self.profile.frames, &mut self.profile.estimates);
             self.add_parts(parts);
         }
     }
 
-    /// For when the kernel stops timing blocks. The time until the next poll goes to no thread.
+    /// For when the kernel has stopped timing blocks. The time until the next poll goes to no thread.
     pub(super) fn pause_polls(&mut self) {
         self.polls.make_due();
-        self.poll_hidden_waits();
+        self.read_hidden_waits();
         let parts = self.polls.pause(&mut self.profile.estimates);
         self.add_parts(parts);
     }

@@ -23,6 +23,15 @@ const MAPPINGS_SHARE: u32 = 20;
 const YOUNG: Duration = Duration::from_secs(2);
 const YOUNG_WAIT: Duration = Duration::from_millis(4);
 
+/// A thread that is blocked or stopped.
+pub(crate) struct Resting {
+    pub stack: Stack,
+    pub origin: Origin,
+    pub sp: u64,
+    /// See [`Target::time_awake`].
+    pub awake: Duration,
+}
+
 pub(crate) struct Vm {
     pub target: Target,
     pub resolver: Resolver,
@@ -165,16 +174,19 @@ impl Vm {
     }
 
     /// The stacks of the threads that are blocked or stopped now, which no event will report.
-    pub fn resting_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<(Stack, Origin)> {
+    pub fn resting_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<Resting> {
         let mut walker = Walker::new(self.describe());
         let mut threads = self.target.resting_threads();
         self.resolver.runtime.complete(&mut threads, &self.resolver.mappings, &self.target);
         let stack = |thread: RestingThread| {
             let raw = self.resolver.resting_record(&mut walker, &self.target, libraries, &thread);
+            // If it has run during the walk, what the walk read may have gone to another process.
+            self.target.has_rested(&thread).then_some(())?;
             let (stack, origin) = self.resolve(&raw, &mut KernelSymbols::default(), frames);
-            (stack, Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin })
+            let origin = Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin };
+            Some(Resting { stack, origin, sp: thread.registers.sp, awake: thread.awake })
         };
-        threads.into_iter().map(stack).collect()
+        threads.into_iter().filter_map(stack).collect()
     }
 }
 

@@ -13,7 +13,8 @@ use crate::native::NativeCode;
 use crate::profile::{FrameId, Frames, Process};
 use crate::sample::Raw;
 use crate::target::{Mappings, RestingThread, Source, Target};
-use crate::trace::{Callee, Caller, Code, Probe, Probed};
+use crate::trace::{CallState, Callee, Caller, Code, Probe, Probed};
+use beamsight_unwinder::probe::Pending;
 use beamsight_unwinder::{Stop, Subject};
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,6 +99,11 @@ pub(crate) trait Runtime: std::any::Any {
     /// How the function `callee` is reached from the call that returns to `address`, if that can be told.
     fn caller(&mut self, _address: u64, _callee: &str, _memory: &dyn Source) -> Option<Caller> {
         None
+    }
+
+    /// Whether a process is still in a call that has this key in the kernel.
+    fn call_state(&self, _key: [u64; 2], _call: &Pending, _memory: &dyn Source) -> CallState {
+        CallState::Unknown
     }
 
     /// Whether it has loaded or dropped such functions since the last call.

@@ -61,6 +61,6 @@ impl Sampler {
 
     fn reopen(&mut self, cpu: u32) -> Result<(), Error> {
         self.buffers.open_on(cpu)?;
-        self.timers.as_mut().map_or(Ok(()), |timers| timers.open_on(cpu))
+        self.timers.open_on(cpu)
     }
 }

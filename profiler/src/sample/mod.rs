@@ -1,5 +1,6 @@
 //! Sampling: loads the eBPF programs, opens the events, and hands over raw records.
 
+mod budget;
 mod buffers;
 mod hotplug;
 mod object;
@@ -8,8 +9,10 @@ mod record;
 mod subjects;
 mod task_layout;
 mod timers;
+mod uprobe_links;
 mod user_space;
 
+pub(crate) use budget::{Budget, Control, DEFAULT_MAX_OVERHEAD};
 #[cfg(feature = "proof")]
 pub use object::FORCE_PERF_BUFFERS;
 pub(crate) use object::skip_kernel_btf;
@@ -22,20 +25,22 @@ pub(crate) use user_space::{Outside, Walker};
 use crate::error::{Cause, Failed, Result};
 use crate::target::Target;
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
+use beamsight_unwinder::budget::MAX_ACCOUNTS;
 use beamsight_unwinder::interface::{Counter, SPARE_SUBJECTS, Settings};
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, MAX_PENDING, MAX_POINTS, WALKS_PER_CPU};
 use beamsight_unwinder::record::Block;
 use beamsight_unwinder::{Runtime, Step, Subject};
+use budget::Governor;
 use buffers::Buffers;
 use hotplug::Cpus;
 use object::{Object, Plain};
-use perf_event_open_sys::bindings::{PERF_COUNT_SW_CONTEXT_SWITCHES, PERF_COUNT_SW_CPU_CLOCK};
+use perf_event_open_sys::bindings::PERF_COUNT_SW_CPU_CLOCK;
 use probes::Probes;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use subjects::Subjects;
-use timers::Timers;
+use timers::{SharedTimers, Timers};
 
 const UPDATE: &str = "update an eBPF map";
 
@@ -78,7 +83,9 @@ pub(crate) struct Sampler {
     blocks: HashMap<MapData, u64, Plain<Block>>,
     probes: Probes,
     cpus: Cpus,
-    timers: Option<Timers>,
+    timers: SharedTimers,
+    /// For probes and for `--off-cpu`, once they have started.
+    governor: Option<Governor>,
     /// What the user should know and has not been told yet.
     pub notices: Vec<String>,
     /// How far the kernel has the pool of unwind tables.
@@ -111,6 +118,7 @@ impl Sampler {
             ("RANGES", targets.min(cpu_ids)),
             ("TABLES", capacity.table_chunks.max(1) as u32),
             ("BLOCKS", if off_cpu { MAX_BLOCKED_THREADS } else { 1 }),
+            ("ACCOUNTS", if matches!(trigger, Trigger::Timer(_)) { 1 } else { MAX_ACCOUNTS }),
             ("WALKS", tracing(WALKS_PER_CPU)),
             ("CHUNKS", tracing(WALKS_PER_CPU)),
             ("POINTS", tracing(MAX_POINTS)),
@@ -137,7 +145,7 @@ impl Sampler {
         steps.extend((hook == Some(Hook::Uprobe) && runtimes.contains(&Runtime::Beam)).then_some(Step::Suspended));
         object.load_steps(&steps)?;
         match hook {
-            Some(hook) => Probes::start(&mut object, hook)?,
+            Some(hook) => Probes::load(&mut object, hook)?,
             None => _ = object.load(object::ENTRY)?,
         }
         hotplug::watch(&mut object)?;
@@ -151,7 +159,8 @@ impl Sampler {
             support,
             object,
             cpus,
-            timers: None,
+            timers: SharedTimers::default(),
+            governor: None,
             notices: Vec::new(),
             uploaded: 0,
             trigger,
@@ -174,30 +183,27 @@ impl Sampler {
         if subject.runtime == Runtime::Ruby {
             self.support.thread_pointer.map_err(|why| Cause::NoRubyStacks { pid: target.pid, why })?;
         }
+        self.governor.iter().for_each(|governor| governor.add_target(subject.serial, target.pid));
         self.subjects.describe(&mut self.object, target, subject)
     }
 
     pub fn remove(&mut self, serial: u64) {
+        self.governor.iter().for_each(|governor| governor.remove_target(serial));
         self.subjects.remove(&mut self.object, serial);
     }
 
+    /// For a [`Trigger::Timer`]. The others [start within a budget](Self::start_within).
     pub fn start(&mut self) -> Result<()> {
         self.start_with(object::ENTRY)
     }
 
     /// Has the timers run this program, in place of any other.
     pub fn start_with(&mut self, program: &'static str) -> Result<()> {
-        let (event, period) = match self.trigger {
-            // It needs no performance counters, which many virtual machines lack.
-            Trigger::Timer(frequency) => (PERF_COUNT_SW_CPU_CLOCK, 1_000_000_000 / u64::from(frequency)),
-            Trigger::Probe(..) => return Ok(()),
-            Trigger::LeavingCpu => {
-                self.object.trace("woken", "sched_wakeup")?;
-                self.object.trace("resumed", "sched_switch")?;
-                (PERF_COUNT_SW_CONTEXT_SWITCHES, 1)
-            }
-        };
-        self.timers = Some(Timers::open(self.object.load(program)?, event, period)?);
+        let Trigger::Timer(frequency) = self.trigger else { return Ok(()) };
+        // It needs no performance counters, which many virtual machines lack.
+        let timers =
+            Timers::open(self.object.load(program)?, PERF_COUNT_SW_CPU_CLOCK, 1_000_000_000 / u64::from(frequency))?;
+        self.timers.replace(Some(timers));
         Ok(())
     }
 
@@ -220,8 +226,8 @@ impl Sampler {
 
     /// Closes the events. Records that were already sent can still be drained.
     pub fn stop(&mut self) {
-        self.probes.silence(None);
-        self.timers = None;
+        self.governor.iter().for_each(Governor::stop);
+        self.timers.replace(None);
     }
 
     /// How many samples were taken and not sent, as when the buffer was full.

@@ -1,14 +1,20 @@
 //! The compiled eBPF object, fitted to the running kernel.
 
 use super::Hook;
+use super::budget::Link;
+use super::uprobe_links::{self, Loader};
 use crate::error::{Cause, Failed, Result};
 use crate::privileges::Privilege;
-use aya::maps::{Map, MapData, MapError, MapType, ProgramArray};
-use aya::programs::{PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint};
+use aya::maps::{Array, Map, MapData, MapError, MapType};
+use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::uprobe::{UProbeAttachLocation, UProbeScope};
+use aya::programs::{PerfEvent, Program, ProgramError, ProgramFd, RawTracePoint, UProbe};
 use aya::{Ebpf, EbpfLoader};
 use beamsight_unwinder::Step;
 use object::{Object as _, ObjectSection, ObjectSymbol};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::num::NonZero;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 /// Built by `cargo xtask ebpf`.
@@ -51,6 +57,9 @@ macro_rules! plain {
 plain!(
     beamsight_unwinder::Subject,
     beamsight_unwinder::record::Block,
+    beamsight_unwinder::budget::Gate,
+    beamsight_unwinder::budget::Meter,
+    beamsight_unwinder::probe::Pending,
     beamsight_unwinder::probe::Point,
     beamsight_unwinder::probe::Tally,
     beamsight_unwinder::interface::Settings,
@@ -61,7 +70,10 @@ pub(super) struct Object {
     ebpf: Ebpf,
     pub has_ring_buffer: bool,
     /// The kernel empties a table of programs when its last descriptor is closed.
-    steps: Option<ProgramArray<MapData>>,
+    steps: Option<Array<MapData, i32>>,
+    tracepoints: Vec<RawTracePointLink>,
+    /// For a trace with uprobes, where the kernel has links for them.
+    link_loader: Option<Loader>,
 }
 
 impl Object {
@@ -87,7 +99,12 @@ impl Object {
         let mut loader = LOADER.lock().unwrap_or_else(PoisonError::into_inner);
         let ebpf =
             sizes.iter().fold(&mut *loader, |loader, &(map, size)| loader.map_max_entries(map, size)).load(&bytes);
-        Ok(Self { ebpf: ebpf.or_denied("create eBPF maps", Privilege::Bpf)?, has_ring_buffer, steps: None })
+        let ebpf = ebpf.or_denied("create eBPF maps", Privilege::Bpf)?;
+        let maps = ebpf.maps().filter_map(|(name, map)| Some((name, descriptor(map)?))).collect();
+        let link_loader =
+            (hook == Some(Hook::Uprobe) && uprobe_links::are_usable()).then(|| Loader::new(&bytes, &maps));
+        let link_loader = link_loader.transpose().or_cannot("load an eBPF program")?;
+        Ok(Self { ebpf, has_ring_buffer, steps: None, tracepoints: Vec::new(), link_loader })
     }
 
     pub fn map(&mut self, name: &str) -> &mut Map {
@@ -125,17 +142,54 @@ impl Object {
         self.program(name).fd().or_cannot("load an eBPF program")
     }
 
+    /// Loads a program that a probe runs, or a step of a walk.
+    pub fn load_for_hook(&mut self, name: &'static str) -> Result<BorrowedFd<'_>> {
+        if let Some(Err(error)) = self.link_loader.as_mut().map(|loader| loader.load(name)) {
+            // If it is the verifier that refuses, aya gets its reasons.
+            self.load(name)?;
+            return Err(error).or_denied("load an eBPF program", Privilege::Bpf);
+        }
+        if self.link_loader.is_none() {
+            return self.load(name).map(AsFd::as_fd);
+        }
+        Ok(self.link_loader.as_ref().and_then(|loader| loader.get(name)).expect("it has just been loaded"))
+    }
+
+    /// Runs a program that has been loaded whenever the process `pid` comes to `offset` in the file at `path`.
+    pub fn uprobe(&mut self, name: &'static str, path: &str, offset: u64, pid: u32) -> Result<Link> {
+        const SET: &str = "set a uprobe (CONFIG_UPROBE_EVENTS)";
+        if let Some(program) = self.link_loader.as_ref().and_then(|loader| loader.get(name)) {
+            return uprobe_links::attach(program, path, offset, pid).map(Link::new).or_denied(SET, Privilege::Uprobes);
+        }
+        let program: &mut UProbe = self.program(name).try_into().or_cannot(SET)?;
+        let scope = UProbeScope::OneProcess(NonZero::new(pid).ok_or(Cause::NoSuchProcess(0))?);
+        let link = program.attach(UProbeAttachLocation::AbsoluteOffset(offset), path, scope);
+        let link = program.take_link(link.or_denied(SET, Privilege::Uprobes)?).or_cannot(SET)?;
+        Ok(Link { lingers: true, ..Link::new(link) })
+    }
+
+    /// Runs the program on a tracepoint, until the link is dropped.
+    pub fn tracepoint_link(&mut self, name: &'static str, tracepoint: &str) -> Result<RawTracePointLink> {
+        const ATTACH: &str = "attach to a tracepoint";
+        let program: &mut RawTracePoint = self.program(name).try_into().or_cannot(ATTACH)?;
+        loaded(name, program.load())?;
+        let link = program.attach(tracepoint).or_denied(ATTACH, Privilege::Bpf)?;
+        program.take_link(link).or_cannot(ATTACH)
+    }
+
     /// Runs the program on a tracepoint, for as long as the object lives.
     pub fn trace(&mut self, name: &'static str, tracepoint: &str) -> Result<()> {
-        let program: &mut RawTracePoint = self.program(name).try_into().or_cannot("load an eBPF program")?;
-        loaded(name, program.load())?;
-        program.attach(tracepoint).map(drop).or_denied("attach to a tracepoint", Privilege::Bpf)
+        self.tracepoint_link(name, tracepoint).map(|link| self.tracepoints.push(link))
     }
 
     /// Loads the program of each step of a walk, and chains them.
     pub fn load_steps(&mut self, own: &[Step]) -> Result<()> {
         let emit = if self.has_ring_buffer { "emit_ring_buffer" } else { "emit_perf_buffer" };
-        let mut steps: ProgramArray<MapData> = self.take_map("STEPS")?;
+        // It is written as an array of descriptors, since not every program is one of aya's.
+        let Some(Map::ProgramArray(steps)) = self.ebpf.take_map("STEPS") else {
+            unreachable!("the object has this map")
+        };
+        let mut steps = Array::try_from(Map::Array(steps)).or_cannot("open an eBPF map")?;
         for &step in own.iter().chain(&[Step::Native, Step::Emit]) {
             let name = match step {
                 Step::Native => "native",
@@ -150,10 +204,25 @@ impl Object {
                 Step::Stamp => "stamp",
                 Step::Emit => emit,
             };
-            steps.set(step as u32, self.load(name)?, 0).or_cannot("update an eBPF map")?;
+            steps.set(step as u32, self.load_for_hook(name)?.as_raw_fd(), 0).or_cannot("update an eBPF map")?;
         }
         self.steps = Some(steps);
         Ok(())
+    }
+}
+
+/// For each type of map that the object has.
+fn descriptor(map: &Map) -> Option<BorrowedFd<'_>> {
+    match map {
+        Map::Array(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::PerCpuArray(data)
+        | Map::PerCpuHashMap(data)
+        | Map::PerfEventArray(data)
+        | Map::ProgramArray(data)
+        | Map::RingBuf(data) => Some(data.fd().as_fd()),
+        _ => None,
     }
 }
 

@@ -9,6 +9,7 @@ use perf_event_open_sys::{ioctls, perf_event_open};
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Runs a program at every `period` of a software `event`, unless the CPU is idle, until it is dropped.
 pub(super) struct Timers {
@@ -16,6 +17,21 @@ pub(super) struct Timers {
     event: perf_sw_ids,
     period: u64,
     by_cpu: BTreeMap<u32, OwnedFd>,
+}
+
+/// The events of a sampler, if it has any at present. Off CPU, the governor's thread closes them.
+#[derive(Clone, Default)]
+pub(super) struct SharedTimers(Arc<Mutex<Option<Timers>>>);
+
+impl SharedTimers {
+    pub fn replace(&self, timers: Option<Timers>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = timers;
+    }
+
+    /// See [`Timers::open_on`].
+    pub fn open_on(&self, cpu: u32) -> Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map_or(Ok(()), |timers| timers.open_on(cpu))
+    }
 }
 
 impl Timers {

@@ -12,6 +12,8 @@ pub(crate) struct RestingThread {
     pub registers: Registers,
     /// 0 until its runtime has worked it out.
     pub thread_pointer: u64,
+    /// See [`Target::time_awake`].
+    pub awake: Duration,
 }
 
 impl Target {
@@ -28,18 +30,35 @@ impl Target {
 
     pub fn resting_threads(&self) -> Vec<RestingThread> {
         let resting = |id| {
-            // "running", or numbers of which the last two are the stack pointer and the program counter.
-            let call = self.thread_file(id, "syscall")?;
-            let mut numbers = call.rsplit(' ').map(|text| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok());
-            let registers = Registers { pc: numbers.next()??, sp: numbers.next()??, ..Registers::default() };
-            Some(RestingThread { id, name: self.thread_file(id, "comm")?, registers, thread_pointer: 0 })
+            let (awake, registers) = (self.time_awake(id)?, self.resting_registers(id)?);
+            Some(RestingThread { id, name: self.thread_file(id, "comm")?, registers, thread_pointer: 0, awake })
         };
         self.threads().into_iter().filter_map(resting).collect()
     }
 
-    /// How long a thread has run, to the clock's tick.
-    pub fn cpu_time(&self, id: u32) -> Option<Duration> {
-        let stat = self.folder.task_from_tid(id as i32).ok()?.stat().ok()?;
-        Some(Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second()))
+    /// Only the program counter and the stack pointer. `None` while the thread is on a CPU, or waits for one.
+    pub fn resting_registers(&self, id: u32) -> Option<Registers> {
+        // "running", or numbers of which the last two are the stack pointer and the program counter.
+        let call = self.thread_file(id, "syscall")?;
+        let mut numbers = call.rsplit(' ').map(|text| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok());
+        Some(Registers { pc: numbers.next()??, sp: numbers.next()??, ..Registers::default() })
+    }
+
+    /// Whether it has not run since it was listed, so that what has been read of it meanwhile is of one moment.
+    pub fn has_rested(&self, thread: &RestingThread) -> bool {
+        self.resting_registers(thread.id).is_some() && self.time_awake(thread.id) == Some(thread.awake)
+    }
+
+    /// How long a thread has run or waited for a CPU. A wait counts only once it is over. Where the kernel keeps no
+    /// `schedstat`, this is the time that it has run, to the clock's tick.
+    pub fn time_awake(&self, id: u32) -> Option<Duration> {
+        let task = self.folder.task_from_tid(id as i32).ok()?;
+        match task.schedstat().map(|it| it.sum_exec_runtime + it.run_delay) {
+            Ok(nanoseconds @ 1..) => Some(Duration::from_nanos(nanoseconds)),
+            _ => task
+                .stat()
+                .ok()
+                .map(|it| Duration::from_millis((it.utime + it.stime) * 1000 / procfs::ticks_per_second())),
+        }
     }
 }

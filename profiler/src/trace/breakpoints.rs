@@ -4,20 +4,25 @@
 //! Each function needs one at its entry. Its calls end at its exits, if those all fit, and otherwise
 //! where they return to.
 
-use beamsight_unwinder::probe::{Point, action};
+use beamsight_unwinder::probe::{Owner, Point, action};
 use std::collections::BTreeSet;
 
-pub(super) const BREAKPOINTS: usize = 4;
+const BREAKPOINTS: usize = 4;
+/// Each needs at least one more, where its calls end.
+pub(super) const FUNCTIONS_PER_TURN: usize = BREAKPOINTS / 2;
 
 /// One loaded instance of a function.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Callee {
     pub name: String,
     pub entry: u64,
+    pub owner: Owner,
     /// A BIF, which runs on the C stack.
     pub is_native: bool,
     /// Instructions that each call passes as it returns. `None` if it can end in a tail call.
     pub exits: Option<Vec<u64>>,
+    /// Whether it may end by jumping to its own entry, which needs no exit.
+    pub calls_itself_last: bool,
     /// Return addresses that are known before any call.
     pub callers: Vec<u64>,
 }
@@ -41,24 +46,28 @@ pub(super) struct Breakpoints {
 }
 
 impl Breakpoints {
-    /// Each callee comes after its number. There are at most [`BREAKPOINTS`]. Returns the first points.
-    pub fn share(callees: &[(u64, &Callee)]) -> (Self, Vec<(u64, Point)>) {
+    /// Each callee comes after its number. There are at most [`FUNCTIONS_PER_TURN`]. Returns the first points.
+    pub fn share(callees: &[(u64, Callee)]) -> (Self, Vec<(u64, Point)>) {
         let (mut own, mut points) = (Self::default(), Vec::new());
-        for &(function, callee) in callees {
-            points.extend(
-                own.take(&[(callee.entry, if callee.is_native { action::CALL_BIF } else { action::CALL })], function),
-            );
+        let owned = |callee: &Callee, points: Vec<(u64, Point)>| {
+            Vec::from_iter(points.into_iter().map(|(address, point)| (address, Point { owner: callee.owner, ..point })))
+        };
+        for &(function, ref callee) in callees {
+            let action = if callee.is_native { action::CALL_BIF } else { action::CALL };
+            points.extend(owned(callee, own.take(&[(callee.entry, action)], function)));
         }
-        for (index, &(function, callee)) in callees.iter().enumerate() {
+        for (index, &(function, ref callee)) in callees.iter().enumerate() {
             // Those that follow are left one each.
             let free = BREAKPOINTS.saturating_sub(own.taken.len() + callees.len() - index - 1);
             match &callee.exits {
                 Some(exits) if (1..=free).contains(&exits.len()) => {
-                    points.extend(own.take(&Vec::from_iter(exits.iter().map(|&exit| (exit, action::EXIT))), function));
+                    let wanted = Vec::from_iter(exits.iter().map(|&exit| (exit, action::EXIT)));
+                    points.extend(owned(callee, own.take(&wanted, function)));
                 }
                 _ => {
                     own.by_return.push(function);
-                    let known = if callee.callers.len() <= free { &callee.callers[..] } else { &[] };
+                    // A function's only breakpoint is kept for a caller that is seen to call it.
+                    let known = if callee.callers.len() <= free && free > 1 { &callee.callers[..] } else { &[] };
                     points.extend(known.iter().flat_map(|&address| own.add_caller(function, address, Caller::Direct)));
                 }
             }
@@ -86,7 +95,16 @@ impl Breakpoints {
 
     /// Whether calls that return there are measured.
     pub fn covers(&self, function: u64, address: u64) -> bool {
-        self.taken.contains(&address) || !self.by_return.contains(&function)
+        self.has(address) || self.has_exits(function)
+    }
+
+    pub fn has(&self, address: u64) -> bool {
+        self.taken.contains(&address)
+    }
+
+    /// Whether the function's calls end at its own exits, whoever made them.
+    pub fn has_exits(&self, function: u64) -> bool {
+        !self.by_return.contains(&function)
     }
 }
 
@@ -96,7 +114,7 @@ mod tests {
 
     fn share(exits: Option<&[u64]>, callers: &[u64]) -> (Breakpoints, Vec<(u64, u64)>) {
         let callee = Callee { entry: 1, exits: exits.map(Vec::from), callers: callers.into(), ..Callee::default() };
-        let (own, points) = Breakpoints::share(&[(0, &callee)]);
+        let (own, points) = Breakpoints::share(&[(0, callee)]);
         (own, points.into_iter().skip(1).map(|(address, point)| (address, point.action)).collect())
     }
 

@@ -1,27 +1,34 @@
 //! Tracing: where probes go in each VM, and what their records mean.
 
 mod breakpoints;
+mod calls;
 mod event;
 mod exits;
 mod message;
 mod native;
+mod open_calls;
+mod records;
 pub(crate) mod syscalls;
+mod totals;
 mod tracer;
 
 pub(crate) use breakpoints::{Callee, Caller};
-pub(crate) use event::Event;
+pub(crate) use event::{Event, Unfinished};
 #[cfg(feature = "proof")]
 pub(crate) use exits::exits;
 pub(crate) use message::Message;
 pub(crate) use native::{Code, Probed};
-pub(crate) use tracer::{Totals, Tracer};
+pub(crate) use open_calls::CallState;
+pub(crate) use totals::{CallerCount, Totals};
+pub(crate) use tracer::Tracer;
 
-use crate::profile::Measure;
+use crate::profile::{Kind, Measure};
 use crate::sample::Hook;
+use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Probe {
-    /// Functions of the VM's language, each with its arity.
+    /// Functions of the VM's language.
     Calls(Vec<String>),
     /// C functions, by name or glob.
     NativeCalls(Vec<String>),
@@ -56,6 +63,11 @@ impl Probe {
         }
     }
 
+    /// The kind of frame that a traced function has.
+    fn callee_kind(&self) -> Kind {
+        if matches!(self, Probe::Calls(_)) { Kind::Erlang } else { Kind::Native }
+    }
+
     pub fn hook(&self) -> Hook {
         match self {
             Probe::Calls(_) => Hook::Breakpoint,
@@ -70,4 +82,6 @@ pub(crate) struct Request {
     pub probe: Probe,
     /// Events of fewer bytes or nanoseconds are only counted.
     pub least: u64,
+    /// How long the trace is to last, if that is known.
+    pub duration: Option<Duration>,
 }

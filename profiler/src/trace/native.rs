@@ -46,7 +46,11 @@ impl Source for Code<'_> {
     }
 }
 
-impl Code<'_> {
+impl<'a> Code<'a> {
+    pub fn of(target: &'a Target, native: &'a NativeCode, mappings: &'a Mappings) -> Self {
+        Self { target, native, mappings }
+    }
+
     pub fn missing(self, what: impl Into<String>) -> crate::Error {
         Cause::Untraceable { pid: self.target.pid, why: what.into() }.into()
     }
@@ -66,10 +70,15 @@ impl Code<'_> {
             .collect()
     }
 
+    /// The calls of `callee` in `function`: the address of each, and of the instruction that follows it.
+    pub fn calls_of(self, function: &Range<u64>, callee: u64) -> Vec<(u64, u64)> {
+        let calls = transfers(Arch::HOST, &self, function).into_iter().filter(|(_, it)| *it == Transfer::Call(callee));
+        calls.filter_map(|(address, _)| Some((address, next_instruction(Arch::HOST, &self, address)?))).collect()
+    }
+
     /// The instructions of `function` that follow its calls of `callee`.
     pub fn return_addresses(self, function: &Range<u64>, callee: u64) -> Vec<u64> {
-        let calls = transfers(Arch::HOST, &self, function).into_iter().filter(|(_, it)| *it == Transfer::Call(callee));
-        calls.filter_map(|(address, _)| next_instruction(Arch::HOST, &self, address)).collect()
+        self.calls_of(function, callee).into_iter().map(|(_, after)| after).collect()
     }
 
     /// `entry` at the start of each function, and `exit` at each of its exits.
@@ -99,11 +108,12 @@ impl Code<'_> {
         for pattern in patterns {
             let glob = wildmatch::WildMatch::new(pattern);
             // A cold part is jumped to, and not called.
-            let found = self.native.functions(&|name| glob.matches(name) && !name.contains(".cold"));
+            let mut found = self.native.functions(&|name| glob.matches(name) && !name.contains(".cold"));
+            found.extend(self.native.unnamed_function(pattern).map(|function| (pattern.clone(), function)));
             if found.is_empty() {
                 let why = "no file that it has mapped has a C function of that name; a stripped one names only what it exports, one that is chosen at load time, as memcpy is, has no address";
                 return Err(self.missing(format!(
-                    "`{pattern}` is not found: {why}, and an Erlang function needs its arity, as in m:f/1"
+                    "`{pattern}` is not found: {why}, and an Erlang function needs its module, as in m:f/1"
                 )));
             }
             functions.extend(found);

@@ -15,6 +15,7 @@ mod session;
 mod signals;
 pub mod stepping;
 mod trace;
+mod unseen_ends;
 mod whole_stacks;
 
 pub use call_trees::WIDE;
@@ -68,6 +69,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     }
     if job.trace {
         outcome.checks.extend(trace::check(&mut session)?);
+        outcome.checks.extend(unseen_ends::check(&mut session, &outcome.checks)?);
     }
     outcome.checks.push(processes::reused_pid(session.node, recorder)?);
     if job.thorough {

@@ -4,31 +4,15 @@ use super::Resolver;
 use super::module::{Instance, Module};
 use crate::beam::attach::Attached;
 use crate::beam::code::{Effect, Flavour, Flow, Instruction};
+use crate::beam::spellings::Typed;
 use crate::beam::structures::{CodeIndex, Mfa};
 use crate::error::Result;
 use crate::target::{Cached, Source};
 use crate::trace::{Callee, Caller, Code};
 use beamsight_offsets::Field;
+use beamsight_unwinder::probe::Owner;
 
 const SUGGESTIONS: usize = 4;
-
-/// Quotes around an atom that needs none are left out in print.
-fn plain(name: &str) -> String {
-    name.replace(['\'', ' '], "")
-}
-
-/// The atom of the module in `m:f/1`, `Mod.f/1` or `:m.f/1`, and the name as it would be printed.
-fn module_of(name: &str) -> Option<(String, String)> {
-    if let Some((module, rest)) = name.strip_prefix(':').and_then(|rest| rest.split_once('.')) {
-        return Some((module.into(), format!("{module}:{rest}")));
-    }
-    match name.split_once(':') {
-        Some((module, rest)) => {
-            Some((module.into(), module.strip_prefix("Elixir.").map_or(name.into(), |it| format!("{it}.{rest}"))))
-        }
-        None => Some((format!("Elixir.{}", name.rsplit_once('.')?.0), name.into())),
-    }
-}
 
 impl Resolver {
     /// It changes with each load and purge.
@@ -68,7 +52,7 @@ impl Resolver {
         Some(if is_direct { Caller::Direct } else { Caller::Any(instructions[index].address) })
     }
 
-    /// A BIF, or the function in each loaded instance of its module.
+    /// The BIFs that have this name, and the functions in each loaded instance of their module.
     pub fn callees(&mut self, typed: &str, code: Code) -> Result<Vec<Callee>> {
         let (vm, memory) = (&self.vm, &Cached::new(code.target));
         if vm.own_code.flavour == Flavour::Separate {
@@ -76,23 +60,29 @@ impl Resolver {
                 "its JIT does without the native stack, as OTP 24 and 25 do on musl, where calls cannot be paired",
             ));
         }
-        let (module, wanted) = module_of(&plain(typed))
-            .ok_or_else(|| code.missing(format!("`{typed}` has no module: write m:f/1 or Mod.f/1")))?;
-        let is_its = |mfa: &Mfa| vm.proved.atoms.text(memory, mfa.module).is_some_and(|own| own == module);
+        let (wanted, release, text) = (Typed::new(typed), vm.banner.release, |atom| vm.proved.atoms.text(memory, atom));
+        let is_its = |mfa: &Mfa| text(mfa.module).is_some_and(|module| wanted.may_be_in(&module, release));
+        let is_wanted = |mfa: &Mfa| {
+            let atoms = text(mfa.module).zip(text(mfa.function));
+            atoms.is_some_and(|(module, function)| wanted.names(&module, &function, mfa.arity, release))
+        };
         let mut named = |mfa| self.functions.name(memory, vm, mfa).map(|name| name.to_string()).unwrap_or_default();
-        if let Some((&entry, &mfa)) =
-            vm.proved.bifs.iter().find(|(_, mfa)| is_its(mfa) && plain(&named(**mfa)) == wanted)
-        {
-            return Ok(vec![Callee { name: named(mfa), entry, is_native: true, ..Callee::default() }]);
-        }
 
-        let (mut callees, mut others) = (Vec::new(), Vec::new());
+        let mut bifs = Vec::from_iter(vm.proved.bifs.iter().filter(|(_, mfa)| is_its(mfa) && is_wanted(mfa)));
+        bifs.sort_by_key(|(_, mfa)| mfa.arity);
+        let bif =
+            |&(&entry, &mfa): &(&u64, &Mfa)| Callee { name: named(mfa), entry, is_native: true, ..Callee::default() };
+        let (mut callees, mut others) = (Vec::from_iter(bifs.iter().map(bif)), Vec::new());
         for instance in instances(vm, memory, &is_its) {
             let Some(module) = Module::copy(code.target, vm, instance) else { continue };
             for function in 0..module.count() {
-                match named(module.name(function)) {
-                    name if plain(&name) == wanted => callees.push(callee(vm, code.target, &module, function, name)),
-                    name => others.push((strsim::jaro_winkler(&name, &wanted), name)),
+                match module.name(function) {
+                    // A BIF's module has a stub of its name.
+                    mfa if bifs.iter().any(|(_, own)| **own == mfa) => {}
+                    mfa if is_wanted(&mfa) => {
+                        callees.extend(callee(vm, code.target, instance, &module, function, named(mfa)))
+                    }
+                    mfa => others.push((strsim::jaro_winkler(&named(mfa), typed), named(mfa))),
                 }
             }
         }
@@ -100,6 +90,9 @@ impl Resolver {
         let near = Vec::from_iter(others.into_iter().take(SUGGESTIONS).map(|(_, name)| name)).join(", ");
         match (callees.is_empty(), near.is_empty()) {
             (false, _) => Ok(callees),
+            (true, true) if !typed.contains([':', '.']) => {
+                Err(code.missing(format!("`{typed}` has no module: write m:f/1 or Mod.f/1")))
+            }
             (true, true) => Err(code.missing(format!("the module of `{typed}` is not loaded"))),
             (true, false) => Err(code.missing(format!("it has no function `{typed}`; did you mean {near}?"))),
         }
@@ -117,7 +110,15 @@ fn instances(vm: &Attached, memory: &dyn Source, is_its: &dyn Fn(&Mfa) -> bool) 
     (0..count).filter_map(instance).collect()
 }
 
-fn callee(vm: &Attached, memory: &dyn Source, module: &Module, function: usize, name: String) -> Callee {
+/// `None` if the module was purged while it was read.
+fn callee(
+    vm: &Attached,
+    memory: &dyn Source,
+    instance: Instance,
+    module: &Module,
+    function: usize,
+    name: String,
+) -> Option<Callee> {
     let decode = |function| vm.own_code.flavour.decode(memory, module.code(vm, function)).unwrap_or_default();
     let (span, instructions) = (module.code(vm, function), decode(function));
     let fragment = |target| vm.own_code.fragment(vm.own_code.flavour.veneer_target(memory, target).unwrap_or(target));
@@ -138,16 +139,14 @@ fn callee(vm: &Attached, memory: &dyn Source, module: &Module, function: usize, 
         (!instructions.iter().any(is_tail_call)).then(|| instructions.array_windows().filter_map(exit).collect());
     let calls =
         (0..module.count()).flat_map(decode).filter(|instruction| instruction.flow == Flow::Call(Some(span.start)));
-    Callee { name, entry: span.start, is_native: false, exits, callers: calls.map(|call| call.end()).collect() }
-}
+    let calls_itself_last = instructions.iter().any(|it| it.flow == Flow::Jump(Some(span.start)));
+    let callers = calls.map(|call| call.end()).collect();
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn names_read_as_erlang_and_elixir_write_them() {
-        let read = |typed| super::module_of(&super::plain(typed)).map(|(module, name)| format!("{module} {name}"));
-        assert_eq!(["m:f/1", "'m':'f'/1", ":m.f/1"].map(read), [(); 3].map(|()| Some("m m:f/1".into())));
-        assert_eq!(["A.B.f?/2", "'Elixir.A.B':'f?'/2"].map(read), [(); 2].map(|()| Some("Elixir.A.B A.B.f?/2".into())));
-        assert_eq!(read("f/1"), None);
-    }
+    let layout = &vm.proved.layout;
+    let mfa_address = span.start - u64::from(layout[Field::CodeInfoSize]) + u64::from(layout[Field::CodeInfoMfa]);
+    let md5_pointer_address = instance.start + u64::from(layout[Field::HeaderMd5]);
+    let (mfa, md5_address) = (memory.words(mfa_address, 3)?.try_into().ok()?, memory.word(md5_pointer_address, 0)?);
+    let owner = Owner { mfa_address, mfa, md5_pointer_address, md5_address, md5: memory.word(md5_address, 0)? };
+    instance.loaded(memory, vm)?;
+    Some(Callee { name, entry: span.start, owner, is_native: false, exits, calls_itself_last, callers })
 }

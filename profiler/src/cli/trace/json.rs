@@ -1,12 +1,13 @@
 //! A trace as one JSON object a line.
 
 use super::Printer;
-use crate::View;
-use crate::profile::{Frames, Measure};
-use crate::trace::{Event, Message, Probe, Totals};
+use crate::profile::{Frames, Measure, length};
+use crate::trace::{CallerCount, Event, Message, Probe, Totals, Unfinished};
+use crate::{Profile, View};
 use serde::Serialize;
 use serde_json::json;
 use std::io::{self, Write};
+use std::ops::Range;
 
 pub(super) struct Lines {
     pub probe: Probe,
@@ -25,6 +26,9 @@ struct Line<'a> {
     function: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     duration_ns: Option<u64>,
+    /// With this, the duration is a lower bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unfinished: Option<Unfinished>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bytes: Option<u64>,
     #[serde(flatten)]
@@ -50,6 +54,7 @@ impl Printer for Lines {
             name: process.map(|process| process.title()),
             function: event.function.as_deref(),
             duration_ns: value(Measure::Duration),
+            unfinished: event.unfinished,
             bytes: value(Measure::Bytes).filter(|_| event.message.is_none()),
             message: event.message.as_ref(),
             stack: stack.map(|frame| frame.label(self.view.lines)).collect(),
@@ -57,22 +62,44 @@ impl Printer for Lines {
         writeln!(out, "{}", serde_json::to_string(&line)?)
     }
 
-    fn end(&mut self, totals: &[Totals], lost: u64, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
+    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         for totals in totals.iter().filter(|_| self.probe.measure() == Measure::Duration) {
             let buckets = totals
                 .histogram()
                 .map(|(range, count)| json!({ "from_ns": range.start, "to_ns": range.end, "count": count }));
-            let caller = |&(frame, count, measured): &(Option<_>, u64, bool)| json!({ "caller": frame.map(|it| frames.get(it).label(self.view.lines)), "count": count, "measured": measured });
-            let line = json!({
+            let caller = |CallerCount { frame, count, is_covered, .. }: &CallerCount| {
+                let name = frame.map(|it| profile.frames.get(it).label(self.view.lines));
+                json!({ "caller": name, "count": count, "measured": is_covered })
+            };
+            let mut line = json!({
                 "kind": "histogram",
                 "function": &*totals.function,
                 "count": totals.began,
                 "measured": totals.measured(),
+                "unfinished_count": totals.unfinished,
                 "buckets": Vec::from_iter(buckets),
                 "callers": Vec::from_iter(totals.callers.iter().map(caller)),
             });
+            if totals.took_turns {
+                (line["traced_ns"], line["windows"]) = (length(&totals.spans).into(), windows(&totals.spans));
+            }
             writeln!(out, "{line}")?;
         }
-        if lost > 0 { writeln!(out, "{}", json!({ "kind": "lost", "count": lost })) } else { Ok(()) }
+        if let Some(coverage) = &profile.coverage {
+            let line = json!({
+                "kind": "coverage",
+                "elapsed_ns": profile.duration.as_nanos() as u64,
+                "traced_ns": coverage.traced_ns,
+                "windows": windows(&coverage.windows),
+                "overhead": coverage.max_overhead.map(|_| coverage.overhead(profile.duration)),
+                "max_overhead": coverage.max_overhead,
+            });
+            writeln!(out, "{line}")?;
+        }
+        if profile.lost > 0 { writeln!(out, "{}", json!({ "kind": "lost", "count": profile.lost })) } else { Ok(()) }
     }
+}
+
+fn windows(spans: &[Range<u64>]) -> serde_json::Value {
+    spans.iter().map(|span| json!({ "from_ns": span.start, "to_ns": span.end })).collect()
 }

@@ -1,21 +1,26 @@
 //! `beamsight trace`
 
+mod background;
 mod json;
 mod table;
 
 use super::destination::Destination;
 use super::launch::Streams;
 use super::output::Output;
-use super::record::duration;
+use super::overhead::Overhead;
+use super::quantities::{self, duration};
 use super::session::{Session, Targets};
 use super::{Outcome, say, wrong_usage};
-use crate::Format;
+use crate::beam::is_erlang_function;
 use crate::profile::{Frames, Measure};
 use crate::recorder::Mode;
+use crate::sample::Budget;
 use crate::trace::{Event, Probe, Request, Totals, syscalls};
-use std::io::{self, BufWriter, Write};
+use crate::{Format, Profile};
+use background::BackgroundOutput;
+use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const DEFAULT_THRESHOLD: Duration = Duration::from_millis(1);
 /// How long an event waits to be shown.
@@ -25,7 +30,7 @@ const DELAY: Duration = Duration::from_millis(25);
 pub(super) enum Arguments {
     /// Slow calls of some functions, and a histogram of all
     Calls {
-        /// m:f/1 or Mod.f/1, or else C functions by name or glob
+        /// m:f/1, Mod.f/1 or m:f for each arity, or else C functions by name or glob
         #[arg(required = true)]
         function: Vec<String>,
         #[command(flatten)]
@@ -36,7 +41,7 @@ pub(super) enum Arguments {
     /// Messages between Erlang processes, with their sizes
     Sends {
         /// Leave out messages that neither copy this many bytes nor carry as many in large binaries
-        #[arg(long, value_name = "N", default_value_t = 0)]
+        #[arg(long, value_name = "SIZE", default_value_t = 0, value_parser = quantities::bytes)]
         min_bytes: u64,
         #[command(flatten)]
         common: Common,
@@ -71,8 +76,8 @@ pub(super) enum Arguments {
 
 #[derive(clap::Args)]
 pub(super) struct Threshold {
-    /// Only count what is shorter, such as 500us or 20ms [default: 1ms, and 0 for a Chrome trace]
-    #[arg(long, value_name = "TIME", value_parser = threshold)]
+    /// Show only what takes at least this long, such as 500us or 20ms. The rest is only counted [default: 1ms, and 0 for a Chrome trace]
+    #[arg(long, value_name = "TIME", value_parser = quantities::threshold)]
     min_duration: Option<Duration>,
 }
 
@@ -88,6 +93,8 @@ pub(super) struct Common {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    overhead: Overhead,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -100,13 +107,7 @@ trait Printer {
         Ok(())
     }
 
-    fn end(&mut self, totals: &[Totals], lost: u64, frames: &Frames, out: &mut dyn Write) -> io::Result<()>;
-}
-
-/// A number with no unit would be taken for the wrong one, unless it is 0.
-fn threshold(text: &str) -> Result<Duration, String> {
-    let parsed = if text.trim() == "0" { Ok(Duration::ZERO) } else { humantime::parse_duration(text) };
-    parsed.map_err(|_| "expected a time with its unit, such as 500us or 20ms".into())
+    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()>;
 }
 
 impl Arguments {
@@ -118,7 +119,7 @@ impl Arguments {
         };
         let (probe, least, common) = match self {
             Self::Calls { function, threshold, common } => {
-                match function.iter().filter(|name| name.contains('/')).count() {
+                match function.iter().filter(|name| is_erlang_function(name)).count() {
                     0 => timed(Probe::NativeCalls(function), threshold, common),
                     all if all == function.len() => timed(Probe::Calls(function), threshold, common),
                     _ => wrong_usage("Erlang functions and C functions take different probes: trace them in two runs"),
@@ -131,12 +132,12 @@ impl Arguments {
             Self::Syscalls { name, common } => (Probe::Syscalls(name), 0, common),
             Self::Allocations(common) => (Probe::Allocations, 1, common),
         };
-        (Request { probe, least }, common)
+        (Request { probe, least, duration: common.duration }, common)
     }
 }
 
 pub(super) fn run(arguments: Arguments) -> Outcome<ExitCode> {
-    let (request, Common { targets, duration, json, output }) = arguments.into_parts();
+    let (request, Common { targets, duration, json, overhead, output }) = arguments.into_parts();
     let (probe, format, view) = (request.probe.clone(), output.chosen_format(), output.view());
     if format == Some(Format::Chrome) && probe.measure() != Measure::Duration {
         wrong_usage("a Chrome trace needs durations, which calls, gc and schedules have");
@@ -152,26 +153,28 @@ pub(super) fn run(arguments: Arguments) -> Outcome<ExitCode> {
     };
     let has_output = printer.is_some() || matches!(destination, Some(Destination::StandardOutput));
     let streams = if has_output { Streams::ButOutput } else { Streams::All };
-    let mut session = Session::start(&targets, Mode::Trace(request), streams)?;
+    let mut session = Session::start(&targets, Mode::Trace(request, Budget::new(overhead.max())), streams)?;
+    session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.is_some_and(Format::shows_time);
     let until = duration.map_or("until Ctrl-C".into(), |time| format!("for {}", humantime::format_duration(time)));
     say(format!("Tracing {} in {} {until}", probe.name(), session.subject));
 
-    let (mut out, start, duration) =
-        (BufWriter::new(io::stdout().lock()), Instant::now(), duration.unwrap_or(Duration::MAX));
-    let (mut goes_on, mut printed) = (Ok(true), Ok(()));
-    while matches!(goes_on, Ok(true)) && printed.is_ok() {
+    let (mut out, duration) = (BackgroundOutput::start()?, duration.unwrap_or(Duration::MAX));
+    let (mut goes_on, mut unprinted) = (Ok(true), 0);
+    while matches!(goes_on, Ok(true)) && !out.has_failed() {
         goes_on = session
-            .poll(duration.saturating_sub(start.elapsed()).min(DELAY))
-            .map(|more| more && start.elapsed() < duration);
+            .poll(duration.saturating_sub(session.elapsed()).min(DELAY))
+            .map(|more| more && session.elapsed() < duration);
         if !matches!(goes_on, Ok(true)) {
             session.recorder.stop_sampler();
         }
         session.recorder.take_news().into_iter().for_each(say);
         let (events, frames) = (session.recorder.take_events(), &session.recorder.profile.frames);
-        if let Some(printer) = &mut printer {
-            printed = events.iter().try_for_each(|event| printer.event(event, frames, &mut out));
-            printed = printed.and_then(|()| printer.pause(&mut out)).and_then(|()| out.flush());
+        if out.is_full() {
+            unprinted += events.len() as u64;
+        } else if let Some(printer) = &mut printer {
+            events.iter().try_for_each(|event| printer.event(event, frames, &mut out))?;
+            printer.pause(&mut out).and_then(|()| out.flush())?;
         }
         if destination.is_none() {
             session.recorder.profile.forget_samples();
@@ -179,14 +182,16 @@ pub(super) fn run(arguments: Arguments) -> Outcome<ExitCode> {
     }
 
     let totals = session.recorder.take_totals();
-    let (profile, aftermath) = session.finish();
-    let printed = match &mut printer {
-        Some(printer) => printed
-            .and_then(|()| printer.end(&totals, profile.lost, &profile.frames, &mut out))
-            .and_then(|()| out.flush()),
-        None => table::Table::new(probe.clone()).end(&totals, profile.lost, &profile.frames, &mut io::stderr()),
-    };
-    drop(out);
+    let (mut profile, aftermath) = session.finish();
+    (profile.samples, profile.lost) = (profile.samples - unprinted, profile.lost + unprinted);
+    match &mut printer {
+        Some(printer) => printer.end(&totals, &profile, &mut out)?,
+        None => drop(table::Table::new(probe.clone()).end(&totals, &profile, &mut io::stderr())),
+    }
+    let printed = out.finish(|| aftermath.is_interrupted_again());
+    if json {
+        profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)).for_each(say);
+    }
     say(format!("{} events in {:.1} s, and {} lost", profile.samples, profile.duration.as_secs_f64(), profile.lost));
     let written =
         destination.zip(format).map(|(destination, format)| destination.write(&|out| profile.write(format, view, out)));

@@ -1,8 +1,9 @@
 //! A trace for people: a row for each event, or for copies and allocations a top list, and then histograms.
 
 use super::Printer;
-use crate::profile::{Frames, Measure, UNKNOWN};
-use crate::trace::{Event, Message, Probe, Totals};
+use crate::Profile;
+use crate::profile::{Frames, Measure, UNKNOWN, spans_text};
+use crate::trace::{CallerCount, Event, Message, Probe, Totals, Unfinished};
 use indicatif::HumanBytes;
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -51,17 +52,27 @@ impl Table {
             self.probe.name()
         };
         writeln!(out, "\n{title}: {} began, {} measured", totals.began, totals.measured())?;
+        if totals.took_turns {
+            let turns = if totals.spans.is_empty() { "it had none".into() } else { spans_text(&totals.spans) };
+            writeln!(
+                out,
+                "Functions took turns with a thread's four breakpoints. These counts are of its own: {turns}"
+            )?;
+        }
         let most = totals.histogram().map(|(_, count)| count).max().unwrap_or(1);
         for (range, count) in totals.histogram() {
             let bar = "█".repeat((count * BAR).div_ceil(most) as usize);
             writeln!(out, "{:>10} to {:<9}{count:>10} {bar}", time(range.start), time(range.end))?;
         }
-        if totals.measured() < totals.began && matches!(self.probe, Probe::Calls(_)) {
+        if totals.unfinished > 0 {
+            writeln!(out, "{} that were not seen to return are listed with a lower bound.", totals.unfinished)?;
+        }
+        if totals.measured() + totals.unfinished < totals.began && matches!(self.probe, Probe::Calls(_)) {
             writeln!(
                 out,
-                "The others raised, yielded in a BIF, called themselves last, had not ended, or returned to a place with no breakpoint."
+                "The others were not seen to return or to take long: they raised, called themselves last, or returned to a place with no breakpoint."
             )?;
-            for &(frame, count, is_covered) in &totals.callers {
+            for &CallerCount { frame, count, is_covered, .. } in &totals.callers {
                 let remark = if is_covered { "" } else { ": no durations, since a thread has only four breakpoints" };
                 writeln!(
                     out,
@@ -84,6 +95,7 @@ impl Printer for Table {
             return Ok(());
         }
         let (heading, value) = match (self.probe.measure(), event.message.as_ref().map(Message::sizes)) {
+            (Measure::Duration, _) if event.unfinished.is_some() => ("duration", format!("≥{}", time(event.value))),
             (Measure::Duration, _) => ("duration", time(event.value)),
             (_, Some([copied, referenced])) => ("       bytes   referenced", format!("{copied:>12} {referenced:>12}")),
             _ => ("call", event.function.as_deref().unwrap_or_default().into()),
@@ -99,18 +111,27 @@ impl Printer for Table {
             format!("{} {}", it.pid.as_deref().unwrap_or_default(), it.title())
         });
         let to = event.message.as_ref().map(|message| format!("{}: ", message.route())).unwrap_or_default();
+        let how = match event.unfinished {
+            Some(Unfinished::Aborted) => "raised or killed: ",
+            Some(Unfinished::Open) => "still open: ",
+            Some(Unfinished::Unseen) => "end not seen: ",
+            None => "",
+        };
         let (seconds, pid) = (event.time_ns as f64 / 1e9, event.origin.os_process.pid);
-        writeln!(out, "{seconds:>9.3} {pid:>7} {value:>12}  {who:<32} {to}{}", names.join(" < "))
+        writeln!(out, "{seconds:>9.3} {pid:>7} {value:>12}  {who:<32} {how}{to}{}", names.join(" < "))
     }
 
     fn pause(&mut self, out: &mut dyn Write) -> io::Result<()> {
         if self.shown.elapsed() >= TOP_INTERVAL { self.top_list(out) } else { Ok(()) }
     }
 
-    fn end(&mut self, totals: &[Totals], _: u64, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
+    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         self.top_list(out)?;
-        let is_shown =
-            |own: &&Totals| self.probe.measure() == Measure::Duration && (own.began > 0 || totals.len() == 1);
-        totals.iter().filter(is_shown).try_for_each(|totals| self.histogram(totals, frames, out))
+        let is_shown = |own: &&Totals| {
+            self.probe.measure() == Measure::Duration && (own.began > 0 || own.took_turns || totals.len() == 1)
+        };
+        totals.iter().filter(is_shown).try_for_each(|totals| self.histogram(totals, &profile.frames, out))?;
+        let mut coverage = profile.coverage.iter().map(|coverage| coverage.describe(profile.duration).join("\n"));
+        coverage.try_for_each(|text| writeln!(out, "\n{text}"))
     }
 }

@@ -7,7 +7,7 @@ mod write;
 pub(crate) use read::read;
 pub(crate) use write::Writer;
 
-use crate::profile::{Frame, Heading, Origin};
+use crate::profile::{Coverage, Frame, Heading, Origin};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const MAGIC: &[u8; 12] = b"\x89beamsight\r\n";
@@ -35,6 +35,8 @@ enum Entry {
         duration_ns: u64,
         lost: u64,
         cut_short: Vec<(u32, u64)>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        coverage: Option<Coverage>,
     },
     End,
 }

@@ -38,6 +38,7 @@ impl<W: Write> Writer<W> {
         self.entry(Entry::Progress {
             duration_ns: profile.duration.as_nanos() as u64,
             lost: profile.lost,
+            coverage: profile.coverage.clone(),
             cut_short: profile.cut_short.iter().map(|(stop, &count)| (stop.code(), count)).collect(),
         })?;
         self.close_block()

@@ -1,0 +1,89 @@
+//! Uprobes through `uprobe_multi` links, which aya does not have.
+//!
+//! The overhead budget needs them. Closing such a link removes its probe at once. Closing a perf event's uprobe first
+//! waits for a grace period, and then for every other uprobe that is being closed: a tenth of a second each.
+
+use aya::util::KernelVersion;
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
+use std::collections::{HashMap, HashSet};
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+const ATTACH_TYPE: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+
+/// They came in Linux 6.6, but until 6.10 a link for a process saw only its main thread.
+pub(super) fn are_usable() -> bool {
+    KernelVersion::current().is_ok_and(|own| own >= KernelVersion::new(6, 10, 0))
+}
+
+/// Loads programs for such links. The kernel wants to know that when it loads one, also of those that it tail-calls.
+pub(super) struct Loader {
+    object: aya_obj::Object,
+    loaded: HashMap<&'static str, OwnedFd>,
+}
+
+impl Loader {
+    /// `maps` are those that aya has made from the same object, and must be open for as long as programs are loaded.
+    pub fn new(bytes: &[u8], maps: &HashMap<&str, BorrowedFd>) -> io::Result<Self> {
+        let mut object = aya_obj::Object::parse(bytes).map_err(io::Error::other)?;
+        let definitions = std::mem::take(&mut object.maps);
+        let maps = definitions.iter().filter_map(|(name, map)| Some((&**name, maps.get(&**name)?.as_raw_fd(), map)));
+        object.relocate_maps(maps, &HashSet::new()).map_err(io::Error::other)?;
+        Ok(Self { object, loaded: HashMap::new() })
+    }
+
+    pub fn load(&mut self, name: &'static str) -> io::Result<()> {
+        if !self.loaded.contains_key(name) {
+            let function = &self.object.functions[&self.object.programs[name].function_key()];
+            self.loaded.insert(name, load(&function.instructions, &self.object.license)?);
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, name: &str) -> Option<BorrowedFd<'_>> {
+        self.loaded.get(name).map(AsFd::as_fd)
+    }
+}
+
+fn load(instructions: &[bpf_insn], license: &CString) -> io::Result<OwnedFd> {
+    let mut attributes = no_attributes();
+    attributes.__bindgen_anon_3.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+    attributes.__bindgen_anon_3.expected_attach_type = ATTACH_TYPE;
+    attributes.__bindgen_anon_3.insns = instructions.as_ptr() as u64;
+    attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
+    attributes.__bindgen_anon_3.license = license.as_ptr() as u64;
+    // SAFETY: the command makes a descriptor, and only reads the instructions and the licence, which outlive it.
+    unsafe { new_descriptor(bpf_cmd::BPF_PROG_LOAD, &attributes) }
+}
+
+/// Runs `program` whenever the process `pid` comes to `offset` in the file at `path`, until the link is closed.
+pub(super) fn attach(program: BorrowedFd, path: &str, offset: u64, pid: u32) -> io::Result<OwnedFd> {
+    let (path, mut attributes) = (CString::new(path)?, no_attributes());
+    attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    attributes.link_create.attach_type = ATTACH_TYPE;
+    attributes.link_create.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
+    attributes.link_create.__bindgen_anon_3.uprobe_multi.offsets = &raw const offset as u64;
+    attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = 1;
+    attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
+    // SAFETY: the command makes a descriptor, and only reads the path and the one offset, which outlive it.
+    unsafe { new_descriptor(bpf_cmd::BPF_LINK_CREATE, &attributes) }
+}
+
+fn no_attributes() -> bpf_attr {
+    // SAFETY: it is a union of integers.
+    unsafe { std::mem::zeroed() }
+}
+
+/// # Safety
+///
+/// `command` must return a new descriptor, and what `attributes` points to must be valid for it.
+unsafe fn new_descriptor(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
+    // SAFETY: the caller promises both, and a new descriptor has no other owner.
+    unsafe {
+        match libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes, size_of::<bpf_attr>()) {
+            ..0 => Err(io::Error::last_os_error()),
+            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as i32)),
+        }
+    }
+}

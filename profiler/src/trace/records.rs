@@ -1,0 +1,140 @@
+//! From what the probes saw, and from the calls that they did not see end, to events.
+
+use super::open_calls::{Cover, Report, Sweep};
+use super::{Caller, Event, Message, Probe, Tracer, Unfinished};
+use crate::native::Libraries;
+use crate::profile::{FrameId, Frames, Kind, Measure, Origin, TRUNCATED};
+use crate::recorder::Vm;
+use crate::sample::{Raw, Sampler};
+use beamsight_unwinder::probe::{Pending, action};
+use std::time::{Duration, Instant};
+
+/// The time between two looks at the open calls, which is by how much a lower bound may fall short. It is a share
+/// of the threshold within these limits...
+const SWEEP_INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(25)];
+const SWEEPS_PER_THRESHOLD: u64 = 20;
+/// ...and at least this many times as long as a look takes.
+const SWEEP_SHARE: u32 = 20;
+
+impl Tracer {
+    /// `None` for a record that only announces a caller. The stack gets the function that was called as its leaf.
+    pub fn event(
+        &mut self,
+        raw: &Raw,
+        vm: &mut Vm,
+        mut stack: Vec<FrameId>,
+        mut origin: Origin,
+        frames: &mut Frames,
+        start_ns: u64,
+    ) -> Option<&Event> {
+        let own = raw.header.event;
+        let totals = self.totals.get_mut(own.function as usize)?;
+        let function = totals.function.clone();
+        let functions = || stack.iter().rev().copied().filter(|&frame| frames.get(frame).kind.is_function());
+        match own.action {
+            action::CALL | action::CALL_BIF => {
+                let caller = match own.action {
+                    action::CALL_BIF => Some(Caller::Shared),
+                    _ => vm.resolver.runtime.caller(own.other, &function, &vm.target),
+                };
+                let turn = self.armed.get_mut(&vm.serial)?.turn.as_mut()?;
+                turn.learn(own.function, own.other, caller, functions().nth(1));
+                return None;
+            }
+            action::RETURN_BIF | action::LEAVE_BIF
+                if functions().next().is_some_and(|leaf| frames.get(leaf).name == function) => {}
+            action::RETURN | action::RETURN_BIF | action::LEAVE_BIF => {
+                stack.push(frames.named(Kind::Erlang, &function))
+            }
+            // The exit may be that of a function that it tail-called.
+            action::LEAVE if stack.pop_if(|leaf| frames.get(*leaf).kind == Kind::Native).is_some() => {
+                stack.push(frames.named(Kind::Native, &function));
+            }
+            _ => {}
+        }
+        let unfinished = (own.action == action::LEAVE_BIF).then_some(Unfinished::Unseen);
+        totals.unfinished += u64::from(unfinished.is_some());
+
+        let probe = &self.request.probe;
+        let began_ns =
+            raw.header.time_ns.saturating_sub(if probe.measure() == Measure::Duration { own.value } else { 0 });
+        self.open_calls.returned(began_ns, own.function);
+        let text = |term| vm.resolver.runtime.receiver(term, &vm.target);
+        let message = (*probe == Probe::Sends).then(|| Message::new(&own, &mut origin, text));
+        self.events.push(Event {
+            time_ns: began_ns.saturating_sub(start_ns),
+            origin,
+            stack,
+            function: (!matches!(probe, Probe::Sends | Probe::Copies | Probe::Collections | Probe::Schedules))
+                .then_some(function),
+            value: message.as_ref().map_or(own.value, Message::total_bytes),
+            message,
+            unfinished,
+        });
+        self.events.last()
+    }
+
+    /// How long the next look at the open calls can wait.
+    pub fn time_to_sweep(&self) -> Duration {
+        let has_calls = matches!(self.request.probe, Probe::Calls(_) | Probe::NativeCalls(_));
+        if has_calls { self.next_sweep.saturating_duration_since(Instant::now()) } else { Duration::MAX }
+    }
+
+    /// Looks at the calls that have not returned, if that is due. Returns the new events.
+    pub fn sweep(
+        &mut self,
+        vms: &mut [Vm],
+        sampler: &mut Sampler,
+        libraries: &Libraries,
+        frames: &mut Frames,
+        start_ns: u64,
+    ) -> &[Event] {
+        if !self.time_to_sweep().is_zero() {
+            return &[];
+        }
+        let (began, window_since_ns, least_ns) = (Instant::now(), sampler.window_since_ns(), self.request.least);
+        let cover = |call: &Pending| {
+            let function = self.totals.get(call.function as usize)?.function.clone();
+            let is_traced = window_since_ns.is_some_and(|since_ns| since_ns <= call.began_ns);
+            let turn = self.armed.get(&call.serial)?.turn.as_ref();
+            Some(match turn.and_then(|turn| turn.cover(call, function.clone(), is_traced)) {
+                Some(cover) => cover,
+                // A call in C, or one whose turn is over.
+                None => Cover::unproved(function, is_traced && call.action == action::ENTER),
+            })
+        };
+        let reports = self.open_calls.sweep(Sweep { vms, sampler, libraries, frames, cover: &cover, least_ns });
+        let [shortest, longest] = SWEEP_INTERVALS;
+        let interval = Duration::from_nanos(least_ns / SWEEPS_PER_THRESHOLD).clamp(shortest, longest);
+        self.next_sweep = began + interval.max(began.elapsed() * SWEEP_SHARE);
+        self.report(reports, frames, start_ns)
+    }
+
+    /// Once the probes are out, and their records have been taken in. Returns the new events.
+    pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64) -> &[Event] {
+        let reports = self.open_calls.finish(self.request.least);
+        self.report(reports, frames, start_ns)
+    }
+
+    fn report(&mut self, mut reports: Vec<Report>, frames: &mut Frames, start_ns: u64) -> &[Event] {
+        let (first, kind) = (self.events.len(), self.request.probe.callee_kind());
+        reports.sort_by_key(|report| report.began_ns);
+        for Report { function, began_ns, at_least_ns, how, mut stack, origin } in reports {
+            let totals = &mut self.totals[function as usize];
+            totals.unfinished += 1;
+            if stack.is_empty() {
+                stack = vec![frames.named(Kind::Marker, TRUNCATED), frames.named(kind, &totals.function)];
+            }
+            self.events.push(Event {
+                time_ns: began_ns.saturating_sub(start_ns),
+                origin,
+                stack,
+                function: Some(totals.function.clone()),
+                value: at_least_ns,
+                message: None,
+                unfinished: Some(how),
+            });
+        }
+        &self.events[first..]
+    }
+}
