@@ -46,8 +46,8 @@ pub(crate) struct Dump {
 
 pub(crate) fn take(pid: u32, offsets: Option<PathBuf>) -> Result<Dump> {
     let tables = Tables::from_file(offsets.as_deref())?;
-    let target = Target::open(pid)?;
-    let mut attached = runtime::attach(&target, &tables)?;
+    let mut target = Target::open(pid)?;
+    let mut attached = runtime::attach(&mut target, &tables)?;
     let (notices, inventory) = (attached.take_notices(), attached.census(&target)?);
     let addresses = inventory.addresses(&target).ok_or(Cause::Exited(target.pid))?;
     let mut vm = Vm::new(target, attached, 0);

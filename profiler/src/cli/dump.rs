@@ -14,7 +14,7 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// The VM's process id
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = super::pids::one)]
     pid: u32,
     /// Print JSON
     #[arg(long)]

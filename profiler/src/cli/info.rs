@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     /// A VM to examine as well
-    #[arg(short, long)]
+    #[arg(short, long, value_parser = super::pids::one)]
     pid: Option<u32>,
     /// Print JSON
     #[arg(long)]
@@ -105,8 +105,8 @@ pub(super) fn run(arguments: Arguments) -> Outcome {
 
 fn examine(pid: u32, offsets: Option<&Path>) -> Result<Vm, Error> {
     let tables = Tables::from_file(offsets)?;
-    let target = Target::open(pid)?;
-    let mut vm = runtime::attach(&target, &tables)?;
+    let mut target = Target::open(pid)?;
+    let mut vm = runtime::attach(&mut target, &tables)?;
     let Details { json, rows } = vm.details(&target);
     Ok(Vm { pid: target.pid, json, rows, runtime: vm.kind(), notices: vm.take_notices() })
 }

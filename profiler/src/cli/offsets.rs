@@ -22,14 +22,14 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Outcome {
     let hints = Hints { purger_reductions: arguments.purger_reductions };
-    let target = Target::open(arguments.pid)?;
+    let mut target = Target::open(arguments.pid)?;
     if glance_at_process(target.pid) == Some(Runtime::Ruby) {
         return Err(
             "only an Erlang VM's offsets can be inferred: for a Ruby, use `cargo xtask offsets --ruby PATH/TO/ruby`"
                 .into(),
         );
     }
-    let vm = patiently(&target, || beam::try_attach(&target, &Tables::Infer, hints))?;
+    let vm = patiently(&mut target, |target| beam::try_attach(target, &Tables::Infer, hints))?;
     // The first only says that inference took place.
     vm.notices.iter().skip(1).for_each(|notice| say(format!("note: {notice}")));
     Ok(std::io::stdout().write_all(vm.inferred_table(arguments.source).to_json().as_bytes())?)

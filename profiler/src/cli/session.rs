@@ -132,7 +132,8 @@ impl Session {
 
     /// For how long it has been sampling. With a command, this starts again from zero when its first VM is attached.
     pub fn elapsed(&self) -> Duration {
-        self.started.elapsed()
+        let is_attaching = self.has_command() && self.recorder.attached == 0 && self.recorder.is_attaching();
+        if is_attaching { Duration::ZERO } else { self.started.elapsed() }
     }
 
     /// Takes in samples for at most `limit`, and says whether to go on.
@@ -142,6 +143,7 @@ impl Session {
         let has_targets = self.recorder.poll(limit)?;
         if awaits_first_vm && self.recorder.attached > 0 {
             self.started = Instant::now();
+            self.recorder.restart_clock();
             self.remove_probes_after(self.duration);
         }
         let key = self.interrupts.take_key();

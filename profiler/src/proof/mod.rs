@@ -132,8 +132,8 @@ pub struct Walked {
 impl Inspector {
     /// Needs no eBPF.
     pub fn attach(pid: u32, offsets: Option<&std::path::Path>) -> Result<Self, Error> {
-        let target = Target::open(pid)?;
-        let vm = runtime::attach(&target, &Tables::from_file(offsets)?)?;
+        let mut target = Target::open(pid)?;
+        let vm = runtime::attach(&mut target, &Tables::from_file(offsets)?)?;
         let resolver = Resolver::new(vm, target.mappings()?);
         Ok(Self { target, resolver, libraries: Libraries::default(), frames: Frames::default() })
     }

@@ -2,7 +2,7 @@
 
 use super::{Recorder, Vm, Watch};
 use crate::error::{Error, Result};
-use crate::runtime::Runtime;
+use crate::runtime::{self, Runtime};
 use crate::sample::{Capacity, Sampler, Trigger};
 use crate::target::Target;
 use beamsight_unwinder::Runtime as Kind;
@@ -12,7 +12,7 @@ impl Recorder {
     pub(super) fn add(&mut self, target: Target, attached: Box<dyn Runtime>) -> Result<()> {
         let mut vm = prepare(target, attached, self.attached, &mut self.news);
         vm.read_mappings(&mut self.libraries);
-        self.news.push(format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details()));
+        self.news.push(announcement(&vm));
         self.attached += 1;
         self.end_blocks_of_fork(vm.target.pid);
         self.vms.push(vm);
@@ -46,14 +46,22 @@ impl Recorder {
         }
     }
 
-    /// For a VM that is gone.
-    pub(super) fn release(&mut self, index: usize) {
-        let vm = self.remove(index);
+    /// For a VM that is gone. One that has run `exec`, as `bundle exec` does, is taken up again if it is still a VM.
+    pub(super) fn release(&mut self, index: usize) -> Result<()> {
+        let Vm { mut target, os_process, .. } = self.remove(index);
         if let Some(watch) = &mut self.watch {
-            watch.look_again(&vm.target);
+            watch.look_again(&target);
             watch.hurry_all_forks();
         }
-        self.news.push(format!("The VM exited ({})", vm.os_process.details()));
+        let successor = self.watch.is_none().then(|| runtime::attach(&mut target, &self.tables));
+        match successor {
+            Some(Ok(attached)) if self.sampler.runtimes.contains(&attached.kind()) => {
+                return self.add(target, attached);
+            }
+            _ if target.is_gone() => self.news.push(format!("The VM exited ({})", os_process.details())),
+            _ => self.news.push(format!("The VM has become {} by exec ({})", target.name(), os_process.details())),
+        }
+        Ok(())
     }
 
     /// Whether the kernel samples a Ruby's forks by that Ruby's description. Probes are set in each process.
@@ -89,7 +97,8 @@ impl Recorder {
         vm
     }
 
-    pub(super) fn start_sampler(&mut self) -> Result<()> {
+    /// `enter` tells the kernel about one VM.
+    pub(super) fn start_sampler(&mut self, enter: fn(&mut Self, usize, bool) -> Result<()>) -> Result<()> {
         match &self.budget {
             Some(budget) => self.sampler.start_within(budget)?,
             None => self.sampler.start()?,
@@ -99,7 +108,8 @@ impl Recorder {
             // A new sampler knows none of those that are running.
             self.watch.iter_mut().for_each(Watch::hurry_all_forks);
         }
-        (0..self.vms.len()).try_for_each(|index| self.describe(index, true))
+        // From the last, since one that cannot be sampled may be taken out.
+        (0..self.vms.len()).rev().try_for_each(|index| enter(self, index, true))
     }
 
     pub(crate) fn stop_sampler(&mut self) {
@@ -145,7 +155,7 @@ impl Recorder {
         self.note_gap();
         self.libraries.compact();
         (self.sampler, self.lost_before) = (larger, self.profile.lost);
-        self.start_sampler()?;
+        self.start_sampler(Self::describe)?;
         self.arm(false)?;
         self.open_window()
     }
@@ -154,4 +164,8 @@ impl Recorder {
 pub(super) fn prepare(target: Target, mut attached: Box<dyn Runtime>, serial: u64, news: &mut Vec<String>) -> Vm {
     news.extend(attached.take_notices().into_iter().map(|notice| format!("note: {notice}")));
     Vm::new(target, attached, serial)
+}
+
+pub(super) fn announcement(vm: &Vm) -> String {
+    format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details())
 }

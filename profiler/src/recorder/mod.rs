@@ -129,18 +129,27 @@ impl Recorder {
     pub(crate) fn start(scope: &Scope, mode: Mode, offsets: Option<&Path>) -> Result<Self> {
         let (tables, mut libraries, mut news) = (Tables::from_file(offsets)?, Libraries::default(), vec![]);
         let open = |pids: &[u32]| pids.iter().copied().map(Target::open).collect::<Result<Vec<_>>>();
-        let (targets, watch) = match scope {
+        let (targets, mut watch) = match scope {
             Scope::Pids(pids) => (open(pids)?, None),
             Scope::Below(pids) => (Vec::new(), Some(Watch::new(Some(open(pids)?)))),
             Scope::All => (Vec::new(), Some(Watch::new(None))),
         };
         let mut vms = Vec::<Vm>::new();
-        for target in targets {
+        for mut target in targets {
             if vms.iter().all(|vm| vm.target.pid != target.pid) {
-                let attached = runtime::attach(&target, &tables)?;
+                let attached = runtime::attach(&mut target, &tables)?;
                 vms.push(members::prepare(target, attached, vms.len() as u64, &mut news));
             }
         }
+        // VMs that are running already are attached now, so that the time this takes is no part of the recording.
+        let mut refusals = Vec::new();
+        for found in watch.iter_mut().flat_map(|watch| watch.find_running(&tables, &mut libraries)) {
+            match found {
+                Ok((target, attached)) => vms.push(members::prepare(target, attached, vms.len() as u64, &mut news)),
+                Err(error) => refusals.push(error),
+            }
+        }
+        news.extend(vms.iter().filter(|_| watch.is_some()).map(members::announcement));
 
         // A probe has no kernel frames.
         let kernel = (!matches!(mode, Mode::Trace(..))).then(|| std::thread::spawn(KernelSymbols::load));
@@ -156,7 +165,13 @@ impl Recorder {
         };
         let mut runtimes = Vec::from(beamsight_unwinder::Runtime::ALL);
         runtimes.retain(|&kind| watch.is_some() || vms.iter().any(|vm| vm.resolver.runtime.kind() == kind));
-        let sampler = Sampler::load(trigger, if watch.is_some() { WATCHING } else { needed }, runtimes)?;
+        let least = if watch.is_some() { WATCHING } else { needed };
+        let capacity = Capacity {
+            targets: needed.targets.max(least.targets),
+            table_chunks: needed.table_chunks.max(least.table_chunks),
+        };
+        let mut sampler = Sampler::load(trigger, capacity, runtimes)?;
+        sampler.upload(libraries.chunks_from(0))?;
         let kernel = kernel.and_then(|thread| thread.join().ok()).unwrap_or_default();
         if kernel.is_empty() && tracer.is_none() {
             let why = why_denied(Privilege::KernelAddresses);
@@ -195,14 +210,20 @@ impl Recorder {
             news,
             kept,
         };
-        recorder.start_sampler()?;
-        recorder.arm(true)?;
+        recorder.start_sampler(Self::admit)?;
+        refusals.into_iter().for_each(|why| recorder.leave_out(why));
+        recorder.arm(recorder.watch.is_none())?;
         // Setting probes takes a while, which is no part of the recording.
         if recorder.budget.is_some() {
             recorder.restart_clock();
         }
         recorder.open_window()?;
         Ok(recorder)
+    }
+
+    /// Whether a VM has been found that is not ready to be sampled yet. That lasts for a few seconds at most.
+    pub(crate) fn is_attaching(&self) -> bool {
+        self.watch.as_ref().is_some_and(Watch::has_starting_vms)
     }
 
     /// Makes the recording start now. For one that has no sample yet.
@@ -254,7 +275,7 @@ impl Recorder {
         }
         for index in (0..self.vms.len()).rev() {
             if self.vms[index].target.is_gone() {
-                self.release(index);
+                self.release(index)?;
             } else if self.vms[index].refresh(&mut self.libraries) {
                 self.admit(index, false)?;
             }

@@ -188,6 +188,27 @@ impl Watch {
         results
     }
 
+    pub fn has_starting_vms(&self) -> bool {
+        !self.starting.is_empty()
+    }
+
+    /// Like [`Self::look`], for the VMs that the first scan found. Those that are still booting are left for later.
+    pub fn find_running(
+        &mut self,
+        tables: &Tables,
+        libraries: &mut Libraries,
+    ) -> Vec<Result<(Target, Box<dyn Runtime>)>> {
+        let mut results = Vec::new();
+        // A VM changes while it is read, so one attempt may fail.
+        for _ in 0..3 {
+            if self.has_starting_vms() {
+                std::thread::sleep(FORKING.max(self.pace.attempts));
+                results.extend(self.look(tables, libraries));
+            }
+        }
+        results
+    }
+
     /// For a VM that could not be proved: it may be paused, or short of CPU time. Says whether this is the first time.
     fn try_later(&mut self, target: &Target) -> bool {
         let Some(known) = self.known.get_mut(&target.pid) else { return true };

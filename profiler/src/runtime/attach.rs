@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 const ATTEMPTS: usize = 4;
 /// A VM this young may still be starting, and is waited for.
 const STARTING: Duration = Duration::from_secs(5);
-/// A process this young may not have loaded its libraries yet.
-const LOADING: Duration = Duration::from_millis(100);
+/// A process this young may be a wrapper that is about to become a VM, or may not have loaded its libraries yet.
+const LAUNCHING: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The failures of attaching to one VM.
 pub(crate) struct Patience {
@@ -32,8 +33,11 @@ impl Patience {
     }
 }
 
-pub(crate) fn attach(target: &Target, tables: &Tables) -> Result<Box<dyn Runtime>> {
-    let either = || Kind::ALL.into_iter().find_map(|kind| try_attach(target, kind, tables).transpose()).transpose();
+/// If the process runs `exec` meanwhile, `target` becomes the new program.
+pub(crate) fn attach(target: &mut Target, tables: &Tables) -> Result<Box<dyn Runtime>> {
+    let either = |target: &Target| {
+        Kind::ALL.into_iter().find_map(|kind| try_attach(target, kind, tables).transpose()).transpose()
+    };
     let runtime = patiently(target, either)?;
     match tables.given_for() {
         Some(kind) if kind != runtime.kind() => {
@@ -44,20 +48,36 @@ pub(crate) fn attach(target: &Target, tables: &Tables) -> Result<Box<dyn Runtime
 }
 
 /// Repeats `attempt` for as long as its failure may pass. It gives `None` for a process that is no VM.
-pub(crate) fn patiently<T>(target: &Target, attempt: impl Fn() -> Result<Option<T>>) -> Result<T> {
-    let mut patience = Patience::new();
-    let age = |error: &Error| {
-        if matches!(error.cause(), Cause::RubyUnproved { .. }) { target.lifetime() } else { target.age() }
-    };
+///
+/// A target is bound to one program, so it is opened again when its process has run `exec`.
+pub(crate) fn patiently<T>(target: &mut Target, attempt: impl Fn(&Target) -> Result<Option<T>>) -> Result<T> {
+    let (mut patience, mut has_run_exec) = (Patience::new(), false);
     loop {
-        match attempt() {
+        let outcome = attempt(target);
+        let age = |error: &Error| {
+            if matches!(error.cause(), Cause::RubyUnproved { .. }) { target.lifetime() } else { target.age() }
+        };
+        // After `exec` the program is new, however old its process is.
+        let is_launching = if has_run_exec { patience.began.elapsed() } else { target.lifetime() } < LAUNCHING;
+        match outcome {
             Ok(Some(attached)) => return Ok(attached),
-            Ok(None) if target.lifetime() < LOADING => {}
+            _ if target.is_gone() => {
+                // A process that is exiting has lost its memory too, and never gets any again.
+                if target.has_exited() || patience.began.elapsed() > STARTING {
+                    return Err(Cause::Exited(target.pid).into());
+                }
+                match Target::open(target.pid) {
+                    // Asked afterwards, so that the pid cannot have passed to another process.
+                    Ok(reopened) if !target.has_exited() => (*target, has_run_exec) = (reopened, true),
+                    _ => {}
+                }
+            }
+            Ok(None) if is_launching => {}
             Ok(None) => return Err(not_a_vm(target).into()),
-            Err(error) if error.may_pass() && patience.lasts(age(&error)) => {}
+            Err(error) if error.may_pass() && (patience.lasts(age(&error)) || is_launching) => {}
             Err(error) => return Err(error),
         }
-        std::thread::sleep(Duration::from_millis(20));
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
@@ -71,9 +91,6 @@ pub(crate) fn try_attach(target: &Target, kind: Kind, tables: &Tables) -> Result
 }
 
 fn not_a_vm(target: &Target) -> Cause {
-    if target.is_gone() {
-        return Cause::Exited(target.pid);
-    }
     let hint = match target.descendants().into_iter().find(|&pid| glance_at_process(pid).is_some()) {
         Some(pid) => format!("one runs below it, so use --pid {pid}"),
         None => "`pgrep -a beam` and `pgrep -a ruby` list those that are".into(),

@@ -193,8 +193,9 @@ pub(super) fn run(arguments: Arguments) -> Outcome<ExitCode> {
         profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)).for_each(say);
     }
     say(format!("{} events in {:.1} s, and {} lost", profile.samples, profile.duration.as_secs_f64(), profile.lost));
-    let written =
-        destination.zip(format).map(|(destination, format)| destination.write(&|out| profile.write(format, view, out)));
+    let written = destination
+        .zip(format)
+        .map(|(destination, format)| aftermath.write(destination, &|out| profile.write(format, view, out)));
     let status = aftermath.settle();
     written.transpose()?;
     // A reader such as `head` has seen all that it wanted.
