@@ -91,13 +91,14 @@ pub fn durations_agree(events: &[Line], printed: &[String]) -> bool {
 
 /// That of `beam.smp`, as the VM has it in memory, where a uprobe shows.
 pub fn machine_code(pid: u32) -> Vec<u8> {
-    let read = || {
-        let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
-        let line = maps.lines().find(|line| line.contains("r-xp") && line.ends_with("beam.smp"))?;
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).expect("the VM is running");
+    let memory = std::fs::File::open(format!("/proc/{pid}/mem")).expect("the VM is running");
+    let read = |line: &str| {
         let (start, end) = line.split(' ').next()?.split_once('-')?;
         let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
         let mut code = vec![0; (end - start) as usize];
-        std::fs::File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut code, start).ok().map(|()| code)
+        memory.read_exact_at(&mut code, start).ok().map(|()| code)
     };
-    read().expect("the VM is running")
+    let parts = maps.lines().filter(|line| line.contains("r-xp") && line.ends_with("beam.smp"));
+    parts.map(read).collect::<Option<Vec<_>>>().expect("its code can be read").concat()
 }

@@ -111,6 +111,7 @@ fn the_probes_go_at_the_end_while_nobody_reads_the_output() {
     for (options, end) in [("-d 700ms", None), ("", Some(Signal::INT)), ("", Some(Signal::TERM))] {
         let (mut child, reader) = blocked_trace(&node, options);
         wait_until("the pipe is full", || rustix::io::ioctl_fionread(&reader).unwrap() > 30_000);
+        assert!(end.is_none() || machine_code(node.pid()) != code);
         end.into_iter().for_each(|end| signal(&child, end));
         wait_until("the probes are gone", || machine_code(node.pid()) == code);
         assert!(child.try_wait().unwrap().is_none());

@@ -3,7 +3,7 @@
 use super::{Recorder, Vm, Watch};
 use crate::error::{Error, Result};
 use crate::runtime::{self, Runtime};
-use crate::sample::{Capacity, Sampler, Trigger};
+use crate::sample::{Capacity, Sampler, Trigger, now_ns};
 use crate::target::Target;
 use beamsight_unwinder::Runtime as Kind;
 use std::time::Duration;
@@ -99,6 +99,7 @@ impl Recorder {
 
     /// `enter` tells the kernel about one VM.
     pub(super) fn start_sampler(&mut self, enter: fn(&mut Self, usize, bool) -> Result<()>) -> Result<()> {
+        self.stop_ns = None;
         match &self.budget {
             Some(budget) => self.sampler.start_within(budget)?,
             None => self.sampler.start()?,
@@ -114,6 +115,7 @@ impl Recorder {
 
     pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
+        self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
         self.close_windows();
         if let Some(tracer) = &mut self.tracer {

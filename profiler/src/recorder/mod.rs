@@ -111,6 +111,8 @@ pub struct Recorder {
     pub(crate) attached: u64,
     pub(crate) left_out: u64,
     start_ns: u64,
+    /// When sampling stopped, while it is stopped.
+    stop_ns: Option<u64>,
     /// By samplers that have been replaced.
     lost_before: u64,
     /// What the user should know, in lines.
@@ -206,6 +208,7 @@ impl Recorder {
             attached,
             left_out: 0,
             start_ns,
+            stop_ns: None,
             lost_before,
             news,
             kept,
@@ -313,7 +316,8 @@ impl Recorder {
         self.add_blocks();
         // The probes are out from the deadline on, however long it takes until that is noticed here.
         let deadline_ns = self.budget.as_ref().and_then(|budget| budget.control.deadline_ns()).unwrap_or(u64::MAX);
-        self.profile.duration = Duration::from_nanos(now_ns().min(deadline_ns).saturating_sub(self.start_ns));
+        self.profile.duration =
+            Duration::from_nanos(self.stop_ns.unwrap_or_else(now_ns).min(deadline_ns).saturating_sub(self.start_ns));
         more
     }
 
