@@ -5,6 +5,7 @@
 
 use crate::maps;
 use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -14,6 +15,17 @@ use beamsight_unwinder::interface::Counter;
 #[raw_tracepoint]
 fn hotplug_perf_buffer(context: RawTracePointContext) {
     count_own_step(&context);
+}
+
+/// Linux 5.8 and later. It wakes user space with a record that is too short to be taken for a sample.
+#[raw_tracepoint]
+fn hotplug_ring_buffer(context: RawTracePointContext) {
+    if count_own_step(&context) {
+        let mut record = 0u64;
+        let (record, flags) = ((&raw mut record).cast(), u64::from(BPF_RB_FORCE_WAKEUP));
+        // SAFETY: user space loads this program only after making the map a ring buffer, and the size is the record's.
+        unsafe { helpers::bpf_ringbuf_output(maps::samples(), record, size_of::<u64>() as u64, flags) };
+    }
 }
 
 /// Counts the step if the CPU that changes took it itself, and says whether it did.

@@ -32,7 +32,7 @@ pub(super) fn online_cpus() -> Result<Vec<u32>> {
 
 /// Starts counting. No change is missed if CPUs are listed, and their events opened, only after this.
 pub(super) fn watch(object: &mut Object) -> Result<()> {
-    object.trace("hotplug_perf_buffer", "cpuhp_exit")
+    object.trace(if object.has_ring_buffer { "hotplug_ring_buffer" } else { "hotplug_perf_buffer" }, "cpuhp_exit")
 }
 
 /// Turns the failure to open an event on a CPU that is offline into `None`.
