@@ -146,11 +146,13 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
 /// While the VM traces calls and returns, it keeps frames of its own on the stack.
 pub(super) fn traced(session: &mut Session) -> Result<Vec<Check>> {
     let profile = session.measure(RETURNS.module, session.wanted() / 2)?;
-    let own = profile.filter(|stack| !stack.is_overhead() && !stack.has("returns:discard/0"));
+    // When the tracer is collected on a dirty scheduler, a process of the VM's takes in its signals.
+    let is_tracer = |stack: &Stack| stack.has("returns:discard/0") || stack.0[0].starts_with("erts_dirty_process_");
+    let own = profile.filter(|stack| !stack.is_overhead() && !is_tracer(stack));
     Ok(vec![Check::share("legal stacks: traced by the VM", &own, 0.995, |stack| {
         let mut frames = stack.erlang();
         // A traced function returns to a stub, which reports that.
-        frames.retain(|frame| !frame.ends_with("_trace/0"));
+        frames.retain(|frame| !frame.ends_with("_trace/0") && *frame != "erts_beamasm:call_trace_return/0");
         RETURNS.allows(&frames)
     })])
 }

@@ -57,6 +57,12 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
             _ => false,
         }
     }));
+
+    let profile = session.measure("garbage hibernate", samples / 2)?;
+    checks.push(under_caller("gc by hibernation", &profile, is_collecting, |stack| {
+        // No callers are left. Newer releases hibernate in a BIF, which then is all that runs.
+        matches!(stack.erlang()[..], ["garbage:doze/1" | "erlang:hibernate/3", GC] | [GC])
+    }));
     Ok(checks)
 }
 

@@ -19,6 +19,9 @@ const MAX_FRAGMENTS: usize = 4;
 /// `BEAM_ASM_FUNC_PROLOGUE_SIZE` on x86_64: a short jump, a flag or padding, and a call.
 const PROLOGUE_BYTES: u64 = 8;
 
+/// A stack with no frame has `normal_exit`, and under `+JPperf true` a frame pointer.
+const EMPTY_STACK_WORDS: u64 = 2;
+
 /// A place in JIT code that is on the stack.
 #[derive(Clone, Copy)]
 struct Site {
@@ -318,7 +321,10 @@ impl<'a, 'b> StackWalk<'a, 'b> {
             state.or_else(|| in_prologue().then(|| State::at_depth(flavour, 0))).ok_or(Stop::FrameSizeUnknown)?;
         self.check_stack_pointer(state)?;
 
-        let caller = self.caller(site, state)?;
+        let caller = match self.caller(site, state) {
+            Err(_) if self.is_hibernating() => return Ok(i32::MAX),
+            caller => caller?,
+        };
         if state.link == Link::Stack {
             return Ok(caller.pointer.slot.into());
         }
@@ -407,6 +413,12 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     /// Whether the process is being collected, or is in the fragment that has just had it collected.
     fn is_in_collection(&self) -> bool {
         self.raw.header.has(flag::COLLECTING) || self.is_in_collector()
+    }
+
+    /// Hibernation discards the stack, with the running function's own frame, and then collects garbage.
+    fn is_hibernating(&self) -> bool {
+        let header = &self.raw.header;
+        header.has(flag::COLLECTING) && !header.has(flag::OPEN_ENDED) && header.beam.stack_words <= EMPTY_STACK_WORDS
     }
 
     fn is_in_collector(&self) -> bool {
