@@ -48,7 +48,7 @@ fn path_after(words: &str, errors: &str) -> PathBuf {
 fn a_command_that_starts_no_vm_leaves_an_earlier_file_alone() {
     let folder = folder(0o700);
     let runs =
-        [("record", "beamsight", "/bin/false"), ("record", "svg", "/bin/false"), ("record", "pb.gz", "/bin/true")];
+        [("record", "beamsight", "/bin/false"), ("trace sends", "svg", "/bin/false"), ("record", "pb.gz", "/bin/true")];
     for (command, ending, launched) in runs {
         let path = folder.path().join(format!("good.{ending}"));
         precious(&path, 0, 0o644);
@@ -64,7 +64,7 @@ fn a_command_that_fails_after_some_work_loses_neither_profile() {
     let (folder, mut script) = (folder(0o700), ruby("ruby-34").command());
     let text = "def now = Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID)
         sleep 0.02 until File.read('log').include?('Attached'); stop = now + 0.2; nil while now < stop; exit 3";
-    script.args(["--disable-gems", "-e", text]);
+    script.args(["-e", text]);
     for ending in ["beamsight", "folded"] {
         let path = folder.path().join(format!("good.{ending}"));
         precious(&path, 0, 0o644);

@@ -30,8 +30,9 @@ impl Labels {
             return origin;
         }
         origin.thread_name = name_shape(&origin.thread_name);
-        // A forked Ruby is named after the thread that forked it.
-        Arc::make_mut(&mut origin.os_process).name = name_shape(&origin.os_process.name).to_string();
+        // A forked Ruby has the name of the thread that forked it, so its runtime stands for it.
+        let vm = Arc::make_mut(&mut origin.os_process);
+        vm.name = vm.runtime.clone();
         if let Some(process) = &mut origin.process {
             process.pid = None;
             process.label = process.label.as_ref().map(|_| process.label_shape.clone().unwrap_or("_".into()));
