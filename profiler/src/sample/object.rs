@@ -159,7 +159,7 @@ impl Object {
     pub fn uprobe(&mut self, name: &'static str, path: &str, offset: u64, pid: u32) -> Result<Link> {
         const SET: &str = "set a uprobe (CONFIG_UPROBE_EVENTS)";
         if let Some(program) = self.link_loader.as_ref().and_then(|loader| loader.get(name)) {
-            return uprobe_links::attach(program, path, offset, pid).map(Link::new).or_denied(SET, Privilege::Uprobes);
+            return uprobe_links::attach(program, path, offset, pid).map(Link::new).or_denied(SET, Privilege::Bpf);
         }
         let program: &mut UProbe = self.program(name).try_into().or_cannot(SET)?;
         let scope = UProbeScope::OneProcess(NonZero::new(pid).ok_or(Cause::NoSuchProcess(0))?);
