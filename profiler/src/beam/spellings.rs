@@ -38,7 +38,9 @@ impl Typed {
     pub fn may_be_in(&self, module: &str, release: u32) -> bool {
         let enclosing = self.0.strip_prefix("anonymousfn/").and_then(|rest| Some(rest.split_once("in")?.1));
         let name = enclosing.unwrap_or(&self.0).trim_start_matches(':');
-        modules(module, release).iter().any(|it| name.strip_prefix(it).is_some_and(|rest| rest.starts_with([':', '.'])))
+        let is_prefix = |it: &str| name.strip_prefix(it).is_some_and(|rest| rest.starts_with([':', '.']));
+        // Nothing is left of an atom that has only marks.
+        modules(module, release).iter().any(|it| it.is_empty() || is_prefix(it))
     }
 
     /// With no arity it names the function of each.

@@ -28,6 +28,8 @@ pub(crate) struct Resting {
     pub stack: Stack,
     pub origin: Origin,
     pub sp: u64,
+    /// See [`Raw::native`].
+    pub native: Vec<u64>,
     /// See [`Target::time_awake`].
     pub awake: Duration,
 }
@@ -184,7 +186,7 @@ impl Vm {
             self.target.has_rested(&thread).then_some(())?;
             let (stack, origin) = self.resolve(&raw, &mut KernelSymbols::default(), frames);
             let origin = Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin };
-            Some(Resting { stack, origin, sp: thread.registers.sp, awake: thread.awake })
+            Some(Resting { stack, origin, sp: thread.registers.sp, native: raw.native, awake: thread.awake })
         };
         threads.into_iter().filter_map(stack).collect()
     }

@@ -63,15 +63,22 @@ pub(super) fn next_instruction(arch: Arch, memory: &dyn Source, address: u64) ->
     (!instruction.is_invalid()).then(|| instruction.next_ip())
 }
 
-/// Each `ret` of `function` and of the code that it jumps to, and each jump to one of the `traced` entries.
-/// `extent` gives the function that holds an address.
-pub(crate) fn exits(
+/// The code in which a call of a function runs until it ends.
+pub(crate) struct Body {
+    /// The function, its cold parts and the functions that it tail-calls.
+    pub parts: Vec<Range<u64>>,
+    /// Each `ret` of those, and each jump to another traced function.
+    pub exits: Vec<u64>,
+}
+
+/// `traced` are the entries of the traced functions. `extent` gives the function that holds an address.
+pub(crate) fn body(
     arch: Arch,
     memory: &dyn Source,
     function: &Range<u64>,
     traced: &BTreeSet<u64>,
     extent: &dyn Fn(u64) -> Option<Range<u64>>,
-) -> Vec<u64> {
+) -> Body {
     let (mut parts, mut next, mut exits) = (vec![function.clone()], 0, Vec::new());
     while let Some(part) = parts.get(next).filter(|_| next < MAX_PARTS).cloned() {
         next += 1;
@@ -88,7 +95,7 @@ pub(crate) fn exits(
             }
         }
     }
-    exits
+    Body { parts, exits }
 }
 
 #[cfg(test)]
@@ -107,7 +114,7 @@ mod tests {
         ];
         let memory = Image { start: 0, bytes: code.concat() };
         let extent = |address| [0..8, 8..9, 9..12, 12..15].into_iter().find(|part| part.contains(&address));
-        assert_eq!(exits(Arch::X86_64, &memory, &(0..8), &[0].into(), &extent), [8, 11]);
-        assert_eq!(exits(Arch::X86_64, &memory, &(0..8), &[0, 9].into(), &extent), [4, 8]);
+        assert_eq!(body(Arch::X86_64, &memory, &(0..8), &[0].into(), &extent).exits, [8, 11]);
+        assert_eq!(body(Arch::X86_64, &memory, &(0..8), &[0, 9].into(), &extent).exits, [4, 8]);
     }
 }

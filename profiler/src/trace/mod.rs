@@ -15,7 +15,7 @@ mod tracer;
 pub(crate) use breakpoints::{Callee, Caller};
 pub(crate) use event::{Event, Unfinished};
 #[cfg(feature = "proof")]
-pub(crate) use exits::exits;
+pub(crate) use exits::body;
 pub(crate) use message::Message;
 pub(crate) use native::{Code, Probed};
 pub(crate) use open_calls::CallState;

@@ -1,6 +1,6 @@
 //! Probes in C code.
 
-use super::exits::{Transfer, exits, next_instruction, transfers};
+use super::exits::{Body, Transfer, body, next_instruction, transfers};
 use crate::error::{Cause, Result};
 use crate::native::NativeCode;
 use crate::target::{Mappings, Source, Target};
@@ -81,13 +81,23 @@ impl<'a> Code<'a> {
         self.calls_of(function, callee).into_iter().map(|(_, after)| after).collect()
     }
 
+    fn body(self, function: &Range<u64>, traced: &BTreeSet<u64>) -> Body {
+        body(Arch::HOST, &self, function, traced, &|address| self.native.function(address))
+    }
+
+    /// Where a call of the function of this name may be running, after any tail calls.
+    pub(super) fn parts(self, name: &str) -> Vec<Range<u64>> {
+        let function = self.find(name).or_else(|| self.native.unnamed_function(name));
+        function.map(|function| self.body(&function, &BTreeSet::new()).parts).unwrap_or_default()
+    }
+
     /// `entry` at the start of each function, and `exit` at each of its exits.
     pub fn around(self, functions: &[(String, Range<u64>)], entry: Point, exit: Point) -> Result<Vec<Probed>> {
         let traced = functions.iter().map(|(_, function)| function.start).collect();
         let mut all = Vec::new();
         for (name, function) in functions {
             let probed = |address, point| Probed { address, name: name.clone(), point };
-            let exits = exits(Arch::HOST, &self, function, &traced, &|address| self.native.function(address));
+            let exits = self.body(function, &traced).exits;
             all.push(probed(function.start, entry));
             // An address takes one probe, so a function that is nothing but an exit is only counted.
             all.extend(exits.into_iter().filter(|exit| !traced.contains(exit)).map(|address| probed(address, exit)));

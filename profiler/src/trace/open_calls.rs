@@ -4,13 +4,14 @@
 //! returned. This looks at them every few milliseconds, and asks the target's stack whether each is still under way.
 //! The last time that it was gives a lower bound on its duration.
 
-use super::Unfinished;
+use super::{Code, Unfinished};
 use crate::native::Libraries;
 use crate::profile::{FrameId, Frames, Kind, Origin};
 use crate::recorder::{Resting, Vm};
 use crate::sample::{Sampler, Walker, now_ns};
 use beamsight_unwinder::probe::{Pending, action};
 use foldhash::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The key of a [`Pending`] call: a pid and a depth of its stack, or in C a thread and its stack pointer.
@@ -76,6 +77,8 @@ struct Call {
     /// Those of its process when it was last seen parked.
     reductions: Option<u64>,
     place: Option<(Vec<FrameId>, Origin)>,
+    /// See [`Code::parts`]. They are found when they are first needed.
+    parts: Option<Vec<Range<u64>>>,
 }
 
 /// What a sweep works with.
@@ -118,7 +121,8 @@ impl OpenCalls {
         let in_kernel: HashMap<Key, Pending> = sweep.sampler.pending_calls().collect();
         let is_call = |(_, pending): &(&Key, &Pending)| matches!(pending.action, action::CALL | action::ENTER);
         for (&key, &pending) in in_kernel.iter().filter(is_call) {
-            let call = Call { pending, progress: Progress::Open, seen_open_ns: 0, reductions: None, place: None };
+            let call =
+                Call { pending, progress: Progress::Open, seen_open_ns: 0, reductions: None, place: None, parts: None };
             self.calls.entry([pending.began_ns, pending.function]).or_insert((key, call));
         }
         let is_in_kernel = |key: &Key, call: &Call| in_kernel.get(key) == Some(&call.pending);
@@ -237,7 +241,7 @@ impl Call {
         if now_ns() - self.pending.began_ns < sweep.least_ns {
             return Progress::Open;
         }
-        let (vm, [_, entry_sp]) = (&mut sweep.vms[vm], key);
+        let (index, vm, [_, entry_sp]) = (vm, &mut sweep.vms[vm], key);
         let (read_ns, resting) =
             scratch.resting.get_or_insert_with(|| (now_ns(), vm.resting_stacks(sweep.libraries, sweep.frames)));
         // Its thread is known by its stack, since ids differ between PID namespaces.
@@ -253,7 +257,15 @@ impl Call {
         if thread.sp > entry_sp && self.is_current(key, sweep) {
             return Progress::Ended(Unfinished::Unseen);
         }
-        if thread.stack.frames.iter().any(is_function) && self.is_current(key, sweep) {
+        // After a tail call it has no frame. The code that it jumped to then has its return address.
+        let vm = &sweep.vms[index];
+        let mut has_jumped = || {
+            let code = Code::of(&vm.target, &vm.resolver.native, &vm.resolver.mappings);
+            let parts = self.parts.get_or_insert_with(|| code.parts(&cover.function));
+            let callee = thread.native.iter().take_while(|&&site| site + 1 != self.pending.return_address).last();
+            callee.is_some_and(|address| parts.iter().any(|part| part.contains(address)))
+        };
+        if (thread.stack.frames.iter().any(is_function) || has_jumped()) && self.is_current(key, sweep) {
             (self.seen_open_ns, self.place) = (*read_ns, Some((thread.stack.frames.clone(), thread.origin.clone())));
         }
         Progress::Open

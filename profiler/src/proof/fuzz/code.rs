@@ -12,7 +12,7 @@ pub(super) fn code(input: &[u8]) -> Vec<String> {
     let mut found = Vec::from_iter(beam::deepest_frames(memory, &function).map(|depth| format!("{depth:?}")));
     for arch in [Arch::X86_64, Arch::Aarch64] {
         let extent = |address| memory.contains(address).then(|| address..memory.end());
-        let exits = trace::exits(arch, memory, &function, &[START].into(), &extent);
+        let exits = trace::body(arch, memory, &function, &[START].into(), &extent).exits;
         assert!(exits.iter().all(|&exit| memory.contains(exit)));
         found.push(format!("{arch} exits at {exits:x?} and loads {:x?}", ruby::last_load(arch, START, memory)));
     }
