@@ -130,7 +130,8 @@ impl Vm {
         self.read_foreign_files = false;
         let waited = self.mappings_read.elapsed();
         let routine = self.looked_after.elapsed() >= ROUTINE_INTERVAL;
-        let mut changed = (routine || self.is_young()) && self.resolver.runtime.catch_up(&self.target);
+        // New code brings new atoms, and wakes the recorder.
+        let mut changed = self.resolver.runtime.catch_up(&self.target);
         if routine {
             self.resolver.runtime.tidy(&self.target);
             if let Some(node) = self.resolver.runtime.node(&self.target) {
