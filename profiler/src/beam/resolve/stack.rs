@@ -416,9 +416,11 @@ impl<'a, 'b> StackWalk<'a, 'b> {
     }
 
     /// Hibernation discards the stack, with the running function's own frame, and then collects garbage.
+    /// That collection stores the stack's top and end together, so the length holds even if the heap's start is old.
     fn is_hibernating(&self) -> bool {
         let header = &self.raw.header;
-        header.has(flag::COLLECTING) && !header.has(flag::OPEN_ENDED) && header.beam.stack_words <= EMPTY_STACK_WORDS
+        let is_in_c = !self.raw.native.is_empty() && header.has(flag::FROM_STOP);
+        is_in_c && header.beam.stack_words <= EMPTY_STACK_WORDS
     }
 
     fn is_in_collector(&self) -> bool {
