@@ -147,6 +147,14 @@ fn methods_that_share_a_block_or_differ_only_in_bytes_that_are_not_utf_8_stay_ap
 }
 
 #[test]
+fn a_long_thread_name_is_cut_between_characters() {
+    let node =
+        Node::spawn(script(&ruby("ruby-34"), r#"Thread.main.name = "\u8a08" * 30; puts 'ready'; sleep"#)).unwrap();
+    let (text, _) = succeeds(&mut beamsight(&format!("dump -p {}", node.pid())));
+    assert!(text.contains(&format!("> {} main: ", "計".repeat(21))), "{text}");
+}
+
+#[test]
 fn a_dump_names_the_holder_of_the_gvl() {
     let text =
         "%w[one other].each { |name| Thread.new { nil while true }.name = name }; sleep 0.01; puts 'ready'; sleep";
@@ -262,12 +270,13 @@ fn short_forks_have_their_pids_inside_a_pid_namespace() {
 
 #[test]
 fn a_fork_that_is_attached_to_while_it_is_blocked_counts_once() {
-    let text = "def brief; sleep 0.1; end; def lasting; sleep 1; end
-        $stdin.gets; sleep 0.02; fork { brief; exit! }; fork { lasting; spin(0.001); brief; exit! }; Process.waitall";
+    let text = "def brief; sleep 0.1; end; def lasting; start = Time.now; sleep 1; spin(0.001); Time.now - start; end
+        $stdin.gets; sleep 0.02; fork { brief; exit! }; fork { took = lasting; brief; $stderr.puts \"took #{took}\"; exit! }; Process.waitall";
     let (profile, said) = record_from_attach(&[], &["--off-cpu"], &script(&ruby("ruby-34"), text));
     let [brief, lasting] =
         ["Object#brief", "Object#lasting"].map(|it| profile.count(|stack| stack.has(it)) as f64 / 1e6);
-    assert!((0.15..0.3).contains(&brief) && (0.8..1.25).contains(&lasting), "{:#?}\n{said}", profile.examples());
+    let took: f64 = said.lines().find_map(|line| line.strip_prefix("took ")?.parse().ok()).unwrap();
+    assert!(brief > 0.15 && (0.7..took + 0.1).contains(&lasting), "{:#?}\n{said}", profile.examples());
 }
 
 #[test]

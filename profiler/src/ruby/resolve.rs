@@ -264,11 +264,21 @@ impl Resolver {
         let root = self.frames(raw).rev().find(|frame| frame.iseq != 0).and_then(|frame| self.code(frame, raw, memory));
         Process {
             pid: raw.header.has(flag::THREAD).then(|| thread_pid(head.thread)),
-            name: name.map(|name| printable(&decode(name)).into()),
+            name: name.map(|name| printable(&decode(without_cut_character(name, head))).into()),
             label: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
             label_shape: raw.header.has(flag::MAIN_THREAD).then(|| "main".into()),
             initial_call: root.and_then(|code| Some(format!("{}:{}", code.path.as_ref()?, code.lines.first()?).into())),
         }
+    }
+}
+
+/// A name that fills the record may end in the middle of a character.
+fn without_cut_character<'a>(name: &'a [u8], head: &ruby::Head) -> &'a [u8] {
+    match str::from_utf8(name) {
+        Err(error) if error.error_len().is_none() && name.len() == size_of_val(&head.name) => {
+            &name[..error.valid_up_to()]
+        }
+        _ => name,
     }
 }
 
