@@ -18,7 +18,8 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     outcome.identify(&session.recording.recorder);
     // These two come last, since a second Ractor changes how the VM works for good.
     let with_ractors = [shares::check, waits::check];
-    let others = [backtraces::check, calls::check, calls::deep, churn::check, churn::lines, backtraces::dump];
+    // Compaction leaves a large heap, whose collections would take most samples of `churn::lines`.
+    let others = [backtraces::check, calls::check, calls::deep, churn::lines, churn::check, backtraces::dump];
     for group in others.into_iter().chain(with_ractors) {
         outcome.checks.extend(group(&mut session)?);
     }
