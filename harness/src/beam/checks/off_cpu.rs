@@ -16,7 +16,8 @@ pub(super) fn at_rest(session: &mut Session) -> Result<Check> {
     session.node.run("")?;
     let profile = Folded::parse(&session.beamsight(&["record", "--off-cpu", "-d100ms", "-ffolded", "-o-"])?)?;
     // Under its marker each has at least the function that starts a thread, its own loop, and one that waits.
-    let is_whole = |stack: &Stack| !stack.has("[truncated]") && stack.0.len() >= 4;
+    // musl's code that calls `main` has no unwind information, whether its thread runs or rests.
+    let is_whole = |stack: &Stack| (!stack.has("[truncated]") || stack.has("main")) && stack.0.len() >= 4;
     Ok(Check::share(name, &profile, 0.99, is_whole))
 }
 

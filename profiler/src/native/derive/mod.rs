@@ -23,6 +23,8 @@ const MAX_VISITS: u64 = 32;
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
     Next,
+    /// As `Next`, and it takes this address. One in the code is a function, such as the one that starts a thread.
+    TakesAddress(u64),
     Call(Option<u64>),
     Branch(u64),
     Jump(u64),
@@ -161,9 +163,11 @@ fn follow(
     entry: State,
 ) -> Vec<Option<(usize, State)>> {
     let index = |address: u64| instructions.binary_search_by_key(&address, |instruction| instruction.address).ok();
-    let called = instructions
-        .iter()
-        .filter_map(|instruction| if let Flow::Call(target) = instruction.flow { target } else { None });
+    let called = instructions.iter().filter_map(|instruction| match instruction.flow {
+        Flow::Call(target) => target,
+        Flow::TakesAddress(address) => Some(address),
+        _ => None,
+    });
     let entries: BTreeSet<usize> = entries.chain(called).filter_map(index).collect();
     let mut marks = vec![None; instructions.len()];
     let visits = Ration::new(MAX_VISITS * instructions.len() as u64);
@@ -186,7 +190,7 @@ fn follow(
                 marked.push(at);
                 let after = instructions[at].effects.into_iter().fold(before, State::after);
                 match instructions[at].flow {
-                    Flow::Next => pending.push((at + 1, after)),
+                    Flow::Next | Flow::TakesAddress(_) => pending.push((at + 1, after)),
                     Flow::Call(_) => continuations.push((at + 1, after)),
                     Flow::Branch(target) => {
                         pending.extend([Some(at + 1), index(target)].into_iter().flatten().map(|next| (next, after)))

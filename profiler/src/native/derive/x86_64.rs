@@ -17,6 +17,9 @@ fn flow(decoded: &iced_x86::Instruction) -> Flow {
     match (decoded.flow_control(), target) {
         _ if decoded.mnemonic() == Mnemonic::Hlt => Flow::End,
         _ if decoded.mnemonic() == Mnemonic::Syscall => Flow::Next,
+        _ if decoded.mnemonic() == Mnemonic::Lea && decoded.is_ip_rel_memory_operand() => {
+            Flow::TakesAddress(decoded.ip_rel_memory_address())
+        }
         (FlowControl::Next, _) => Flow::Next,
         (FlowControl::Call | FlowControl::IndirectCall, _) => Flow::Call(target),
         (FlowControl::ConditionalBranch, Some(target)) => Flow::Branch(target),
