@@ -6,7 +6,7 @@ module Reuse
   (1..8).each { |number| module_eval("def self.mark_#{number}; Reuse.work; end", __FILE__, __LINE__) }
 
   def self.work
-    stop = Driver.cpu_time + 0.002
+    stop = Driver.cpu_time + 0.005
     nil while Driver.cpu_time < stop
   end
 
