@@ -54,7 +54,7 @@ module Shares
 
   # `light` allocates nothing, and runs on while the other Ractor sweeps.
   def self.garbage_in_a_ractor(seconds)
-    ractor = Ractor.new(seconds) { |own| Shares.litter(own) }
+    ractor = Ractor.new(seconds) { |own| Shares.litter(3 * own) }
     [light(seconds), ractor.respond_to?(:value) ? ractor.value : ractor.take]
   end
 
