@@ -60,6 +60,28 @@ fn a_command_that_starts_no_vm_leaves_an_earlier_file_alone() {
 }
 
 #[test]
+fn a_trace_that_sets_no_probe_fails_and_leaves_an_earlier_file_alone() {
+    let (folder, node) = (folder(0o700), node("conda-27", "parked"));
+    let path = folder.path().join("good.beamsight");
+    precious(&path, 0, 0o644);
+    for probe in ["calls no_such_function", "calls no_such:function/1"] {
+        let arguments = format!("trace {probe} -s -p {} -d 200ms -o {}", node.pid(), path.display());
+        let output = beamsight(&arguments).output().unwrap();
+        assert!(errors(&output).contains("error: no probe was set in any VM"), "{}", errors(&output));
+        assert!(output.status.code() == Some(1) && is_precious(&path));
+    }
+}
+
+#[test]
+fn a_dangling_link_is_refused_and_kept() {
+    let folder = folder(0o700);
+    let link = folder.path().join("link.svg");
+    std::os::unix::fs::symlink("gone.svg", &link).unwrap();
+    let output = beamsight(&format!("report {} -o {}", capture().display(), link.display())).output().unwrap();
+    assert!(errors(&output).contains("a link to a file that does not exist") && link.is_symlink());
+}
+
+#[test]
 fn a_command_that_fails_after_some_work_loses_neither_profile() {
     let (folder, mut script) = (folder(0o700), ruby("ruby-34").command());
     let text = "def now = Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID)

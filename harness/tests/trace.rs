@@ -114,6 +114,27 @@ fn four_functions_take_turns_and_each_is_measured() {
 }
 
 #[test]
+fn a_function_that_another_crowds_out_gets_turns_of_its_own() {
+    let _turn = TURN.lock();
+    let node = node("debian-25", "incident through_a_fun");
+    let arguments = format!("trace calls incident:request/1 incident:nap/0 -d 1s --json -p {}", node.pid());
+    let (json, _) = succeeds(&mut beamsight(&arguments));
+    let lines = json.lines().map(|line| serde_json::from_str::<Line>(line).unwrap());
+    let histograms = Vec::from_iter(lines.filter(|line| line.kind == "histogram"));
+    assert!(histograms.len() == 2 && histograms.iter().all(|it| it.measured > 0), "{histograms:#?}");
+}
+
+#[test]
+fn each_of_a_thousand_calls_that_time_out_at_once_is_reported() {
+    let _turn = TURN.lock();
+    let node = &mut node("conda-27", "incident");
+    let tracing = start(node, "calls incident:request/1 --min-duration 50ms --json");
+    node.run("incident burst").unwrap();
+    let (events, _) = tracing.lines().unwrap();
+    assert_eq!(events.iter().filter(|it| it.unfinished.as_deref() == Some("aborted")).count(), 1000);
+}
+
+#[test]
 fn a_call_in_c_that_outlasts_the_trace_has_a_lower_bound() {
     let _turn = TURN.lock();
     let mut command = ruby("ruby-40").command();

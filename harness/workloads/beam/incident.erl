@@ -1,6 +1,6 @@
 %% Calls that never return, among many that do. Each process is registered under what becomes of its call.
 -module(incident).
--export([start/1, request/1, other/1]).
+-export([start/1, request/1, other/1, nap/0]).
 
 -define(SLOW_MS, 200).
 
@@ -31,6 +31,15 @@ start(["steady"]) ->
             end,
     _ = events:start([]),
     {[spawn(Round)], []};
+%% A thousand calls time out at once.
+start(["burst"]) ->
+    _ = [spawn(fun() -> attempt(timeout) end) || _ <- lists:seq(1, 1000)],
+    timer:sleep(3 * ?SLOW_MS),
+    {[], []};
+%% A function that ends in a tail call is called through a fun, which takes three breakpoints.
+start(["through_a_fun"]) ->
+    Round = fun Round(Nap) -> _ = {Nap(), ?MODULE:request(fast)}, Round(Nap) end,
+    {[spawn(fun() -> Round(fun ?MODULE:nap/0) end)], []};
 %% A process that waits is asked for its memory, and so goes through its long queue.
 start(["signals"]) ->
     Asked = named(asked, fun() -> timer:sleep(infinity) end),
@@ -64,6 +73,9 @@ work({until, Time}) ->
 -spec other(term()) -> {ok}.
 other(Time) when is_integer(Time) -> {timer:sleep(Time)};
 other(raise) -> {timer:sleep(?SLOW_MS)}.
+
+-spec nap() -> ok.
+nap() -> timer:sleep(20).
 
 -spec now_ms() -> integer().
 now_ms() -> erlang:monotonic_time(millisecond).

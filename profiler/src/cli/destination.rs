@@ -52,6 +52,7 @@ impl Destination {
             Err(_) if path.file_name().is_none() || path.as_os_str().as_bytes().ends_with(b"/") => {
                 Err(ErrorKind::IsADirectory.into())
             }
+            Err(_) if path.is_symlink() => Err(std::io::Error::other("it is a link to a file that does not exist")),
             Err(_) => file(path.clone()),
         };
         as_user(probe).map_err(|error| failure(&path, &error))

@@ -156,12 +156,14 @@ impl Session {
         let Self { recorder, mut command, interrupts, .. } = self;
         let (attached, left_out) = (recorder.attached, recorder.left_out);
         let kernel_limit = recorder.sampler.support.saved_registers.err().map(|why| why.to_string());
+        let untraced = recorder.trace_failure().map(|why| format!("no probe was set in any VM: {why}"));
         let (profile, vms) = recorder.into_parts();
         let period = (profile.heading.measure == Measure::Cpu).then(|| Duration::from_nanos(profile.heading.period_ns));
         let unwalked = profile.walks.failure(period).map(|failure| explain(&failure, kernel_limit.as_deref()));
-        let has_failed = attached == 0 || unwalked.is_some() || command.as_mut().is_some_and(Launched::has_failed);
+        let error = untraced.or(unwalked);
+        let has_failed = attached == 0 || error.is_some() || command.as_mut().is_some_and(Launched::has_failed);
         let is_empty = profile.samples == 0;
-        (profile, Aftermath { attached, left_out, has_failed, is_empty, unwalked, vms, command, interrupts })
+        (profile, Aftermath { attached, left_out, has_failed, is_empty, error, vms, command, interrupts })
     }
 }
 
@@ -170,11 +172,11 @@ pub(super) struct Aftermath {
     /// How many VMs were sampled.
     pub attached: u64,
     left_out: u64,
-    /// No VM was attached, next to no stack could be walked, or the command failed.
+    /// No VM was attached, there is an error, or the command failed.
     pub has_failed: bool,
     is_empty: bool,
-    /// The error, if next to no stack could be walked.
-    unwalked: Option<String>,
+    /// No probe could be set, or next to no stack could be walked.
+    error: Option<String>,
     vms: Vec<Target>,
     command: Option<Launched>,
     interrupts: Arc<Interrupts>,
@@ -208,9 +210,9 @@ impl Aftermath {
         if self.attached + self.left_out == 0 {
             say("No Erlang VM was found, and no Ruby");
         }
-        let (unwalked, all_left_out) = (self.unwalked.take(), self.attached == 0 && self.left_out > 0);
+        let (error, all_left_out) = (self.error.take(), self.attached == 0 && self.left_out > 0);
         let status = self.settle_as_service();
-        match unwalked {
+        match error {
             Some(error) => Err(error.into()),
             None if all_left_out && status == ExitCode::SUCCESS => Err("every VM was left out".into()),
             None => Ok(status),

@@ -115,11 +115,11 @@ impl Recorder {
 
     pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
-        self.stop_ns.get_or_insert_with(now_ns);
+        let stop_ns = *self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
         self.close_windows();
         if let Some(tracer) = &mut self.tracer {
-            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns);
+            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, stop_ns);
             events.iter().for_each(|event| event.add_to(&mut self.profile, None));
             tracer.leave(&mut self.sampler);
         }

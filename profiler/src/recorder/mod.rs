@@ -229,6 +229,11 @@ impl Recorder {
         self.watch.as_ref().is_some_and(Watch::has_starting_vms)
     }
 
+    /// See [`Tracer::failure`].
+    pub(crate) fn trace_failure(&self) -> Option<&str> {
+        self.tracer.as_ref()?.failure()
+    }
+
     /// Makes the recording start now. For one that has no sample yet.
     pub(crate) fn restart_clock(&mut self) {
         let now = now_ns();

@@ -10,11 +10,10 @@ use crate::profile::{Estimates, FrameId, Frames, GVL, Kind, Origin, Process, UNK
 use crate::resolve::Stack;
 
 use crate::runtime::{Census, Context, HiddenWait};
-use crate::sample::{Trigger, Walker, now_ns};
+use crate::sample::{Trigger, Walker, now_ns, own_cpu_ns};
 use crate::target::Cached;
 use beamsight_unwinder::Stop;
 use foldhash::HashMap;
-use rustix::time::{ClockId, clock_gettime};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -251,8 +250,4 @@ fn saved_stack(
         Some(_) => vec![context.frames.named(Kind::Marker, UNKNOWN)],
     };
     Some((Stack { frames, stop, in_process: true, addresses: Vec::new() }, process))
-}
-
-fn own_cpu_ns() -> u64 {
-    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default().as_nanos() as u64
 }

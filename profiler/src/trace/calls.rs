@@ -14,7 +14,16 @@ use std::sync::Arc;
 /// Each after its address.
 type Points = Vec<(u64, Point)>;
 
-/// A place from which a traced function has been called.
+/// The kernel has seen a first call of `function` that will return to `address`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Site {
+    pub function: u64,
+    pub address: u64,
+    pub caller: Option<Caller>,
+    pub frame: Option<FrameId>,
+}
+
+/// How the calls from a [`Site`] are watched in one turn.
 pub(super) struct CallSite {
     pub frame: Option<FrameId>,
     /// Whether the calls that return there are measured.
@@ -56,8 +65,10 @@ impl Turn {
         Ok(Self { callees, since_ns, breakpoints, sites: HashMap::new(), wanted: Vec::new() })
     }
 
-    /// The kernel has seen a first call that will return to `address`.
-    pub fn learn(&mut self, function: u64, address: u64, caller: Option<Caller>, frame: Option<FrameId>) {
+    pub fn learn(&mut self, Site { function, address, caller, frame }: Site) {
+        if self.callees.iter().all(|&(own, _)| own != function) {
+            return;
+        }
         let is_direct = caller == Some(Caller::Direct);
         let since_ns = if is_direct { self.since_ns } else { 0 };
         let points = caller.map(|it| self.breakpoints.add_caller(function, address, it)).unwrap_or_default();
@@ -66,6 +77,15 @@ impl Turn {
         self.sites.entry([address, function]).or_insert(CallSite { frame, is_covered, is_direct, watched_since_ns });
         let points = Vec::from_iter(points.into_iter().map(|(at, point)| (at, Point { since_ns, ..point })));
         self.wanted.extend((!points.is_empty()).then_some(([address, function], points)));
+    }
+
+    /// A function that is called, and of whose calls none is measured since it shares the breakpoints.
+    pub fn crowded_out(&self) -> Option<&Callee> {
+        let is_it = |function: u64| {
+            let mut sites = self.sites.iter().filter(|([_, own], _)| *own == function).peekable();
+            sites.peek().is_some() && sites.all(|(_, site)| !site.is_covered)
+        };
+        self.callees.iter().find(|&&(function, _)| self.callees.len() > 1 && is_it(function)).map(|(_, callee)| callee)
     }
 
     /// Sets the breakpoints of the sites that have been learnt.

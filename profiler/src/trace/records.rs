@@ -1,20 +1,44 @@
 //! From what the probes saw, and from the calls that they did not see end, to events.
 
+use super::calls::Site;
 use super::open_calls::{Cover, Report, Sweep};
 use super::{Caller, Event, Message, Probe, Tracer, Unfinished};
 use crate::native::Libraries;
 use crate::profile::{FrameId, Frames, Kind, Measure, Origin, TRUNCATED};
 use crate::recorder::Vm;
-use crate::sample::{Raw, Sampler};
+use crate::sample::{Raw, Sampler, own_cpu_ns};
 use beamsight_unwinder::probe::{Pending, action};
 use std::time::{Duration, Instant};
 
 /// The time between two looks at the open calls, which is by how much a lower bound may fall short. It is a share
-/// of the threshold within these limits...
+/// of the threshold within these limits.
 const SWEEP_INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(25)];
-const SWEEPS_PER_THRESHOLD: u64 = 20;
-/// ...and at least this many times as long as a look takes.
-const SWEEP_SHARE: u32 = 20;
+const SWEEPS_PER_THRESHOLD: u32 = 20;
+
+/// When the next look at the open calls is due.
+pub(super) struct Pace {
+    next: Instant,
+    /// The CPU time that the last one took.
+    cost: Duration,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { next: Instant::now(), cost: Duration::ZERO }
+    }
+}
+
+impl Pace {
+    /// Many open calls make the looks rarer, so that they take 5% of a core. But a call that begins and ends between
+    /// two looks is missed, and an incident is just when many are open. To avoid that they may take 25%.
+    fn plan(&mut self, began: Instant, cost: Duration, threshold: Duration) {
+        let [shortest, longest] = SWEEP_INTERVALS;
+        // One costly look says little about the next: the stack of a call that waits is walked only once.
+        let usual = cost.min(std::mem::replace(&mut self.cost, cost));
+        let thrifty = (20 * usual).min((threshold / 2).max(2 * longest));
+        self.next = began + (threshold / SWEEPS_PER_THRESHOLD).clamp(shortest, longest).max(thrifty).max(4 * usual);
+    }
+}
 
 impl Tracer {
     /// `None` for a record that only announces a caller. The stack gets the function that was called as its leaf.
@@ -37,8 +61,8 @@ impl Tracer {
                     action::CALL_BIF => Some(Caller::Shared),
                     _ => vm.resolver.runtime.caller(own.other, &function, &vm.target),
                 };
-                let turn = self.armed.get_mut(&vm.serial)?.turn.as_mut()?;
-                turn.learn(own.function, own.other, caller, functions().nth(1));
+                let site = Site { function: own.function, address: own.other, caller, frame: functions().nth(1) };
+                self.armed.get_mut(&vm.serial)?.learn(site);
                 return None;
             }
             action::RETURN_BIF | action::LEAVE_BIF
@@ -77,7 +101,7 @@ impl Tracer {
     /// How long the next look at the open calls can wait.
     pub fn time_to_sweep(&self) -> Duration {
         let has_calls = matches!(self.request.probe, Probe::Calls(_) | Probe::NativeCalls(_));
-        if has_calls { self.next_sweep.saturating_duration_since(Instant::now()) } else { Duration::MAX }
+        if has_calls { self.pace.next.saturating_duration_since(Instant::now()) } else { Duration::MAX }
     }
 
     /// Looks at the calls that have not returned, if that is due. Returns the new events.
@@ -93,6 +117,7 @@ impl Tracer {
             return &[];
         }
         let (began, window_since_ns, least_ns) = (Instant::now(), sampler.window_since_ns(), self.request.least);
+        let cpu_before_ns = own_cpu_ns();
         let cover = |call: &Pending| {
             let function = self.totals.get(call.function as usize)?.function.clone();
             let is_traced = window_since_ns.is_some_and(|since_ns| since_ns <= call.began_ns);
@@ -104,15 +129,13 @@ impl Tracer {
             })
         };
         let reports = self.open_calls.sweep(Sweep { vms, sampler, libraries, frames, cover: &cover, least_ns });
-        let [shortest, longest] = SWEEP_INTERVALS;
-        let interval = Duration::from_nanos(least_ns / SWEEPS_PER_THRESHOLD).clamp(shortest, longest);
-        self.next_sweep = began + interval.max(began.elapsed() * SWEEP_SHARE);
+        self.pace.plan(began, Duration::from_nanos(own_cpu_ns() - cpu_before_ns), Duration::from_nanos(least_ns));
         self.report(reports, frames, start_ns)
     }
 
     /// Once the probes are out, and their records have been taken in. Returns the new events.
-    pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64) -> &[Event] {
-        let reports = self.open_calls.finish(self.request.least);
+    pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64, end_ns: u64) -> &[Event] {
+        let reports = self.open_calls.finish(self.request.least, end_ns);
         self.report(reports, frames, start_ns)
     }
 
@@ -136,5 +159,20 @@ impl Tracer {
             });
         }
         &self.events[first..]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_does_not_put_off_the_next_look_and_a_lasting_crowd_only_a_little() {
+        let (mut pace, began, threshold) = (Pace::default(), Instant::now(), Duration::from_millis(200));
+        let pauses = [0, 60, 10, 10, 50, 50].map(|cost| {
+            pace.plan(began, Duration::from_millis(cost), threshold);
+            (pace.next - began).as_millis()
+        });
+        assert_eq!(pauses, [10, 10, 100, 100, 100, 200]);
     }
 }

@@ -1,7 +1,8 @@
 //! The probes of one trace, in all of its VMs: setting them, and moving them as code changes.
 
-use super::calls::{Turn, turns};
+use super::calls::{Site, Turn, turns};
 use super::open_calls::OpenCalls;
+use super::records::Pace;
 use super::totals::CallerCount;
 use super::{Callee, Code, Event, Probe, Probed, Request, Totals};
 use crate::error::{Error, Result};
@@ -9,7 +10,7 @@ use crate::recorder::Vm;
 use crate::sample::{Sampler, now_ns};
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, Point, action};
 use beamsight_unwinder::record::ADDRESS_BITS;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 /// How often a VM that could not take its probes is tried again.
@@ -28,6 +29,26 @@ pub(super) struct Calls {
     /// How many turns have ended.
     round: usize,
     pub turn: Option<Turn>,
+    /// Those since code was last loaded or purged. A turn starts with them, so that it measures its first calls too.
+    sites: Vec<Site>,
+}
+
+impl Calls {
+    pub fn learn(&mut self, site: Site) {
+        self.turn.iter_mut().for_each(|turn| turn.learn(site));
+        if !self.sites.contains(&site) {
+            self.sites.push(site);
+        }
+    }
+
+    /// Gives a function that is crowded out of the present turn the next one to itself. Says whether there is one.
+    fn split_turn(&mut self) -> bool {
+        let Some(callee) = self.turn.as_ref().and_then(Turn::crowded_out) else { return false };
+        self.round %= self.turns.len();
+        self.turns[self.round].retain(|other| other != callee);
+        self.turns.insert(self.round, vec![callee.clone()]);
+        true
+    }
 }
 
 pub(crate) struct Tracer {
@@ -36,18 +57,20 @@ pub(crate) struct Tracer {
     pub(super) armed: HashMap<u64, Calls>,
     failed: HashMap<u64, Instant>,
     /// What the user was last told to be missing in each.
-    told: HashMap<u64, String>,
+    told: BTreeMap<u64, String>,
+    /// Whether any VM has ever had its probes.
+    has_probed: bool,
     /// A point's function is its index here.
     pub(super) totals: Vec<Totals>,
     pub(super) open_calls: OpenCalls,
-    pub(super) next_sweep: Instant,
+    pub(super) pace: Pace,
     pub events: Vec<Event>,
 }
 
 impl Tracer {
     pub fn new(request: Request) -> Self {
         let (armed, failed, told, totals, open_calls, events) = Default::default();
-        Self { request, armed, failed, told, totals, open_calls, next_sweep: Instant::now(), events }
+        Self { request, armed, failed, told, has_probed: false, totals, open_calls, pace: Pace::default(), events }
     }
 
     /// `None` if there is no room for another function.
@@ -62,6 +85,11 @@ impl Tracer {
     /// Whether the user has yet to be told this about the VM.
     pub fn is_news(&mut self, vm: &Vm, text: &str) -> bool {
         self.told.insert(vm.serial, text.into()).is_none_or(|last| last != text)
+    }
+
+    /// What was missing in the last VM, if none has ever had its probes.
+    pub fn failure(&self) -> Option<&str> {
+        self.told.values().next_back().filter(|_| !self.has_probed).map(String::as_str)
     }
 
     /// Sets the VM's probes if it has none yet, and moves those whose code has been replaced or whose turn is over.
@@ -91,6 +119,7 @@ impl Tracer {
             _ => runtime.probes(probe, code)?,
         };
         self.armed.insert(vm.serial, Calls::default());
+        self.has_probed = true;
         // What ends something is set first, so that whatever is seen to begin is seen to end.
         let (starts, ends): (Vec<_>, Vec<_>) = probed
             .into_iter()
@@ -119,28 +148,32 @@ impl Tracer {
             if loaded.iter().any(|callee| self.number(&callee.name).is_none()) {
                 return Err(too_many(code));
             }
-            if self.armed.entry(vm.serial).or_default().loaded != loaded {
+            let calls = self.armed.entry(vm.serial).or_default();
+            calls.sites.clear();
+            if calls.loaded != loaded {
                 self.end_turn(vm.serial, sampler);
                 let calls = self.armed.entry(vm.serial).or_default();
                 (calls.turns, calls.loaded) = (turns(&loaded, &calls.loaded), loaded);
             }
         }
 
-        if self.is_turn_over(vm.serial) {
+        if self.armed.get_mut(&vm.serial).is_some_and(Calls::split_turn) {
+            self.end_turn(vm.serial, sampler);
+        } else if self.is_turn_over(vm.serial) {
             self.next_turn(vm.serial, sampler);
         }
         let Some(calls) = self.armed.get_mut(&vm.serial).filter(|calls| !calls.turns.is_empty()) else {
             return missing;
         };
-        match &mut calls.turn {
-            Some(turn) => turn.watch_new_sites(vm, sampler)?,
-            None => {
-                let number = |callee: &Callee| self.totals.iter().position(|it| *it.function == callee.name);
-                let callees = calls.turns[calls.round % calls.turns.len()].iter();
-                let callees = callees.filter_map(|callee| Some((number(callee)? as u64, callee.clone()))).collect();
-                calls.turn = Some(Turn::begin(callees, vm, sampler)?);
-            }
+        if calls.turn.is_none() {
+            let number = |callee: &Callee| self.totals.iter().position(|it| *it.function == callee.name);
+            let callees = calls.turns[calls.round % calls.turns.len()].iter();
+            let callees = callees.filter_map(|callee| Some((number(callee)? as u64, callee.clone()))).collect();
+            let turn = calls.turn.insert(Turn::begin(callees, vm, sampler)?);
+            calls.sites.iter().for_each(|&site| turn.learn(site));
+            self.has_probed = true;
         }
+        calls.turn.iter_mut().try_for_each(|turn| turn.watch_new_sites(vm, sampler))?;
         missing
     }
 

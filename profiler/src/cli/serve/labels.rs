@@ -16,7 +16,7 @@ const EXPIRY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Labels {
-    /// Only the atoms of a process's label, with _ for the rest, and threads' names without their numbers
+    /// Only the atoms of a process's label, with _ for the rest, and of a Ruby thread's name only the first word
     Shape,
     /// Labels and names as they are, with whatever users' data they hold
     Full,
@@ -36,10 +36,15 @@ impl Labels {
         if let Some(process) = &mut origin.process {
             process.pid = None;
             process.label = process.label.as_ref().map(|_| process.label_shape.clone().unwrap_or("_".into()));
-            // An Erlang process's name is an atom. A Ruby thread's is a string.
-            if origin.os_process.runtime.starts_with("Ruby") {
-                process.name = process.name.as_deref().map(name_shape);
-            }
+        }
+        // An Erlang process's name is an atom. A Ruby thread's is any string, which Ruby also gives to the OS thread,
+        // cut wherever 15 bytes end.
+        if origin.os_process.runtime.starts_with("Ruby") {
+            let name = origin.process.as_mut().and_then(|process| process.name.as_mut());
+            origin.thread_name = name.map_or("".into(), |name| {
+                *name = first_word(name);
+                name.clone()
+            });
         }
         origin
     }
@@ -70,6 +75,16 @@ fn name_shape(name: &str) -> Arc<str> {
         }
     }
     shape.into()
+}
+
+/// The word with which a name starts, which is the program's own, and `_` for the rest.
+fn first_word(name: &str) -> Arc<str> {
+    let shape = name_shape(name);
+    match shape.char_indices().find(|(_, character)| !character.is_alphabetic()) {
+        Some((end, '_')) => format!("{}_", &shape[..end]).into(),
+        Some((end, separator)) => format!("{}{separator}_", &shape[..end]).into(),
+        None => shape,
+    }
 }
 
 /// One degree of detail, with its own share of the label sets.
@@ -177,7 +192,6 @@ mod tests {
             (origin("OTP 27", 7, Process { label_shape: text("{room,_}"), ..labelled.clone() }), "{room,_}"),
             (origin("OTP 27", 7, labelled), "_"),
             (origin("OTP 27", 7, Process { pid: text("<0.4711.0>"), ..Process::default() }), "[unknown]"),
-            (origin("Ruby 3.4", 7, Process { name: text("user-4711"), ..Process::default() }), "user-_"),
             (named(7, "pool_3"), "pool_3"),
         ] {
             let served = Labels::Shape.apply(&origin);
@@ -188,6 +202,17 @@ mod tests {
         let names = ["puma srv tp 001", "3_scheduler", "mail ann@shop.example now", "job:1f0e-abcd-77", "face__it"];
         let shapes = ["puma srv tp _", "_scheduler", "mail _ now", "job:_-_-_", "face__it"];
         assert_eq!(names.map(name_shape), shapes.map(Arc::from));
+    }
+
+    #[test]
+    fn of_a_ruby_threads_name_only_the_first_word_is_served() {
+        let names = ["worker", "user-4711", "job alice.smith@example.com", "alexandra.smith@example.com", "for_alice"];
+        for (name, expected) in names.into_iter().zip(["worker", "user-_", "job _", "_", "for_"]) {
+            let process = Process { name: Some(name.into()), ..Process::default() };
+            let thread_name = name[..name.len().min(15)].into();
+            let served = Labels::Shape.apply(&Origin { thread_name, ..origin("Ruby 3.4", 7, process) });
+            assert_eq!((title(&served), &*served.thread_name), (expected, expected));
+        }
     }
 
     #[test]
