@@ -64,12 +64,17 @@ impl Tracing {
     }
 
     /// As Ctrl-C does. Returns its standard output.
-    pub fn stop(mut self) -> Result<String> {
+    pub fn stop(self) -> Result<String> {
+        self.end().map(|(printed, _)| printed)
+    }
+
+    /// As [`Self::stop`], with its standard error too.
+    pub fn end(mut self) -> Result<(String, String)> {
         kill_process(Pid::from_child(&self.child), Signal::INT)?;
         let said = std::io::read_to_string(&mut self.errors)?;
         ensure!(self.child.wait()?.success(), "the trace failed: {said}");
         self.output.rewind()?;
-        Ok(std::io::read_to_string(&mut self.output)?)
+        Ok((std::io::read_to_string(&mut self.output)?, said))
     }
 
     /// Returns its events, and its histograms. Nothing may have been lost or left out.

@@ -6,6 +6,7 @@ use beamsight_harness::driven::Node;
 use beamsight_harness::folded::{Folded, Stack};
 use beamsight_harness::ruby::{Ruby, workloads};
 use beamsight_harness::supply::scratch;
+use beamsight_harness::tracing::Tracing;
 use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -277,6 +278,20 @@ fn a_fork_that_is_attached_to_while_it_is_blocked_counts_once() {
         ["Object#brief", "Object#lasting"].map(|it| profile.count(|stack| stack.has(it)) as f64 / 1e6);
     let took: f64 = said.lines().find_map(|line| line.strip_prefix("took ")?.parse().ok()).unwrap();
     assert!(brief > 0.15 && (0.7..took + 0.1).contains(&lasting), "{:#?}\n{said}", profile.examples());
+}
+
+#[test]
+fn system_calls_of_short_forks_are_traced_and_other_probes_say_that_they_came_late() {
+    let text = "def job = Process.getpriority(0, 0); $stdout.sync = true; puts 'ready'
+        $stdin.gets; 20.times { Process.wait(fork { job; exit! }) }; puts 'ready'; sleep";
+    for (probe, expected) in [("syscalls getpriority --json", "20 events"), ("calls rb_gc_start", "note: 20 forks")] {
+        let node = &mut Node::spawn(script(&ruby("ruby-34"), text)).unwrap();
+        let tracing = Tracing::start(Path::new(&program()), &format!("{probe} -s"), node.pid()).unwrap();
+        node.run("").unwrap();
+        let (printed, said) = tracing.end().unwrap();
+        assert!(said.contains(expected), "{said}");
+        assert_eq!(printed.matches("Object#job").count(), if expected == "20 events" { 20 } else { 0 }, "{printed}");
+    }
 }
 
 #[test]

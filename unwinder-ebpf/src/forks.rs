@@ -10,6 +10,7 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helpers};
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
+use beamsight_unwinder::interface::Counter;
 use beamsight_unwinder::{Memory, Runtime, Subject, Walk};
 
 const CLONE_VM: u64 = 0x100;
@@ -50,6 +51,7 @@ fn new_lineage(flags: u64) -> Option<Lineage> {
     }
     // The child of `vfork` only runs `exec`.
     (flags & CLONE_VM == 0 && subject.runtime == Runtime::Ruby).then_some(())?;
+    maps::count(Counter::Forks);
     Some(Lineage {
         ancestor: own.map_or(pid.into(), |own| own.ancestor),
         serial: subject.serial,

@@ -3,7 +3,7 @@
 //! User space loads the one for addresses, and the steps, as uprobes or for breakpoints: both contexts start with the registers.
 
 use crate::memory::{self, Current};
-use crate::{Words, budget, maps, messages};
+use crate::{Words, budget, forks, maps, messages};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::{perf_event, raw_tracepoint};
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
@@ -60,7 +60,7 @@ fn syscall_aarch64(context: RawTracePointContext) {
 
 #[inline(always)]
 fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: bool) -> Option<()> {
-    let (slot, subject) = maps::subject((bpf_get_current_pid_tgid() >> 32) as u32)?;
+    let target @ (_, subject, _) = forks::subject((bpf_get_current_pid_tgid() >> 32) as u32)?;
     // SAFETY: the two arguments of `sys_enter` are the registers' address and the call's number.
     let [address, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
     let now = now();
@@ -72,7 +72,7 @@ fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: boo
     let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
     let event =
         Event { action: action::EVENT, function: point.function, value: 1, other: 0, message: Details::default() };
-    report(context, slot, subject, &registers, now, event, 0)
+    report(context, target, &registers, now, event, 0)
 }
 
 #[inline(always)]
@@ -139,7 +139,7 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     (event.value.max(weight) >= maps::SETTINGS.get(0)?.least).then_some(())?;
     // A new caller needs its breakpoint before its call returns.
     let flags = point.flags as u32 | if event.value == u64::MAX { URGENT } else { 0 };
-    report(context, slot, subject, &hit.registers, now, event, flags)
+    report(context, (slot, subject, None), &hit.registers, now, event, flags)
 }
 
 #[inline(always)]
@@ -200,17 +200,18 @@ fn end(point: &Point, now: u64, event: &mut Event, key: [u64; 2], return_address
 #[inline(always)]
 fn report(
     context: &impl EbpfContext,
-    slot: u32,
-    subject: &Subject,
+    (slot, subject, lineage): (u32, &Subject, Option<&forks::Lineage>),
     registers: &Registers,
     now: u64,
     event: Event,
     flags: u32,
 ) -> Option<()> {
     maps::count(Counter::Taken);
-    let thread = bpf_get_current_pid_tgid() as u32;
+    let id = bpf_get_current_pid_tgid();
+    let (pid, thread) = ((id >> 32) as u32, id as u32);
     let walk = maps::claim_walk(thread, now)?;
     crate::introduce(walk, slot, subject);
+    forks::introduce(walk, pid, subject, lineage);
     walk.registers = Registers {
         pc: Current::opaque(registers.pc),
         sp: Current::opaque(registers.sp),

@@ -19,10 +19,12 @@ pub enum Counter {
     Sent,
     /// Steps by which this CPU has come online or gone offline.
     HotplugSteps,
+    /// Processes that a Ruby has forked.
+    Forks,
 }
 
 impl Counter {
-    pub const COUNT: u32 = 3;
+    pub const COUNT: u32 = 4;
 }
 
 /// The way from a task to its saved user registers: `*(task + stack) + registers`.

@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::runtime::{self, Runtime};
 use crate::sample::{Capacity, Sampler, Trigger, now_ns};
 use crate::target::Target;
+use crate::trace::Probe;
 use beamsight_unwinder::Runtime as Kind;
 use std::time::Duration;
 
@@ -64,9 +65,9 @@ impl Recorder {
         Ok(())
     }
 
-    /// Whether the kernel samples a Ruby's forks by that Ruby's description. Probes are set in each process.
+    /// Whether the kernel samples a Ruby's forks by that Ruby's description. A uprobe has to be set in each process.
     fn follows_forks(&self) -> bool {
-        self.watch.is_some() && self.tracer.is_none()
+        self.watch.is_some() && self.tracer.as_ref().is_none_or(|it| matches!(it.request.probe, Probe::Syscalls(_)))
     }
 
     /// A new VM may have been sampled as a fork so far. Its blocked threads are about to be read from `/proc`, and
@@ -104,7 +105,8 @@ impl Recorder {
             Some(budget) => self.sampler.start_within(budget)?,
             None => self.sampler.start()?,
         }
-        if self.follows_forks() {
+        // Those that cannot be followed are still counted.
+        if self.watch.is_some() {
             self.sampler.follow_forks()?;
             // A new sampler knows none of those that are running.
             self.watch.iter_mut().for_each(Watch::hurry_all_forks);
@@ -115,6 +117,7 @@ impl Recorder {
 
     pub(crate) fn stop_sampler(&mut self) {
         self.sampler.stop();
+        let is_first = self.stop_ns.is_none();
         let stop_ns = *self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
         self.close_windows();
@@ -122,6 +125,12 @@ impl Recorder {
             let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, stop_ns);
             events.iter().for_each(|event| event.add_to(&mut self.profile, None));
             tracer.leave(&mut self.sampler);
+        }
+        let forks = self.sampler.forks();
+        if is_first && forks > 0 && !self.follows_forks() {
+            self.news.push(format!(
+                "note: {forks} forks of a Ruby got their probes only some 20 ms after their start, or exited before that"
+            ));
         }
         self.count_lost();
     }

@@ -2,6 +2,7 @@
 
 mod bell;
 mod blocks;
+mod contention;
 mod forks;
 mod members;
 mod polls;
@@ -213,6 +214,7 @@ impl Recorder {
             news,
             kept,
         };
+        recorder.follow_contention();
         recorder.start_sampler(Self::admit)?;
         refusals.into_iter().for_each(|why| recorder.leave_out(why));
         recorder.arm(recorder.watch.is_none())?;

@@ -1,6 +1,7 @@
 //! The windows of a trace or of an off-CPU recording. See [`crate::sample::Budget`].
 
 use super::Recorder;
+use super::contention::Contention;
 use crate::error::Result;
 use crate::profile::{Coverage, length};
 use crate::sample::now_ns;
@@ -15,6 +16,7 @@ pub(super) struct Windows {
     has_gaps: bool,
     /// What the probes of samplers that have been replaced cost.
     earlier_cost_ns: u64,
+    contention: Contention,
 }
 
 impl Recorder {
@@ -29,6 +31,7 @@ impl Recorder {
     /// Ends what the governor has ended, and sets the probes again when it allows.
     pub(super) fn follow_windows(&mut self) -> Result<()> {
         self.close_windows();
+        self.follow_contention();
         if !self.sampler.try_resume() {
             return Ok(());
         }
@@ -40,6 +43,14 @@ impl Recorder {
         }
         self.arm(false)?;
         self.open_window()
+    }
+
+    pub(super) fn follow_contention(&mut self) {
+        if self.budget.as_ref().is_some_and(|budget| budget.max_overhead.is_some())
+            && let Some(share) = self.windows.contention.look(self.vms.iter().map(|vm| &vm.target))
+        {
+            self.sampler.set_cpu_share(share);
+        }
     }
 
     /// Takes in all that belongs to the windows that have ended.

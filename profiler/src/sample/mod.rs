@@ -232,8 +232,16 @@ impl Sampler {
 
     /// How many samples were taken and not sent, as when the buffer was full.
     pub fn lost(&self) -> u64 {
-        let total = |counter| self.counters.get(&(counter as u32), 0).map_or(0, |values| values.iter().sum::<u64>());
-        total(Counter::Taken).saturating_sub(total(Counter::Sent))
+        self.total(Counter::Taken).saturating_sub(self.total(Counter::Sent))
+    }
+
+    /// How many processes Rubies have forked since [`Self::follow_forks`].
+    pub fn forks(&self) -> u64 {
+        self.total(Counter::Forks)
+    }
+
+    fn total(&self, counter: Counter) -> u64 {
+        self.counters.get(&(counter as u32), 0).map_or(0, |values| values.iter().sum())
     }
 
     /// Each thread's last time off its CPU, which no record has reported yet.

@@ -52,13 +52,15 @@ impl Target {
     /// How long a thread has run or waited for a CPU. A wait counts only once it is over. Where the kernel keeps no
     /// `schedstat`, this is the time that it has run, to the clock's tick.
     pub fn time_awake(&self, id: u32) -> Option<Duration> {
-        let task = self.folder.task_from_tid(id as i32).ok()?;
-        match task.schedstat().map(|it| it.sum_exec_runtime + it.run_delay) {
-            Ok(nanoseconds @ 1..) => Some(Duration::from_nanos(nanoseconds)),
-            _ => task
-                .stat()
-                .ok()
-                .map(|it| Duration::from_millis((it.utime + it.stime) * 1000 / procfs::ticks_per_second())),
-        }
+        self.scheduler_times(id).map(|[ran, waited]| ran + waited).filter(|time| !time.is_zero()).or_else(|| {
+            let stat = self.folder.task_from_tid(id as i32).ok()?.stat().ok()?;
+            Some(Duration::from_millis((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second()))
+        })
+    }
+
+    /// How long a thread has run, and how long it has waited for a CPU.
+    pub fn scheduler_times(&self, id: u32) -> Option<[Duration; 2]> {
+        let times = self.folder.task_from_tid(id as i32).ok()?.schedstat().ok()?;
+        Some([times.sum_exec_runtime, times.run_delay].map(Duration::from_nanos))
     }
 }

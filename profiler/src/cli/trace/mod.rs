@@ -122,7 +122,9 @@ impl Arguments {
                 match function.iter().filter(|name| is_erlang_function(name)).count() {
                     0 => timed(Probe::NativeCalls(function), threshold, common),
                     all if all == function.len() => timed(Probe::Calls(function), threshold, common),
-                    _ => wrong_usage("Erlang functions and C functions take different probes: trace them in two runs"),
+                    _ => wrong_usage(
+                        "Erlang functions and C functions take different probes: trace them in two runs, and quote a name that has spaces",
+                    ),
                 }
             }
             Self::Gc { threshold, common } => timed(Probe::Collections, threshold, common),

@@ -139,6 +139,10 @@ impl Governor {
         lock(&self.state).clocks.retain(|&(own, _)| own != serial);
     }
 
+    pub fn set_cpu_share(&self, share: f64) {
+        lock(&self.state).ledger.iter_mut().for_each(|ledger| ledger.cpu_share = share);
+    }
+
     pub fn has_limit(&self) -> bool {
         lock(&self.state).ledger.is_some()
     }

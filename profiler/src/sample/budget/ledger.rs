@@ -23,6 +23,8 @@ pub(super) struct Reading {
 
 pub(super) struct Ledger {
     share: f64,
+    /// The share of one CPU that the targets can get, up to 1.
+    pub cpu_share: f64,
     last: Reading,
     /// The cost to all threads, divided by how many run at once. Threads that take turns, as those of a Ruby do, or
     /// many on few CPUs, each stay within the budget while their sum does not.
@@ -41,7 +43,17 @@ impl Ledger {
     pub fn new(share: f64, now_ns: u64) -> Self {
         let last = Reading { now_ns, ..Reading::default() };
         let (shared, window) = (Account::default(), (now_ns, 0));
-        Self { share, last, shared, parallelism: 1.0, parallelism_since: last, window, load: 0.0, unmetered_ns: 0 }
+        Self {
+            share,
+            cpu_share: 1.0,
+            last,
+            shared,
+            parallelism: 1.0,
+            parallelism_since: last,
+            window,
+            load: 0.0,
+            unmetered_ns: 0,
+        }
     }
 
     /// See [`beamsight_unwinder::budget::Gate::repayment`].
@@ -60,7 +72,9 @@ impl Ledger {
         let (elapsed_ns, repayment) = (now_ns - self.last.now_ns, self.repayment());
         // Whatever the estimates, no thread loses more time than has passed.
         let cost_ns = ((reading.spent_ns - self.last.spent_ns) as f64 / self.parallelism) as u64;
-        self.shared.charge(cost_ns.min(elapsed_ns), self.last.now_ns, repayment);
+        // With half of a CPU, what the probes take sets the target back by twice as long.
+        let setback_ns = (cost_ns.min(elapsed_ns) as f64 / self.cpu_share) as u64;
+        self.shared.charge(setback_ns, self.last.now_ns, repayment);
         self.last = reading;
         if reading.is_unmetered {
             let mut account = self.account();
@@ -155,6 +169,16 @@ mod tests {
             let (traced, lost) = simulate(load, cpus, threads, lag);
             prop_assert!(traced > 0.0 && traced < 1.0 && (0.04..0.06).contains(&lost), "{traced} {lost}");
         }
+    }
+
+    #[test]
+    fn a_target_that_gets_a_quarter_of_a_cpu_has_a_quarter_of_the_budget() {
+        let is_overdrawn = |cpu_share| {
+            let mut ledger = Ledger { cpu_share, ..Ledger::new(0.05, 0) };
+            ledger.update(Reading { now_ns: 15_000_000, spent_ns: 15_000_000, ..Reading::default() });
+            ledger.is_overdrawn(None)
+        };
+        assert_eq!([1.0, 0.25].map(is_overdrawn), [false, true]);
     }
 
     #[test]

@@ -57,6 +57,11 @@ impl Sampler {
         governor.open()
     }
 
+    /// The share of one CPU that the targets can get, up to 1.
+    pub fn set_cpu_share(&self, share: f64) {
+        self.governor.iter().for_each(|governor| governor.set_cpu_share(share));
+    }
+
     /// When the present window began. `None` between windows.
     pub fn window_since_ns(&self) -> Option<u64> {
         self.governor.as_ref()?.open_since_ns()
