@@ -43,7 +43,7 @@ const FAULTS: [(&str, &str, &[&str]); 6] = [
 
 const CHECKED_ERLANG: &str = "erlang=27.3.4";
 /// What the workloads call, beside `erts`. Dialyzer takes minutes over all of `kernel` and `stdlib`.
-const CALLED_MODULES: &str = "binary, code, counters, erts_debug, ets, file, filelib, filename, gen_server, io, io_lib, lists, maps, os, proc_lib, re, \
+const CALLED_MODULES: &str = "binary, code, erts_debug, ets, file, filelib, filename, gen_server, io, io_lib, lists, maps, os, proc_lib, re, \
      string, timer, unicode";
 
 /// A guest may get less than half a core while the tests run.

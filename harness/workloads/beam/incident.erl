@@ -63,10 +63,13 @@ work(fast) -> ok;
 work(slow) -> receive after ?SLOW_MS -> ok end;
 work(forever) -> receive never -> ok end;
 work(timeout) -> receive never -> ok after ?SLOW_MS -> exit(timeout) end;
-work({until, Time}) ->
+work({until, Time}) -> spin(Time).
+
+-spec spin(integer()) -> no_return().
+spin(Time) ->
     ok = crowd:work(10000),
     case now_ms() < Time of
-        true -> work({until, Time});
+        true -> spin(Time);
         false -> exit(timeout)
     end.
 
