@@ -337,6 +337,12 @@ fn the_waits_of_m_n_threads_are_estimated() {
         }
         assert_eq!(profile.count(|stack| stack.has("[gvl]") && !stack.has("Object#napping")), 0, "{name}");
         assert!(said.contains("Estimated by reading") && said.contains("blocked in M:N threads"), "{name}: {said}");
+
+        let folder = scratch().unwrap();
+        let capture = folder.path().join("waits.beamsight").display().to_string();
+        succeeds(&mut beamsight(&format!("record --off-cpu -d 200ms -o {capture} -p {}", node.pid())));
+        let (_, said) = succeeds(&mut beamsight(&format!("report {capture} -f folded -o -")));
+        assert!(said.contains("blocked in M:N threads"), "{name}: {said}");
     }
 }
 

@@ -1,6 +1,8 @@
 //! How much of an off-CPU profile was estimated by polling a Ruby's threads, and not timed by the kernel.
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Estimates {
     /// The waits of M:N threads.
     pub parked_ns: u64,

@@ -7,7 +7,7 @@ mod write;
 pub(crate) use read::read;
 pub(crate) use write::Writer;
 
-use crate::profile::{Coverage, Frame, Heading, Origin};
+use crate::profile::{Coverage, Estimates, Frame, Heading, Origin};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const MAGIC: &[u8; 12] = b"\x89beamsight\r\n";
@@ -37,6 +37,8 @@ enum Entry {
         cut_short: Vec<(u32, u64)>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         coverage: Option<Coverage>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        estimates: Option<Estimates>,
     },
     End,
 }

@@ -100,8 +100,8 @@ impl Reader {
                 self.weight = self.weight.checked_add(weight.max(count)).filter(|sum| sum >> 63 == 0)?;
                 profile.add(Sample { place, time_ns, count, weight }, None);
             }
-            Entry::Progress { duration_ns, lost, cut_short, coverage } => {
-                profile.coverage = coverage;
+            Entry::Progress { duration_ns, lost, cut_short, coverage, estimates } => {
+                (profile.coverage, profile.estimates) = (coverage, estimates.unwrap_or_default());
                 let possible = |count: u64| (count >> 56 == 0).then_some(count);
                 let reason = |(code, count)| Some((Stop::from_code(code)?, possible(count)?));
                 profile.cut_short = cut_short.into_iter().map(reason).collect::<Option<_>>()?;

@@ -39,6 +39,7 @@ impl<W: Write> Writer<W> {
             duration_ns: profile.duration.as_nanos() as u64,
             lost: profile.lost,
             coverage: profile.coverage.clone(),
+            estimates: Some(profile.estimates).filter(|estimates| estimates.polls > 0),
             cut_short: profile.cut_short.iter().map(|(stop, &count)| (stop.code(), count)).collect(),
         })?;
         self.close_block()
