@@ -4,6 +4,7 @@
 //! stopped, the timer wakes it, and it removes its probes and stops itself again. A frozen cgroup or a debugger cannot
 //! be woken from. There a second timer sends SIGKILL, which closes the probes: the node matters more than the trace.
 
+use super::say;
 use crate::sample::Control;
 use rustix::event::{Timespec, epoll};
 use signal_hook::consts::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
@@ -14,8 +15,8 @@ use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(10);
 const WAKE_AFTER: Duration = Duration::from_millis(30);
-/// If it takes longer than this to run again, the timer was not what woke it.
-const WOKEN_WITHIN: Duration = Duration::from_millis(500);
+/// If it takes longer than this to run again, the timer was not what woke it: it was frozen, or held by a debugger.
+const WOKEN_WITHIN: Duration = Duration::from_millis(80);
 const KILL_AFTER: Duration = Duration::from_secs(5);
 
 /// Watches for the rest of the process's life.
@@ -43,6 +44,10 @@ pub(super) fn watch(control: Arc<Control>) -> io::Result<()> {
                 wake.set(Duration::ZERO);
                 kill.set(Duration::ZERO);
                 control.without_probes(|| {
+                    // A freeze that is as short as the timer looks just like a SIGSTOP.
+                    if was_woken {
+                        say(format!("Stopped, with no probe left. To go on: kill -CONT {}", std::process::id()));
+                    }
                     // Any SIGCONT but the timer's is from someone who wants it to go on.
                     if continues.load(SeqCst) <= continued + usize::from(was_woken) {
                         let _ = signal_hook::low_level::raise(SIGSTOP);

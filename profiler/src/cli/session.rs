@@ -121,7 +121,9 @@ impl Session {
     /// Once [`Self::elapsed`] has come to this, the probes go, even if this thread is stuck in a write.
     pub fn remove_probes_after(&mut self, duration: Option<Duration>) {
         self.duration = duration;
-        if let Some((control, duration)) = self.control.as_ref().zip(duration) {
+        // The clock of a command starts with its first VM.
+        let has_begun = !self.has_command() || self.recorder.attached > 0;
+        if let Some((control, duration)) = self.control.as_ref().zip(duration).filter(|_| has_begun) {
             control.end_after(duration.saturating_sub(self.elapsed()));
         }
     }

@@ -115,22 +115,30 @@ impl Recorder {
         (0..self.vms.len()).rev().try_for_each(|index| enter(self, index, true))
     }
 
+    /// Ends the recording. Calling it again changes nothing.
     pub(crate) fn stop_sampler(&mut self) {
+        self.halt_sampler(true);
+        let forks = std::mem::take(&mut self.late_forks);
+        if forks > 0 {
+            self.news.push(format!(
+                "note: {forks} forks of a Ruby got their probes only some 20 ms after their start, or exited before that"
+            ));
+        }
+    }
+
+    /// Unless it `is_final`, another sampler follows.
+    fn halt_sampler(&mut self, is_final: bool) {
         self.sampler.stop();
-        let is_first = self.stop_ns.is_none();
+        if self.stop_ns.is_none() && !self.follows_forks() {
+            self.late_forks += self.sampler.forks();
+        }
         let stop_ns = *self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
         self.close_windows();
         if let Some(tracer) = &mut self.tracer {
-            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, stop_ns);
+            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns));
             events.iter().for_each(|event| event.add_to(&mut self.profile, None));
             tracer.leave(&mut self.sampler);
-        }
-        let forks = self.sampler.forks();
-        if is_first && forks > 0 && !self.follows_forks() {
-            self.news.push(format!(
-                "note: {forks} forks of a Ruby got their probes only some 20 ms after their start, or exited before that"
-            ));
         }
         self.count_lost();
     }
@@ -162,7 +170,7 @@ impl Recorder {
     }
 
     fn replace_sampler(&mut self, larger: Sampler) -> Result<()> {
-        self.stop_sampler();
+        self.halt_sampler(false);
         self.note_gap();
         self.libraries.compact();
         (self.sampler, self.lost_before) = (larger, self.profile.lost);

@@ -116,6 +116,8 @@ pub struct Recorder {
     stop_ns: Option<u64>,
     /// By samplers that have been replaced.
     lost_before: u64,
+    /// How many forks have been seen and not yet mentioned, if forks get their probes late.
+    late_forks: u64,
     /// What the user should know, in lines.
     news: Vec<String>,
     /// Where records go as well, when the harness asks for them.
@@ -211,6 +213,7 @@ impl Recorder {
             start_ns,
             stop_ns: None,
             lost_before,
+            late_forks: 0,
             news,
             kept,
         };
@@ -245,19 +248,31 @@ impl Recorder {
 
     /// Sets a trace's probes. Unless it is `strict`, a VM that cannot take them yet gets a note, and is tried again.
     fn arm(&mut self, strict: bool) -> Result<()> {
-        let Some(tracer) = self.tracer.as_mut().filter(|_| strict || self.sampler.takes_probes()) else {
+        if !strict && !self.sampler.takes_probes() {
             return Ok(());
-        };
-        for vm in &mut self.vms {
-            match tracer.arm(vm, &mut self.sampler) {
-                Err(error) if strict || !matches!(error.cause(), Cause::Untraceable { .. }) && !vm.target.is_gone() => {
-                    return Err(error);
-                }
-                Err(error) if !vm.target.is_gone() && tracer.is_news(vm, &error.to_string()) => {
-                    self.news.push(format!("note: {error}; trying again as it runs"))
-                }
-                _ => {}
+        }
+        for index in 0..self.vms.len() {
+            let Some(tracer) = &mut self.tracer else { break };
+            match tracer.arm(&mut self.vms[index], &mut self.sampler) {
+                Err(error) if !strict => self.go_on_without_probes(index, error)?,
+                outcome => outcome?,
             }
+        }
+        Ok(())
+    }
+
+    /// A probe could not be set in a VM. Where VMs come and go and others have taken theirs, that costs only this one.
+    fn go_on_without_probes(&mut self, index: usize, error: Error) -> Result<()> {
+        let vm = &self.vms[index];
+        let Some(tracer) = self.tracer.as_mut().filter(|_| !vm.target.is_gone()) else { return Ok(()) };
+        if !matches!(error.cause(), Cause::Untraceable { .. }) {
+            if self.watch.is_none() || !tracer.has_probed {
+                return Err(error);
+            }
+            tracer.retry_later(vm.serial, &mut self.sampler);
+        }
+        if tracer.is_news(vm, &error.to_string()) {
+            self.news.push(format!("note: {error}; trying again as it runs"));
         }
         Ok(())
     }

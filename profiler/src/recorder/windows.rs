@@ -36,10 +36,11 @@ impl Recorder {
             return Ok(());
         }
         self.tracer.iter_mut().for_each(|tracer| tracer.next_turns(&mut self.sampler));
-        for vm in &self.vms {
-            self.sampler
-                .restore_probes(&vm.target, vm.serial)
-                .or_else(|error| vm.target.is_gone().then_some(()).ok_or(error))?;
+        for index in 0..self.vms.len() {
+            let vm = &self.vms[index];
+            if let Err(error) = self.sampler.restore_probes(&vm.target, vm.serial) {
+                self.go_on_without_probes(index, error)?;
+            }
         }
         self.arm(false)?;
         self.open_window()

@@ -13,6 +13,7 @@ use aya::maps::{HashMap, MapData, PerCpuArray, PerCpuHashMap, PerCpuValues};
 use aya::programs::perf_event::{BreakpointConfig, PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy};
 use aya::util::KernelVersion;
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, Pending, Point, Tally, key};
+use beamsight_unwinder::record::ADDRESS_BITS;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -22,9 +23,6 @@ const AT_ADDRESS: &str = if IS_AARCH64 { "probe_aarch64" } else { "probe_x86_64"
 const AT_SYSCALL: &str = if IS_AARCH64 { "syscall_aarch64" } else { "syscall_x86_64" };
 
 const SET_BREAKPOINT: &str = "set a hardware breakpoint (a debugger or another trace may have them all)";
-
-/// In place of a VM's serial number, for the probes that measure what a hit costs.
-const CALIBRATION: u64 = u64::MAX;
 
 /// How a trace's programs are run. A walk's steps must be of the same type as its first program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +70,8 @@ pub(super) struct Probes {
     points: Points,
     pending: HashMap<MapData, [u64; 2], Plain<Pending>>,
     tallies: PerCpuArray<MapData, Plain<Tally>>,
+    /// What `tallies` held when it was last read, by function.
+    taken: Vec<Tally>,
     callers: PerCpuHashMap<MapData, [u64; 2], u64>,
     all: Vec<Probe>,
     /// What one hit costs, in nanoseconds.
@@ -85,6 +85,7 @@ impl Probes {
             points: Points(Arc::new(Mutex::new(object.take_map("POINTS")?))),
             pending: object.take_map("PENDING")?,
             tallies: object.take_map("TALLIES")?,
+            taken: vec![Tally { began: 0, buckets: [0; _] }; MAX_FUNCTIONS as usize],
             callers: object.take_map("CALLERS")?,
             all: Vec::new(),
             uprobe_costs: Default::default(),
@@ -177,14 +178,16 @@ impl Sampler {
 
     /// Between windows it does nothing.
     fn set_probe(&mut self, target: &Target, probe: &Probe) -> Result<()> {
-        let Some(governor) = self.governor.as_ref().filter(|governor| governor.takes_links()) else { return Ok(()) };
-        let link = match &probe.place {
-            Place::Syscall => return Ok(()),
-            Place::File { file, offset } => {
+        let Some(governor) = &self.governor else { return Ok(()) };
+        let (points, key) = (self.probes.points.clone(), probe.key);
+        let owned = |link| Link { serial: Some(probe.serial), hits: Box::new(move || points.hits(key)), ..link };
+        match &probe.place {
+            Place::Syscall => Ok(()),
+            Place::File { file, offset } => governor.set(|| {
                 let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-                self.object.uprobe(AT_ADDRESS, &path, *offset, target.pid)?
-            }
-            Place::Address(address) => {
+                self.object.uprobe(AT_ADDRESS, &path, *offset, target.pid).map(owned)
+            }),
+            Place::Address(address) => governor.set(|| {
                 let mut links = Vec::new();
                 for pid in target.threads() {
                     match breakpoint(&mut self.object, *address, PerfEventScope::OneProcess { pid, cpu: None }) {
@@ -192,12 +195,9 @@ impl Sampler {
                         link => links.push(link?),
                     }
                 }
-                Link::new(links)
-            }
-        };
-        let (points, key) = (self.probes.points.clone(), probe.key);
-        governor.add(Link { serial: Some(probe.serial), hits: Box::new(move || points.hits(key)), ..link });
-        Ok(())
+                Ok(owned(Link::new(links)))
+            }),
+        }
     }
 
     /// Sets all probes of a VM again. The busiest come last, so that they cost nothing while the others are set.
@@ -215,8 +215,7 @@ impl Sampler {
         let offset = calibration::offset_in_program(execution.example())?;
         let link = self.object.uprobe(AT_ADDRESS, "/proc/self/exe", offset, std::process::id())?;
         let cost_ns = calibration::measure(execution.example());
-        governor.add(Link { serial: Some(CALIBRATION), ..link });
-        governor.remove(CALIBRATION, false);
+        governor.discard(link);
         Ok(*self.probes.uprobe_costs.entry(execution).or_insert(cost_ns))
     }
 
@@ -244,22 +243,29 @@ impl Sampler {
         let _ = self.probes.pending.remove(&key);
     }
 
-    /// Each function's counts since the last call.
+    /// Each function's counts since the last call. The kernel's counts are never cleared, since the probes of other
+    /// VMs may be adding to them.
     pub fn take_tallies(&mut self) -> Vec<Tally> {
-        let (tallies, empty) = (&mut self.probes.tallies, Tally { began: 0, buckets: [0; _] });
-        let take = |function| {
+        let Probes { tallies, taken, .. } = &mut self.probes;
+        let take = |(function, taken): (u32, &mut Tally)| {
             let own = tallies.get(&function, 0).ok()?;
-            tallies.set(function, PerCpuValues::try_from(vec![Plain(empty); own.len()]).ok()?, 0).ok()?;
             let buckets = std::array::from_fn(|index| own.iter().map(|Plain(it)| it.buckets[index]).sum());
-            Some(Tally { began: own.iter().map(|Plain(it)| it.began).sum(), buckets })
+            let now = Tally { began: own.iter().map(|Plain(it)| it.began).sum(), buckets };
+            let before = std::mem::replace(taken, now);
+            let buckets = std::array::from_fn(|index| now.buckets[index] - before.buckets[index]);
+            Some(Tally { began: now.began - before.began, buckets })
         };
-        (0..MAX_FUNCTIONS).map_while(take).collect()
+        (0..).zip(taken).map_while(take).collect()
     }
 
-    /// The key of each return address with its function, and how many calls came from there since the last call.
-    pub fn take_callers(&mut self) -> Vec<([u64; 2], u64)> {
-        let all = Vec::from_iter(self.probes.callers.iter().flatten().map(|(key, counts)| (key, counts.iter().sum())));
-        all.iter().for_each(|(key, _)| drop(self.probes.callers.remove(key)));
-        all
+    /// For a VM whose probes are out: each return address with its function, and how many calls came from there.
+    pub fn take_callers(&mut self, serial: u64) -> Vec<([u64; 2], u64)> {
+        let is_own = |([key, _], _): &([u64; 2], _)| key >> ADDRESS_BITS == serial;
+        let own = Vec::from_iter(self.probes.callers.iter().flatten().filter(is_own));
+        let take = |(entry @ [key, function], counts): ([u64; 2], PerCpuValues<u64>)| {
+            let _ = self.probes.callers.remove(&entry);
+            ([key % (1 << ADDRESS_BITS), function], counts.iter().sum())
+        };
+        own.into_iter().map(take).collect()
     }
 }

@@ -14,9 +14,6 @@ use foldhash::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A call counts as open at the end if it was seen open this shortly before.
-const RECENT_NS: u64 = 200_000_000;
-
 /// The key of a [`Pending`] call: a pid and a depth of its stack, or in C a thread and its stack pointer.
 type Key = [u64; 2];
 
@@ -162,10 +159,11 @@ impl OpenCalls {
         reports
     }
 
-    /// When the trace has ended, and all of its records have been taken in.
-    pub fn finish(&mut self, least_ns: u64, end_ns: u64) -> Vec<Report> {
+    /// When the trace has ended, and all of its records have been taken in. Calls that were seen open at
+    /// `open_since_ns` or later are reported as still open.
+    pub fn finish(&mut self, least_ns: u64, open_since_ns: u64) -> Vec<Report> {
         let settle = |(_, mut call): (Key, Call)| match call.progress {
-            Progress::Open if call.seen_open_ns + RECENT_NS >= end_ns => call.settle(Unfinished::Open, least_ns),
+            Progress::Open if call.seen_open_ns >= open_since_ns => call.settle(Unfinished::Open, least_ns),
             Progress::Open => call.settle(Unfinished::Unseen, least_ns),
             Progress::Ended(how) => call.settle(how, least_ns),
             Progress::Settled => None,

@@ -15,16 +15,21 @@ use std::time::{Duration, Instant};
 const SWEEP_INTERVALS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(25)];
 const SWEEPS_PER_THRESHOLD: u32 = 20;
 
+/// A call counts as open at the end if it was seen open within this time, plus the time between two looks.
+const RECENT: Duration = Duration::from_millis(200);
+
 /// When the next look at the open calls is due.
 pub(super) struct Pace {
     next: Instant,
+    /// The time from the last one to the next.
+    interval: Duration,
     /// The CPU time that the last one took.
     cost: Duration,
 }
 
 impl Default for Pace {
     fn default() -> Self {
-        Self { next: Instant::now(), cost: Duration::ZERO }
+        Self { next: Instant::now(), interval: Duration::ZERO, cost: Duration::ZERO }
     }
 }
 
@@ -36,7 +41,8 @@ impl Pace {
         // One costly look says little about the next: the stack of a call that waits is walked only once.
         let usual = cost.min(std::mem::replace(&mut self.cost, cost));
         let thrifty = (20 * usual).min((threshold / 2).max(2 * longest));
-        self.next = began + (threshold / SWEEPS_PER_THRESHOLD).clamp(shortest, longest).max(thrifty).max(4 * usual);
+        self.interval = (threshold / SWEEPS_PER_THRESHOLD).clamp(shortest, longest).max(thrifty).max(4 * usual);
+        self.next = began + self.interval;
     }
 }
 
@@ -134,8 +140,12 @@ impl Tracer {
     }
 
     /// Once the probes are out, and their records have been taken in. Returns the new events.
-    pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64, end_ns: u64) -> &[Event] {
-        let reports = self.open_calls.finish(self.request.least, end_ns);
+    ///
+    /// `end_ns` is the end of the trace. If the trace goes on, no call is reported as open at its end.
+    pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64, end_ns: Option<u64>) -> &[Event] {
+        let recent_ns = (RECENT + self.pace.interval).as_nanos() as u64;
+        let open_since_ns = end_ns.map_or(u64::MAX, |end_ns| end_ns.saturating_sub(recent_ns));
+        let reports = self.open_calls.finish(self.request.least, open_since_ns);
         self.report(reports, frames, start_ns)
     }
 

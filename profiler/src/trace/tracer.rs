@@ -9,12 +9,12 @@ use crate::error::{Error, Result};
 use crate::recorder::Vm;
 use crate::sample::{Sampler, now_ns};
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, Point, action};
-use beamsight_unwinder::record::ADDRESS_BITS;
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-/// How often a VM that could not take its probes is tried again.
+/// How soon a VM is tried again if it lacks what is to be probed, and if the kernel has refused a probe in it.
 const RETRY: Duration = Duration::from_millis(100);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
 /// How long functions have the breakpoints, if there are too many to have them at once. A turn is longer for a high
 /// threshold, so that slow calls fit in it, and shorter in a short trace, so that each function gets one.
@@ -55,11 +55,12 @@ pub(crate) struct Tracer {
     pub request: Request,
     /// The VMs that have their probes, by serial number.
     pub(super) armed: HashMap<u64, Calls>,
-    failed: HashMap<u64, Instant>,
+    /// When each VM that could not take its probes is next tried.
+    retry_at: HashMap<u64, Instant>,
     /// What the user was last told to be missing in each.
     told: BTreeMap<u64, String>,
     /// Whether any VM has ever had its probes.
-    has_probed: bool,
+    pub has_probed: bool,
     /// A point's function is its index here.
     pub(super) totals: Vec<Totals>,
     pub(super) open_calls: OpenCalls,
@@ -69,8 +70,8 @@ pub(crate) struct Tracer {
 
 impl Tracer {
     pub fn new(request: Request) -> Self {
-        let (armed, failed, told, totals, open_calls, events) = Default::default();
-        Self { request, armed, failed, told, has_probed: false, totals, open_calls, pace: Pace::default(), events }
+        let (armed, retry_at, told, totals, open_calls, events) = Default::default();
+        Self { request, armed, retry_at, told, has_probed: false, totals, open_calls, pace: Pace::default(), events }
     }
 
     /// `None` if there is no room for another function.
@@ -95,13 +96,20 @@ impl Tracer {
     /// Sets the VM's probes if it has none yet, and moves those whose code has been replaced or whose turn is over.
     pub fn arm(&mut self, vm: &mut Vm, sampler: &mut Sampler) -> Result<()> {
         match self.request.probe.clone() {
+            _ if self.retry_at.get(&vm.serial).is_some_and(|&time| Instant::now() < time) => Ok(()),
             Probe::Calls(names) => self.arm_calls(&names, vm, sampler),
             _ if self.armed.contains_key(&vm.serial) => Ok(()),
-            _ if self.failed.get(&vm.serial).is_some_and(|failed| failed.elapsed() < RETRY) => Ok(()),
-            probe => {
-                self.arm_in_c(&probe, vm, sampler).inspect_err(|_| _ = self.failed.insert(vm.serial, Instant::now()))
-            }
+            probe => self.arm_in_c(&probe, vm, sampler).inspect_err(|_| {
+                self.disarm(vm.serial, sampler);
+                self.retry_at.insert(vm.serial, Instant::now() + RETRY);
+            }),
         }
+    }
+
+    /// Takes out all probes of a VM in which the kernel has refused one, since a part of them would give wrong events.
+    pub fn retry_later(&mut self, serial: u64, sampler: &mut Sampler) {
+        self.disarm(serial, sampler);
+        self.retry_at.insert(serial, Instant::now() + RETRY_AFTER_REFUSAL);
     }
 
     fn arm_in_c(&mut self, probe: &Probe, vm: &Vm, sampler: &mut Sampler) -> Result<()> {
@@ -118,18 +126,22 @@ impl Tracer {
             Probe::Allocations => runtime.probes(probe, code)?.into_iter().chain(code.allocators()).collect(),
             _ => runtime.probes(probe, code)?,
         };
-        self.armed.insert(vm.serial, Calls::default());
-        self.has_probed = true;
         // What ends something is set first, so that whatever is seen to begin is seen to end.
         let (starts, ends): (Vec<_>, Vec<_>) = probed
             .into_iter()
             .partition(|it| matches!(it.point.action, action::ENTER | action::MESSAGE_START | action::RUN));
+        let mut located = Vec::new();
         for Probed { address, name, point } in ends.into_iter().chain(starts) {
             let point = Point { function: self.number(&name).ok_or_else(|| too_many(code))?, ..point };
             let region =
                 code.mappings.find(address).ok_or_else(|| code.missing(format!("{name} is no longer mapped")))?;
+            located.push((region, address, point));
+        }
+        for (region, address, point) in located {
             sampler.probe_file((&vm.target, vm.serial), (region, &code), address, point)?;
         }
+        self.armed.insert(vm.serial, Calls::default());
+        self.has_probed = true;
         Ok(())
     }
 
@@ -200,7 +212,7 @@ impl Tracer {
     fn end_turn(&mut self, serial: u64, sampler: &mut Sampler) {
         let until_ns = now_ns();
         sampler.remove_probes(serial);
-        self.collect(sampler);
+        self.collect(serial, sampler);
         let Some(calls) = self.armed.get_mut(&serial) else { return };
         let Some(turn) = calls.turn.take() else { return };
         let takes_turns = calls.turns.len() > 1;
@@ -221,14 +233,13 @@ impl Tracer {
         Vec::from_iter(self.armed.keys().copied()).into_iter().for_each(|serial| self.disarm(serial, sampler));
     }
 
-    fn collect(&mut self, sampler: &mut Sampler) {
+    fn collect(&mut self, serial: u64, sampler: &mut Sampler) {
         for (totals, tally) in self.totals.iter_mut().zip(sampler.take_tallies()) {
             totals.began += tally.began;
             totals.buckets.iter_mut().zip(tally.buckets).for_each(|(sum, count)| *sum += count);
         }
-        for ([key, function], count) in sampler.take_callers() {
-            let return_address = key % (1 << ADDRESS_BITS);
-            let turn = self.armed.get(&(key >> ADDRESS_BITS)).and_then(|calls| calls.turn.as_ref());
+        let turn = self.armed.get(&serial).and_then(|calls| calls.turn.as_ref());
+        for ([return_address, function], count) in sampler.take_callers(serial) {
             let site = turn.and_then(|turn| turn.sites.get(&[return_address, function]));
             let (frame, is_covered) = site.map_or((None, false), |site| (site.frame, site.is_covered));
             if let Some(totals) = self.totals.get_mut(function as usize) {

@@ -6,10 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// With this much waiting for the reader, further events are counted as lost.
 const MAX_WAITING_BYTES: usize = 64 << 20;
+
+/// A reader who takes nothing for this long is not reading.
+const STALLED: Duration = Duration::from_millis(200);
 
 pub(super) struct BackgroundOutput {
     buffer: Vec<u8>,
@@ -37,12 +40,17 @@ impl BackgroundOutput {
         self.thread.is_finished()
     }
 
-    /// Waits until all has been written, or `gives_up` says so.
-    pub fn finish(mut self, gives_up: impl Fn() -> bool) -> io::Result<()> {
+    /// Waits until all has been written. Once `is_interrupted` has said so, it gives up on a reader who is not reading.
+    pub fn finish(mut self, is_interrupted: impl Fn() -> bool) -> io::Result<()> {
         self.flush()?;
         drop(self.sender);
+        let mut was_interrupted = false;
+        let (mut waiting_bytes, mut last_progress) = (usize::MAX, Instant::now());
         while !self.thread.is_finished() {
-            if gives_up() {
+            was_interrupted |= is_interrupted();
+            if self.waiting_bytes.load(Relaxed) < waiting_bytes {
+                (waiting_bytes, last_progress) = (self.waiting_bytes.load(Relaxed), Instant::now());
+            } else if was_interrupted && last_progress.elapsed() >= STALLED {
                 return Err(io::Error::other("its reader had not taken all of the output"));
             }
             std::thread::sleep(Duration::from_millis(2));

@@ -195,6 +195,8 @@ pub(super) fn run(arguments: Arguments) -> Outcome<ExitCode> {
         profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)).for_each(say);
     }
     say(format!("{} events in {:.1} s, and {} lost", profile.samples, profile.duration.as_secs_f64(), profile.lost));
+    // A file has the events for which the reader was too slow.
+    (profile.samples, profile.lost) = (profile.samples + unprinted, profile.lost - unprinted);
     let written = destination
         .zip(format)
         .map(|(destination, format)| aftermath.write(destination, &|out| profile.write(format, view, out)));

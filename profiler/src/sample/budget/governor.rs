@@ -25,29 +25,35 @@ pub(in crate::sample) struct Link {
     pub hits: Box<dyn Fn() -> u64 + Send>,
     /// Whether dropping it takes its program off long before the probe itself, as with a uprobe of a perf event.
     pub lingers: bool,
-    pub descriptors: Box<dyn Any + Send>,
+    pub _descriptors: Box<dyn Any + Send>,
 }
 
 impl Link {
     pub fn new(descriptors: impl Any + Send) -> Self {
-        Self { serial: None, hits: Box::new(|| 0), lingers: false, descriptors: Box::new(descriptors) }
+        Self { serial: None, hits: Box::new(|| 0), lingers: false, _descriptors: Box::new(descriptors) }
     }
 }
 
-/// A link that [`Control::has_probes`] counts.
-struct Counted(Option<Link>, Arc<Control>);
+/// Makes [`Control::has_probes`] true for as long as it exists.
+struct Count(Arc<Control>);
 
-impl Counted {
-    fn link(&self) -> &Link {
-        self.0.as_ref().expect("it is only taken when it is dropped")
+impl Count {
+    fn new(control: &Arc<Control>) -> Self {
+        control.links.fetch_add(1, SeqCst);
+        Self(control.clone())
     }
 }
 
-impl Drop for Counted {
+impl Drop for Count {
     fn drop(&mut self) {
-        drop(self.0.take().map(|link| link.descriptors));
-        self.1.links.fetch_sub(1, SeqCst);
+        self.0.links.fetch_sub(1, SeqCst);
     }
+}
+
+/// Fields are dropped in order, so the probe counts until the kernel has removed it.
+struct Counted {
+    link: Link,
+    _count: Count,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -153,20 +159,38 @@ impl Governor {
 
     /// Whether a probe that is set now would be kept.
     pub fn takes_links(&self) -> bool {
-        matches!(lock(&self.state).phase, Phase::Opening | Phase::Open)
+        lock(&self.state).takes_links()
     }
 
-    pub fn add(&self, link: Link) {
+    /// Has `attach` set a probe, unless none may be set now.
+    ///
+    /// The probe is counted before the kernel has it. Otherwise [`Control::without_probes`] could find none, and stop
+    /// the process just as one goes in.
+    pub fn set(&self, attach: impl FnOnce() -> Result<Link>) -> Result<()> {
         let mut state = lock(&self.state);
-        state.control.links.fetch_add(1, SeqCst);
-        let link = Counted(Some(link), state.control.clone());
-        state.links.push(link);
+        let count = Count::new(&state.control);
+        if state.control.forbids_probes(now_ns()) {
+            state.pause_early();
+        }
+        if state.takes_links() {
+            drop(state);
+            let link = Counted { link: attach()?, _count: count };
+            lock(&self.state).links.push(link);
+        }
+        Ok(())
+    }
+
+    /// Removes a probe without waiting for the kernel.
+    pub fn discard(&self, link: Link) {
+        let mut state = lock(&self.state);
+        let link = Counted { link, _count: Count::new(&state.control) };
+        state.remove(vec![link]);
     }
 
     /// Removes the probes of one VM. With `wait` they are gone when it returns.
     pub fn remove(&self, serial: u64, wait: bool) {
         let mut state = lock(&self.state);
-        let own = Vec::from_iter(state.links.extract_if(.., |it| it.link().serial == Some(serial)));
+        let own = Vec::from_iter(state.links.extract_if(.., |it| it.link.serial == Some(serial)));
         if wait {
             drop(state);
             drop(own);
@@ -240,10 +264,19 @@ impl State {
         let is_overdrawn = self.ledger.as_ref().is_some_and(|ledger| ledger.is_overdrawn(self.whole_ns()));
         // A link may have been added just as the last pause began.
         if is_overdrawn || self.control.forbids_probes(now_ns()) || self.phase == Phase::Paused {
-            self.has_paused |= matches!(self.phase, Phase::Opening | Phase::Open) && !self.control.has_ended(now_ns());
-            self.pause();
+            self.pause_early();
         }
         self.phase != Phase::Stopped
+    }
+
+    fn takes_links(&self) -> bool {
+        matches!(self.phase, Phase::Opening | Phase::Open)
+    }
+
+    /// Pauses, and notes that some of the time goes untraced unless the trace is over.
+    fn pause_early(&mut self) {
+        self.has_paused |= self.takes_links() && !self.control.has_ended(now_ns());
+        self.pause();
     }
 
     fn read(&self) -> Option<Reading> {
@@ -291,11 +324,11 @@ impl State {
     /// The kernel waits for a grace period after each probe, so each gets a thread. Before Linux 6.10 uprobes also
     /// wait for each other, in the order in which they came, so the busiest go first.
     fn remove(&mut self, links: Vec<Counted>) {
-        let mut links = Vec::from_iter(links.into_iter().map(|it| ((it.link().hits)(), it)));
+        let mut links = Vec::from_iter(links.into_iter().map(|it| ((it.link.hits)(), it)));
         links.sort_by_key(|&(hits, _)| std::cmp::Reverse(hits));
         let all_hits: u64 = links.iter().map(|(hits, _)| hits).sum();
         for (hits, link) in links {
-            let is_unmetered = link.link().lingers && 100 * hits > all_hits;
+            let is_unmetered = link.link.lingers && 100 * hits > all_hits;
             // If no thread can be started, the link is dropped here.
             let thread = std::thread::Builder::new().stack_size(128 << 10).spawn(move || drop(link));
             self.removals.extend(thread.map(|thread| (thread, is_unmetered)));

@@ -71,7 +71,7 @@ impl Ledger {
         }
         let (elapsed_ns, repayment) = (now_ns - self.last.now_ns, self.repayment());
         // Whatever the estimates, no thread loses more time than has passed.
-        let cost_ns = ((reading.spent_ns - self.last.spent_ns) as f64 / self.parallelism) as u64;
+        let cost_ns = (reading.spent_ns.saturating_sub(self.last.spent_ns) as f64 / self.parallelism) as u64;
         // With half of a CPU, what the probes take sets the target back by twice as long.
         let setback_ns = (cost_ns.min(elapsed_ns) as f64 / self.cpu_share) as u64;
         self.shared.charge(setback_ns, self.last.now_ns, repayment);
@@ -114,7 +114,9 @@ impl Ledger {
 
     pub fn end_window(&mut self) {
         let (began_ns, spent_ns) = self.window;
-        self.load = ((self.spent_ns() - spent_ns) as f64 / (self.last.now_ns - began_ns).max(1) as f64).min(1.0);
+        // The thread that is hit hardest may be another by now, which has spent less in all.
+        let cost_ns = self.spent_ns().saturating_sub(spent_ns);
+        self.load = (cost_ns as f64 / (self.last.now_ns - began_ns).max(1) as f64).min(1.0);
     }
 }
 

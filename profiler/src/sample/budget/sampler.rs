@@ -45,14 +45,14 @@ impl Sampler {
         match self.trigger {
             Trigger::Probe(hook, _) => {
                 if let Some((program, tracepoint)) = Probes::tracepoint(hook) {
-                    governor.add(Link::new(self.object.tracepoint_link(program, tracepoint)?));
+                    governor.set(|| Ok(Link::new(self.object.tracepoint_link(program, tracepoint)?)))?;
                 }
             }
-            _ => {
+            _ => governor.set(|| {
                 let program = self.object.load(object::ENTRY)?;
                 self.timers.replace(Some(Timers::open(program, PERF_COUNT_SW_CONTEXT_SWITCHES, 1)?));
-                governor.add(Link::new(Closer(self.timers.clone())));
-            }
+                Ok(Link::new(Closer(self.timers.clone())))
+            })?,
         }
         governor.open()
     }
