@@ -132,7 +132,7 @@ fn beam() {
         "attach of OTP 27: OTP 27",
         "table of OTP 27: OTP 27",
         "large;waiting:outer/2",
-        "Some(3000) messages",
+        "Some(12300) messages",
         "[scheduler]",
         "driver:answer/1 has 2 callers",
         "wide:outer/1",
