@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use beamsight::proof::fuzz::{self, Entry};
+use beamsight_harness::fuzz::{self, Entry};
 use std::sync::OnceLock;
 
 static ENTRY: OnceLock<Entry> = OnceLock::new();

@@ -1,14 +1,14 @@
 //! The walk, naming and table building, each alone and with warm caches.
 
-use beamsight::proof::Snapshot;
-use beamsight::proof::parts::{Stages, build_tables};
+use beamsight_harness::beam::replay::Replay;
+use beamsight_harness::bench::stages::{Stages, build_tables};
 use beamsight_harness::{bench, repository};
 use criterion::{BatchSize, Criterion, criterion_group, criterion_main};
 use std::time::Duration;
 
 fn a_sample(criterion: &mut Criterion) {
     let file = std::fs::read(repository().join("harness/tests/captures/conda-27.json")).unwrap();
-    let snapshot: Snapshot = serde_json::from_slice(&file).unwrap();
+    let snapshot: Replay = serde_json::from_slice(&file).unwrap();
     let new = || Stages::new(&snapshot).unwrap();
     let mut stages = new();
     criterion.bench_function("walk", |bencher| bencher.iter(|| stages.walk()));

@@ -40,6 +40,7 @@ fn module() -> String {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn code_whose_header_and_digest_are_not_mapped_is_named() {
     let (shell, folder) = (Shell::new().unwrap(), tempfile::tempdir().unwrap());
     shell.change_dir(folder.path());

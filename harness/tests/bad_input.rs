@@ -37,18 +37,21 @@ fn patched_with_flags(from: &str, to: &str, flags: &[String]) -> (Node, tempfile
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn no_such_process() {
     assert_eq!(record_error(4_194_999), "error: no process has the pid 4194999\n");
     assert!(record_error(u32::MAX).contains("no process has the pid"));
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn not_a_vm() {
     let line = record_error(std::process::id());
     assert!(line.contains("is not an Erlang VM"), "{line}");
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_wrapper_is_answered_with_the_vm_below_it() {
     let erl = runtime("conda-27").on_host().unwrap().command().unwrap();
     let mut wrapper = wrapped(&["sh", "-c", "\"$@\"; true", "sh"], &erl);
@@ -62,6 +65,7 @@ fn a_wrapper_is_answered_with_the_vm_below_it() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn no_privilege() {
     let node = node("conda-27", "");
     // The checkout may be where another user cannot reach.
@@ -80,6 +84,7 @@ fn no_privilege() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_release_before_the_jit() {
     let erlang = Erlang(conda::environment(&["erlang=23.3.4"]).unwrap().join("lib/erlang"));
     let mut command = erlang.command().unwrap();
@@ -90,6 +95,7 @@ fn a_release_before_the_jit() {
 
 /// No packaged build since OTP 24 has the interpreter, whose banner differs only in this.
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_interpreter_flavour() {
     let (node, _folder) = patched(" \\[jit:ns%s\\]", "       %s  ");
     let line = record_error(node.pid());
@@ -97,6 +103,7 @@ fn the_interpreter_flavour() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_unknown_release_is_inferred_with_a_notice() {
     let (node, _folder) = patched("Erlang/OTP 27%s", "Erlang/OTP 77%s");
     let (profile, errors) = record(&node, "");
@@ -106,6 +113,7 @@ fn an_unknown_release_is_inferred_with_a_notice() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_vm_without_line_tables_loses_only_its_lines() {
     for (release, is_known) in [(27, true), (77, false)] {
         let (node, _folder) = patched_with_flags("Erlang/OTP 27%s", &format!("Erlang/OTP {release}%s"), &["+L".into()]);
@@ -119,6 +127,7 @@ fn a_vm_without_line_tables_loses_only_its_lines() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_build_that_differs_from_its_table_is_caught_and_inferred() {
     let (node, _folder) = patched("Erlang/OTP 27%s", "Erlang/OTP 25%s");
     let (profile, errors) = record(&node, "");
@@ -127,6 +136,7 @@ fn a_build_that_differs_from_its_table_is_caught_and_inferred() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_unknown_release_whose_stacks_cannot_be_proved_is_refused() {
     let (node, _folder) = patched("Erlang/OTP 27%s\\(.*\\)", "Erlang/OTP 77%s\\1|; s|call_bif_shared|call_xyz_shared");
     let line = record_error(node.pid());
@@ -135,21 +145,22 @@ fn an_unknown_release_whose_stacks_cannot_be_proved_is_refused() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn each_wrong_offset_is_caught_at_attach() {
     let (node, folder) = (node("stripped-29", "calibration"), tempfile::tempdir().unwrap());
     let table = Table::built_in().into_iter().find(|table| table.name() == "otp-29-x86_64").unwrap();
     let path = folder.path().join("table.json");
-    let info = |table: &Table| {
+    let dump = |table: &Table| {
         fs::write(&path, table.to_json()).unwrap();
-        beamsight(&format!("info --pid {} --offsets {}", node.pid(), path.display()))
+        beamsight(&format!("dump --pid {} --offsets {}", node.pid(), path.display()))
     };
-    succeeds(&mut info(&table));
+    succeeds(&mut dump(&table));
     let mut missed = Vec::new();
     for (&field, &offset) in &table.offsets {
         for wrong in [offset.checked_sub(8), Some(offset + 8)].into_iter().flatten() {
             let mut table = table.clone();
             table.offsets.insert(field, wrong);
-            let output = info(&table).output().unwrap();
+            let output = dump(&table).output().unwrap();
             if output.status.code() != Some(1) || !errors(&output).contains(field.name()) {
                 missed.push(format!("{field} = {wrong}: {}", errors(&output)));
             }
@@ -159,10 +170,11 @@ fn each_wrong_offset_is_caught_at_attach() {
 
     let mut incomplete = table;
     incomplete.offsets.remove(&Field::ProcessHend);
-    assert!(fails(&mut info(&incomplete)).contains("Process.hend is wrong or missing"));
+    assert!(fails(&mut dump(&incomplete)).contains("Process.hend is wrong or missing"));
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_unusable_table_file() {
     let error = |path| fails(&mut beamsight(&format!("record --pid 1 --output /dev/null --offsets {path}")));
     assert!(error("/no/such.json").contains("/no/such.json: No such file"));
@@ -171,6 +183,7 @@ fn an_unusable_table_file() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_unwritable_output_is_found_before_recording() {
     let node = node("conda-27", "calls");
     // With no duration, a recording that started would never end.
@@ -186,6 +199,7 @@ fn an_unwritable_output_is_found_before_recording() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_failure_leaves_an_existing_file_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("out.svg");
@@ -198,6 +212,7 @@ fn a_failure_leaves_an_existing_file_alone() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn wrong_usage_has_status_2() {
     for arguments in [
         "record",

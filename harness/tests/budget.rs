@@ -46,6 +46,7 @@ fn coverage(json: &str) -> Option<Value> {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_hot_probe_is_in_for_part_of_the_time_and_the_output_says_which() {
     let _turn = TURN.lock();
     for (kind, arguments) in [("call", "calls storm:called/1"), ("gc", "gc"), ("syscall", "syscalls getpid")] {
@@ -71,6 +72,7 @@ fn a_hot_probe_is_in_for_part_of_the_time_and_the_output_says_which() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_probe_comes_back_after_each_pause() {
     let _turn = TURN.lock();
     let node = storm("call");
@@ -80,6 +82,7 @@ fn a_probe_comes_back_after_each_pause() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_off_cpu_capture_says_that_it_is_of_part_of_the_time() {
     let _turn = TURN.lock();
     let (node, folder) = (storm("read"), scratch().unwrap());
@@ -104,6 +107,7 @@ fn blocked_trace(node: &Node, options: &str) -> (Child, std::io::PipeReader) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_probes_go_at_the_end_while_nobody_reads_the_output() {
     let _turn = TURN.lock();
     let node = storm("send");
@@ -121,6 +125,7 @@ fn the_probes_go_at_the_end_while_nobody_reads_the_output() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_probes_go_while_the_profiler_is_stopped_and_come_back_with_it() {
     let _turn = TURN.lock();
     let node = node("conda-27", "events");
@@ -146,6 +151,7 @@ fn the_probes_go_while_the_profiler_is_stopped_and_come_back_with_it() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_thread_that_waits_for_a_cpu_is_not_blocked() {
     let _turn = TURN.lock();
     let spinner = |wrapper: &[&str]| {

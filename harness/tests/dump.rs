@@ -16,6 +16,7 @@ fn running_stack(node: &Node) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_process_that_never_rests_has_its_stack_whether_or_not_the_vm_is_stopped() {
     let node = node("debian-25", "deep narrow 300");
     let live = running_stack(&node);
@@ -25,6 +26,7 @@ fn a_process_that_never_rests_has_its_stack_whether_or_not_the_vm_is_stopped() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_text_shows_where_a_process_is_stuck_in_a_nif() {
     let nif = beamsight_harness::beam::workloads::nif(beamsight_offsets::Arch::HOST, true).unwrap();
     let mut node = node("stripped-29", &format!("natives load {}", nif.display()));
@@ -41,6 +43,7 @@ fn the_text_shows_where_a_process_is_stuck_in_a_nif() {
 
 /// On a node that runs, a process may exit and leave its heap to another while it is being read.
 #[test]
+#[ignore = "needs root and downloads"]
 fn no_process_gets_a_label_from_memory_that_has_changed_owner() {
     let mut node = node("conda-27", "");
     let printed = node.run("requests spawned").unwrap();

@@ -28,6 +28,7 @@ fn at_a_terminal(command: &str, dialogue: &[(&str, &str)]) -> String {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn ctrl_c_is_for_the_command_to_answer() {
     let shell = "trap 'sleep 0.5; echo survived' INT; echo prompt; until read line; do :; done; echo got $line";
     let shown = at_a_terminal(shell, &[("prompt", "\x03"), ("survived", "more\n")]);
@@ -42,6 +43,7 @@ fn ctrl_c_is_for_the_command_to_answer() {
 
 /// The profiler is stopped while the VM does its work and dies, so no frame of it can be named.
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_recording_without_stacks_fails_with_its_cause_and_is_still_written() {
     let mut node = node("debian-25", "");
     let mut command = beamsight(&format!("record --pid {} -F 199 -f folded -o -", node.pid()));

@@ -45,6 +45,7 @@ fn path_after(words: &str, errors: &str) -> PathBuf {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_that_starts_no_vm_leaves_an_earlier_file_alone() {
     let folder = folder(0o700);
     let runs =
@@ -60,6 +61,7 @@ fn a_command_that_starts_no_vm_leaves_an_earlier_file_alone() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_trace_that_sets_no_probe_fails_and_leaves_an_earlier_file_alone() {
     let (folder, node) = (folder(0o700), node("conda-27", "parked"));
     let path = folder.path().join("good.beamsight");
@@ -73,6 +75,7 @@ fn a_trace_that_sets_no_probe_fails_and_leaves_an_earlier_file_alone() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_dangling_link_is_refused_and_kept() {
     let folder = folder(0o700);
     let link = folder.path().join("link.svg");
@@ -82,6 +85,7 @@ fn a_dangling_link_is_refused_and_kept() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_that_fails_after_some_work_loses_neither_profile() {
     let (folder, mut script) = (folder(0o700), ruby("ruby-34").command());
     let text = "def now = Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID)
@@ -100,6 +104,7 @@ fn a_command_that_fails_after_some_work_loses_neither_profile() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_replaced_file_keeps_its_owner_and_mode_and_a_new_capture_is_private() {
     let (folder, node) = (folder(0o700), node("debian-25", "calls"));
     let as_sudo = |mut command: Command, path: &Path| {
@@ -121,6 +126,7 @@ fn a_replaced_file_keeps_its_owner_and_mode_and_a_new_capture_is_private() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_full_disk_is_named_in_every_format_and_the_rescued_copy_is_private() {
     let folder = folder(0o700);
     for format in ["svg", "folded", "pprof", "speedscope", "firefox", "capture"] {
@@ -132,6 +138,7 @@ fn a_full_disk_is_named_in_every_format_and_the_rescued_copy_is_private() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_limit_on_file_size_is_an_error_and_leaves_the_earlier_file() {
     let folder = folder(0o700);
     let path = folder.path().join("out.svg");
@@ -172,6 +179,7 @@ impl WithCapabilities {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn capabilities_open_no_file_that_the_user_names() {
     let (profiler, node) = (WithCapabilities::new(), node("debian-25", "calls"));
     fs::create_dir(profiler.path("closed")).unwrap();
@@ -208,6 +216,7 @@ fn capabilities_open_no_file_that_the_user_names() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_gets_none_of_the_profilers_rights() {
     let (profiler, closed) = (WithCapabilities::new(), folder(0o700));
     succeeds(Command::new("cp").arg("/bin/true").arg(closed.path()));

@@ -39,6 +39,7 @@ fn index(value: &Value) -> usize {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn go_tool_pprof_reads_functions_lines_and_labels() {
     let folder = tempfile::tempdir().unwrap();
     let (path, [heavy, light]) = reported(folder.path(), "out.pb.gz");
@@ -62,6 +63,7 @@ fn go_tool_pprof_reads_functions_lines_and_labels() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn speedscopes_own_schema_accepts_it() {
     let (folder, packages) = (tempfile::tempdir().unwrap(), ["speedscope@1.22.2", "ajv@8.17.1"]);
     let (path, [heavy, _]) = reported(folder.path(), "out.speedscope.json");
@@ -89,6 +91,7 @@ fn speedscopes_own_schema_accepts_it() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn firefox_has_each_sample_at_its_time() {
     let folder = tempfile::tempdir().unwrap();
     let (path, [heavy, _]) = reported(folder.path(), "out.json.gz");
@@ -110,6 +113,7 @@ fn firefox_has_each_sample_at_its_time() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_capture_that_sigkill_cut_off_reads_up_to_the_cut() {
     let (node, folder) = (node("debian-25", "calls"), tempfile::tempdir().unwrap());
     let path = folder.path().join("cut.beamsight");
@@ -127,6 +131,7 @@ fn a_capture_that_sigkill_cut_off_reads_up_to_the_cut() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_full_disk_ends_the_recording_and_loses_nothing() {
     let (node, folder) = (node("debian-25", "calls"), tempfile::tempdir().unwrap());
     let script = r#"mkdir small && mount -t tmpfs -o size=24k small small || exit
@@ -141,6 +146,7 @@ fn a_full_disk_ends_the_recording_and_loses_nothing() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_cut_capture_has_the_blocks_that_never_ended() {
     let nif = beamsight_harness::beam::workloads::nif(Arch::HOST, true).unwrap();
     let (mut node, folder) =

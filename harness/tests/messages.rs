@@ -26,6 +26,7 @@ fn events(node: &mut Node, arguments: &str, workload: &str) -> (Vec<Line>, Vec<S
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn each_message_is_one_event_with_its_parties_and_sizes() {
     for name in RUNTIMES {
         let node = &mut node(name, "");
@@ -37,6 +38,7 @@ fn each_message_is_one_event_with_its_parties_and_sizes() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn either_size_passes_the_threshold() {
     let (events, printed) = events(&mut node("conda-27", ""), "sends --min-bytes 15000", "messages all");
     for sent in printed.iter().map(|line| Sent::parse(line).unwrap()) {
@@ -46,6 +48,7 @@ fn either_size_passes_the_threshold() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_message_that_is_measured_in_part_is_not_dropped_for_being_small() {
     let (events, printed) = events(&mut node("conda-27", ""), "sends --min-bytes 15000", "messages ports");
     let large = Vec::from_iter(printed.into_iter().filter(|line| Sent::parse(line).unwrap().bytes >= 15_000));
@@ -53,6 +56,7 @@ fn a_message_that_is_measured_in_part_is_not_dropped_for_being_small() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn referenced_bytes_are_in_the_table_and_in_a_profile() {
     let node = &mut node("conda-27", "");
     let (tracing, printed) = around(node, "sends", "messages few");
@@ -70,6 +74,7 @@ fn referenced_bytes_are_in_the_table_and_in_a_profile() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn what_the_vm_drops_is_no_message_and_names_no_receiver() {
     let (events, printed) = events(&mut node("conda-27", ""), "sends", "messages undelivered");
     assert!(events.iter().any(|event| event.to == printed[0]), "{events:#?}");
@@ -77,6 +82,7 @@ fn what_the_vm_drops_is_no_message_and_names_no_receiver() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn each_copy_is_counted_once_and_whole() {
     for name in RUNTIMES {
         let (events, printed) = events(&mut node(name, ""), "copies", "copying all");

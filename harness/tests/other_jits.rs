@@ -64,6 +64,7 @@ fn assert_leaf(node: &Node, leaf: &str) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_perf_map_with_or_without_0x_unless_an_earlier_process_left_it() {
     for format in ["%lx %lx", "0x%lx 0x%lx"] {
         let (node, _folder) = spinning(&format!("FORMAT=\"{format}\""));
@@ -74,6 +75,7 @@ fn a_perf_map_with_or_without_0x_unless_an_earlier_process_left_it() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_mapped_jitdump() {
     assert_leaf(&spinning("JITDUMP").0, "JS:*hot app.js:1");
 }

@@ -13,6 +13,7 @@ fn by_process(runtime: &str, flags: &[&str], workload: &str) -> (Folded, String)
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn spinning_between_sparse_messages_is_busy_wait() {
     for runtime in ["conda-24", "debian-25", "conda-27", "stripped-29"] {
         let (profile, summary) = by_process(runtime, &["+sbwt", "very_long"], "sparse messages");
@@ -32,6 +33,7 @@ fn spinning_between_sparse_messages_is_busy_wait() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn without_spinning_there_is_next_to_none() {
     let flags = ["+sbwt", "none", "+sbwtdcpu", "none", "+sbwtdio", "none"];
     let (profile, _) = by_process("stripped-29", &flags, "sparse messages");
@@ -39,6 +41,7 @@ fn without_spinning_there_is_next_to_none() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_ports_own_work_is_named() {
     for runtime in ["debian-25", "stripped-29"] {
         let (profile, summary) = by_process(runtime, &[], "sparse port");

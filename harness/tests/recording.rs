@@ -35,6 +35,7 @@ fn record_until(node: Node, end: impl FnOnce(Pid, Node) -> Option<Node>) -> (Fol
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_signal_still_leaves_the_whole_profile() {
     for signal in [Signal::INT, Signal::TERM] {
         let (_, errors) = record_until(node("debian-25", "calls"), |profiler, node| {
@@ -45,12 +46,14 @@ fn a_signal_still_leaves_the_whole_profile() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn so_does_the_death_of_the_vm() {
     let (_, errors) = record_until(node("debian-25", "calls"), |_, _| None);
     assert!(errors.contains("The VM exited"), "{errors}");
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn odd_names_stay_text_in_the_flame_graph_which_belongs_to_the_sudo_user() {
     let (mut node, folder) = (node("debian-25", ""), tempfile::tempdir().unwrap());
     let printed = node.run("odd_names").unwrap();
@@ -77,6 +80,7 @@ fn odd_names_stay_text_in_the_flame_graph_which_belongs_to_the_sudo_user() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn frames_of_every_kind_stand_in_order_and_can_be_left_out() {
     let node = node("conda-27", "garbage");
     let (all, _) = record(&node, "--lines");
@@ -104,6 +108,7 @@ fn frames_of_every_kind_stand_in_order_and_can_be_left_out() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn elixir_frames_are_named_as_elixir_names_them() {
     let elixir = Suite::open("bookworm", Arch::HOST).unwrap().unpack(&["elixir".into()], false).unwrap();
     let script = r#"
@@ -133,6 +138,7 @@ fn elixir_frames_are_named_as_elixir_names_them() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn functions_that_are_being_traced_keep_their_callers() {
     for (runtime, workload) in [
         ("conda-27", "traced"),
@@ -146,6 +152,7 @@ fn functions_that_are_being_traced_keep_their_callers() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_profiler_works_inside_a_pid_namespace() {
     let runtime = runtime("debian-25");
     let erl = runtime.on_host().unwrap().command().unwrap();
@@ -157,6 +164,7 @@ fn the_profiler_works_inside_a_pid_namespace() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn info_describes_the_kernel_and_the_vm() {
     let node = node("debian-25", "");
     let info: serde_json::Value =
@@ -171,6 +179,7 @@ fn info_describes_the_kernel_and_the_vm() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_label_that_changes_is_followed_though_part_of_it_has_no_text() {
     let script = "spawn(fun Loop() -> [begin proc_lib:set_label({job, N, make_ref()}), crowd:work(20000000) end || N <- [1, 2]], Loop() end),
         io:put_chars(\"ready\\n\"), io:get_line(\"\"), halt()";
@@ -182,6 +191,7 @@ fn a_label_that_changes_is_followed_though_part_of_it_has_no_text() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_secret_in_another_process_is_in_neither_a_capture_nor_its_summary() {
     let node = node("conda-27", "requests spawned");
     let arguments = format!("record --pid {} -d 1s -F 4999 -f capture -o -", node.pid());
@@ -192,6 +202,7 @@ fn a_secret_in_another_process_is_in_neither_a_capture_nor_its_summary() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_node_that_names_itself_after_its_start_has_that_name_in_all_its_samples() {
     let script = "spawn(crowd, named, []), io:put_chars(\"ready\\n\"), io:get_line(\"\"),
         {ok, _} = net_kernel:start(late@localhost, #{name_domain => shortnames, dist_listen => false}),
@@ -220,6 +231,7 @@ fn a_node_that_names_itself_after_its_start_has_that_name_in_all_its_samples() {
 
 /// This workload is collected all the time. In about one sample in 1,000, the new heap's `hend` is yet to be stored.
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_stack_that_a_collection_has_just_moved_is_whole() {
     for (runtime, flags) in [("conda-24", &[][..]), ("debian-25", &["+JPperf", "true"])] {
         let node = node_with(runtime, flags, "wide");

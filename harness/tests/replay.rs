@@ -4,8 +4,8 @@
 
 mod support;
 
-use beamsight::proof::Snapshot;
 use beamsight_harness::beam::checks::WIDE;
+use beamsight_harness::beam::replay::Replay;
 use beamsight_harness::repository;
 
 /// Enough to build and leave a wide frame.
@@ -19,7 +19,7 @@ fn replay(runtime: &str) -> String {
             beamsight_harness::beam::checks::stepping::snapshot(support::node(runtime, "wide").pid(), INSTRUCTIONS);
         std::fs::write(&path, serde_json::to_string(&snapshot.unwrap()).unwrap()).unwrap();
     }
-    let snapshot: Snapshot = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let snapshot: Replay = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let stacks = snapshot.replay().unwrap();
     assert_eq!(stacks.len(), INSTRUCTIONS);
     for stack in &stacks {

@@ -44,6 +44,7 @@ fn named_capabilities(text: &str) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_filter_that_refuses_unknown_system_calls_costs_no_stack() {
     let node = reading_ruby();
     let (folded, errors) = succeeds(filtered(&mut recording(node.pid(), ""), &[], EPERM));
@@ -58,6 +59,7 @@ fn a_filter_that_refuses_unknown_system_calls_costs_no_stack() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn what_needs_a_threads_registers_is_refused_where_they_cannot_be_found() {
     const CAUSE: &str = "a seccomp filter refuses the system call getppid";
     let ruby = reading_ruby();
@@ -77,6 +79,7 @@ fn what_needs_a_threads_registers_is_refused_where_they_cannot_be_found() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_filter_that_refuses_a_needed_call_is_named_and_no_capability_is_asked_for() {
     let node = node("debian-25", "");
     for (call, errno) in [(SYS_bpf, EPERM), (SYS_bpf, ENOSYS), (SYS_perf_event_open, EPERM), (SYS_pidfd_open, EPERM)] {
@@ -88,6 +91,7 @@ fn a_filter_that_refuses_a_needed_call_is_named_and_no_capability_is_asked_for()
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_denial_names_the_capabilities_that_are_lacking_and_no_others() {
     let node = node("conda-27", "");
     let record = recording(node.pid(), "");
@@ -112,6 +116,7 @@ fn a_denial_names_the_capabilities_that_are_lacking_and_no_others() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn root_in_a_user_namespace_is_told_that_its_capabilities_do_not_count() {
     let output = wrapped(&["unshare", "--map-root-user"], &beamsight("info")).output().unwrap();
     let line = errors(&output);

@@ -58,6 +58,7 @@ fn assert_spins(node: &Node, options: &str) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_is_sampled_from_its_start_and_keeps_its_status() {
     // Debian's runs through its own dynamic loader.
     for name in ["ruby-26", "ruby-debian-31", "ruby-40"] {
@@ -75,6 +76,7 @@ fn a_command_is_sampled_from_its_start_and_keeps_its_status() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_ruby_that_becomes_another_by_exec_is_followed() {
     let ruby = ruby("ruby-34");
     let second = format!("{SPIN}def second; spin(0.3); end; second");
@@ -86,6 +88,7 @@ fn a_ruby_that_becomes_another_by_exec_is_followed() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_main_thread_that_switches_between_fibers_all_the_time() {
     let text = "numbers = Enumerator.new { |out| (spin(0.00002); out << 1) while true }; puts 'ready'; numbers.next while true";
     for name in ["ruby-27", "ruby-33"] {
@@ -105,6 +108,7 @@ fn a_main_thread_that_switches_between_fibers_all_the_time() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_idle_ruby_whose_last_running_thread_has_ended() {
     let text = "Thread.main.name = 'idle'; Thread.new { Thread.pass until Thread.main.stop?; puts 'ready' }; sleep";
     for name in ["ruby-26", "ruby-27", "ruby-40"] {
@@ -123,6 +127,7 @@ fn an_idle_ruby_whose_last_running_thread_has_ended() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_method_that_is_bound_anew_for_each_call_keeps_its_name() {
     let text = "module Route; def get = Array.new(200) { [] }; end
         route = Route.instance_method(:get); puts 'ready'; route.bind(Object.new).call while true";
@@ -133,6 +138,7 @@ fn a_method_that_is_bound_anew_for_each_call_keeps_its_name() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn methods_that_share_a_block_or_differ_only_in_bytes_that_are_not_utf_8_stay_apart() {
     let text = r#"class Order; { tax: 0.001, ship: 0.003 }.each { |name, time| define_method(name) { spin(time) } }; end
         latin = ["gr\xF6n", "gr\xFCn"].map { |name| name.dup.force_encoding('ISO-8859-1') }
@@ -148,6 +154,7 @@ fn methods_that_share_a_block_or_differ_only_in_bytes_that_are_not_utf_8_stay_ap
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_long_thread_name_is_cut_between_characters() {
     let node =
         Node::spawn(script(&ruby("ruby-34"), r#"Thread.main.name = "\u8a08" * 30; puts 'ready'; sleep"#)).unwrap();
@@ -156,6 +163,7 @@ fn a_long_thread_name_is_cut_between_characters() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_dump_names_the_holder_of_the_gvl() {
     let text =
         "%w[one other].each { |name| Thread.new { nil while true }.name = name }; sleep 0.01; puts 'ready'; sleep";
@@ -170,12 +178,14 @@ fn a_dump_names_the_holder_of_the_gvl() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_master_is_told_from_its_workers() {
     let node = Node::spawn(script(&ruby("ruby-34"), "fork { puts 'ready'; $stdin.read }; sleep")).unwrap();
     assert!(record(&node, "").1.contains("add --subprocesses"));
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn only_a_permanent_name_qualifies_a_method() {
     let text = "require 'stringio'
         nested = Module.new.const_set(:Inner, Class.new { def nested(it) = StringIO.new.tap { |io| def io.gets(*) = @it.named; io.instance_variable_set(:@it, it) }.readline })
@@ -191,6 +201,7 @@ fn only_a_permanent_name_qualifies_a_method() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_workers_of_a_forking_server_and_their_later_threads() {
     let server = "
         def worker(name); fork { spin(0.3); sleep 0.7; Thread.new { Thread.current.name = name; spin(0.4) }.join; exit! }; end
@@ -258,6 +269,7 @@ fn assert_jobs_are_sampled(name: &str, wrapper: &[&str]) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn short_forks_are_sampled_from_their_start_and_named_after_their_end() {
     for name in ["ruby-27", "ruby-34"] {
         assert_jobs_are_sampled(name, &[]);
@@ -265,11 +277,13 @@ fn short_forks_are_sampled_from_their_start_and_named_after_their_end() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn short_forks_have_their_pids_inside_a_pid_namespace() {
     assert_jobs_are_sampled("ruby-33", &["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]);
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_fork_that_is_attached_to_while_it_is_blocked_counts_once() {
     let text = "def brief; sleep 0.1; end; def lasting; start = Time.now; sleep 1; spin(0.001); Time.now - start; end
         $stdin.gets; sleep 0.02; fork { brief; exit! }; fork { took = lasting; brief; $stderr.puts \"took #{took}\"; exit! }; Process.waitall";
@@ -281,6 +295,7 @@ fn a_fork_that_is_attached_to_while_it_is_blocked_counts_once() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn system_calls_of_short_forks_are_traced_and_other_probes_say_that_they_came_late() {
     let text = "def job = Process.getpriority(0, 0); $stdout.sync = true; puts 'ready'
         $stdin.gets; 20.times { Process.wait(fork { job; exit! }) }; puts 'ready'; sleep";
@@ -295,6 +310,7 @@ fn system_calls_of_short_forks_are_traced_and_other_probes_say_that_they_came_la
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn native_frames_stand_above_their_method_without_the_interpreter() {
     let text = "require 'zlib'; data = Random.bytes(1 << 20); puts 'ready'; Zlib::Deflate.deflate(data) while true";
     let node = Node::spawn(script(&ruby("ruby-34"), text)).unwrap();
@@ -305,6 +321,7 @@ fn native_frames_stand_above_their_method_without_the_interpreter() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn off_cpu_time_is_under_the_method_that_waits() {
     let text = "def short; sleep 0.01; end; def long; sleep 0.03; end
         Thread.new { Fiber.new { Queue.new.pop }.resume }; sleep 0.1; puts 'ready'; (short; long) while true";
@@ -320,6 +337,7 @@ fn off_cpu_time_is_under_the_method_that_waits() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn the_waits_of_m_n_threads_are_estimated() {
     let text = "def napping; sleep 0.005 while true; end; def reading(ends); ends[0].read; end; def popping; Queue.new.pop; end
         4.times { Thread.new { napping } }; Thread.new { reading(IO.pipe) }; Thread.new { popping }
@@ -347,6 +365,7 @@ fn the_waits_of_m_n_threads_are_estimated() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_dump_of_a_stopped_ruby_has_the_threads_of_every_ractor() {
     let text = "Ractor.new { Thread.new { Thread.current.name = 'inner'; sleep }; sleep }
         Thread.new { Thread.current.name = 'busy'; nil while true }; sleep 0.3; puts 'ready'; sleep";
@@ -365,6 +384,7 @@ fn a_dump_of_a_stopped_ruby_has_the_threads_of_every_ractor() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_new_patch_release_works_whatever_its_files_are_called() {
     let folder = scratch().unwrap();
     let node = disguised(folder.path(), "3.4.9");
@@ -375,6 +395,7 @@ fn a_new_patch_release_works_whatever_its_files_are_called() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_unknown_minor_version_is_refused_until_it_has_a_table() {
     let (old, new) = (scratch().unwrap(), scratch().unwrap());
     let node = disguised(old.path(), "2.5.9");
@@ -398,6 +419,7 @@ fn an_unknown_minor_version_is_refused_until_it_has_a_table() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_table_of_the_other_runtime_is_refused() {
     let tables = beamsight_harness::repository().join("offsets/tables");
     let ruby = ruby("ruby-34").start(&workloads().unwrap(), &[]).unwrap();
@@ -410,6 +432,7 @@ fn a_table_of_the_other_runtime_is_refused() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_table_with_any_wrong_offset_is_refused_or_changes_no_frame() {
     let folder = scratch().unwrap();
     let path = folder.path().join("table.json");
@@ -442,6 +465,7 @@ fn a_table_with_any_wrong_offset_is_refused_or_changes_no_frame() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_ruby_that_was_loaded_by_dlopen() {
     let folder = scratch().unwrap();
     let (source, host) = (folder.path().join("host.c"), folder.path().join("host"));
@@ -462,6 +486,7 @@ fn a_ruby_that_was_loaded_by_dlopen() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn both_runtimes_go_into_one_capture() {
     let folder = scratch().unwrap();
     let (erlang, ruby) =

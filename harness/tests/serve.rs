@@ -29,6 +29,7 @@ fn until(serving: &Serving, metric: &str, wanted: impl Fn(f64) -> bool) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn go_tool_pprof_reads_a_live_profile_with_its_labels() {
     let mut command = erl("conda-27");
     command.args(["-sname", "shop", "-dist_listen", "false", "-start_epmd", "false", "-s", "driver", "main"]);
@@ -70,6 +71,7 @@ fn scrape(serving: &Serving, seconds: f64) -> pprof::Decoded {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn by_default_no_users_id_is_served() {
     let node = repeating("proc_lib:set_label({room, 987654321, <<\"ann@shop\">>}), crowd:work(20000000 + N)");
     let has_id =
@@ -84,6 +86,7 @@ fn by_default_no_users_id_is_served() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn names_that_never_repeat_do_not_make_a_series_each() {
     let node = repeating(
         "Name = list_to_atom(\"job_\" ++ integer_to_list(N)), register(Name, self()), crowd:work(100000), unregister(Name)",
@@ -100,6 +103,7 @@ fn names_that_never_repeat_do_not_make_a_series_each() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_stack_that_pyroscope_would_cut_keeps_both_ends() {
     let node = node("conda-27", "deep narrow 1020");
     let profile = scrape(&serve(&node, "-F 199"), 0.5).stacks;
@@ -112,6 +116,7 @@ fn a_stack_that_pyroscope_would_cut_keeps_both_ends() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn clients_share_one_sampler_and_each_gets_its_own_stretch() {
     let mut node = node("stripped-29", "deep narrow 250");
     let serving = serve(&node, "-F 499");
@@ -138,6 +143,7 @@ fn clients_share_one_sampler_and_each_gets_its_own_stretch() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_bad_request_is_told_why() {
     let node = node("debian-25", "");
     let serving = serve(&node, "");
@@ -167,6 +173,7 @@ fn a_bad_request_is_told_why() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn clients_are_limited_and_one_that_leaves_makes_room() {
     let node = node("debian-25", "");
     let serving = serve(&node, "");
@@ -182,6 +189,7 @@ fn clients_are_limited_and_one_that_leaves_makes_room() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_server_that_falls_behind_counts_what_it_drops_and_does_not_grow() {
     let node = node("conda-27", "deep narrow 200000");
     let serving = serve(&node, "-F 499");
@@ -201,6 +209,7 @@ fn a_server_that_falls_behind_counts_what_it_drops_and_does_not_grow() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn vms_of_both_runtimes_are_found_as_they_start_and_let_go() {
     let mut ruby = ruby("ruby-34").command();
     ruby.args(["-e", "def spin = nil; Thread.new { gets; exit }; loop { spin }"]);
@@ -227,6 +236,7 @@ fn vms_of_both_runtimes_are_found_as_they_start_and_let_go() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_vm_for_which_there_is_no_room_costs_only_itself() {
     let mut ruby = ruby("ruby-34").command();
     ruby.args(["--disable-gems", "-e", "loop { gets or break; fork { sleep 0.1 while Process.ppid == PARENT } }"]);
@@ -245,6 +255,7 @@ fn a_vm_for_which_there_is_no_room_costs_only_itself() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_vm_that_was_paused_as_it_started_is_tried_again() {
     let mut vm =
         erl("conda-27").args(["-eval", "io:get_line(''), halt()"]).stdin(std::process::Stdio::piped()).spawn().unwrap();

@@ -21,6 +21,7 @@ fn ruby_working_in(method: &str) -> Command {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_pid_is_followed_through_exec_before_and_during_the_recording() {
     let (log, second) = (tempfile::NamedTempFile::new().unwrap(), ruby_working_in("second"));
     let mut first = ruby_working_in("first");
@@ -36,6 +37,7 @@ fn a_pid_is_followed_through_exec_before_and_during_the_recording() {
 
 /// An idle VM has threads that are blocked throughout, so their time is that for which it was really recorded.
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_running_vm_is_attached_before_the_duration_starts() {
     let node = node("debian-25", "");
     let arguments = format!("record -s -p {} --off-cpu -d 300ms -g thread -f folded -o -", node.pid());
@@ -45,6 +47,7 @@ fn a_running_vm_is_attached_before_the_duration_starts() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_commands_duration_starts_when_its_vm_is_attached() {
     let mut ruby = ruby("ruby-34").command();
     let text = "sleep 0.02 until File.read(ENV['LOG']).include?('Attached'); sleep 0.7; puts 'finished'";

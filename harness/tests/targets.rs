@@ -52,6 +52,7 @@ fn in_a_namespace(script: &str) -> (String, String) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn several_pids_of_different_releases() {
     let nodes = [node("debian-25", "calls"), node("stripped-29", "wide")];
     let [first, second] = nodes.each_ref().map(Node::pid);
@@ -64,6 +65,7 @@ fn several_pids_of_different_releases() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn all_takes_vms_that_start_later_and_outgrows_its_first_maps() {
     let (folded, errors) = in_a_namespace(&format!(
         r#"vm calls 60000 &
@@ -80,6 +82,7 @@ fn all_takes_vms_that_start_later_and_outgrows_its_first_maps() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn subprocesses_are_those_below_even_when_orphaned_and_no_others() {
     let (folded, errors) = in_a_namespace(&format!(
         r#"vm traced 60000 &
@@ -90,6 +93,7 @@ fn subprocesses_are_those_below_even_when_orphaned_and_no_others() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_reused_pid_is_not_taken_for_the_old_process() {
     let (folded, errors) = in_a_namespace(&format!(
         r#"vm traced 60000 & keeper=$!
@@ -107,6 +111,7 @@ fn a_reused_pid_is_not_taken_for_the_old_process() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn an_escript_of_300_ms_gets_named_frames_and_gives_its_status() {
     let folder = tempfile::tempdir().unwrap();
     let (script, profile) = (folder.path().join("brief.erl"), folder.path().join("out.folded"));
@@ -126,6 +131,7 @@ fn an_escript_of_300_ms_gets_named_frames_and_gives_its_status() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_runs_as_the_sudo_user_and_keeps_its_output_out_of_the_profile() {
     let mut command = beamsight("record -f folded -o - -- sh -c");
     command.arg("echo ids $(id -u) $(id -G) $USER").env("SUDO_UID", "65534").env("SUDO_GID", "65534");
@@ -138,6 +144,7 @@ fn a_command_runs_as_the_sudo_user_and_keeps_its_output_out_of_the_profile() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_command_and_its_daemon_end_with_the_recording() {
     let mut vm = erl("debian-25");
     vm.args(["-detached", "-eval", "calls:start([])"]);
@@ -149,6 +156,7 @@ fn a_command_and_its_daemon_end_with_the_recording() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn five_capabilities_suffice_without_root() {
     let (node, folder) = (node("debian-25", "garbage"), tempfile::tempdir().unwrap());
     // The checkout may be where another user cannot reach.
@@ -179,6 +187,7 @@ fn five_capabilities_suffice_without_root() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_vm_that_cannot_be_read_is_reported() {
     let (_, errors) = in_a_namespace(&format!(
         r#"vm calls 60000 & sleep 0.3
@@ -188,6 +197,7 @@ fn a_vm_that_cannot_be_read_is_reported() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_vm_that_an_old_script_becomes_is_given_time_to_boot() {
     // It stands still early in its boot, for longer than a VM that is up would be tried.
     let (folded, errors) = in_a_namespace(&format!(

@@ -37,6 +37,7 @@ fn counts(histograms: &[Line]) -> Vec<(u64, u64)> {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn slow_calls_of_a_function_with_an_exit_or_a_tail_call() {
     on_each(|name, node| {
         for part in ["work", "tail"] {
@@ -53,6 +54,7 @@ fn slow_calls_of_a_function_with_an_exit_or_a_tail_call() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn slow_calls_of_a_callback_of_ten_clauses() {
     on_each(|name, node| {
         let (events, histograms, printed) = trace(node, "calls events:handle_call/3 --min-duration 20ms", "server");
@@ -68,6 +70,7 @@ fn slow_calls_of_a_callback_of_ten_clauses() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_call_that_raises_has_no_duration_and_each_level_of_recursion_has_its_own() {
     on_each(|name, node| {
         let (events, histograms, printed) = trace(node, "calls events:fragile/1 --min-duration 20ms", "fragile");
@@ -82,6 +85,7 @@ fn a_call_that_raises_has_no_duration_and_each_level_of_recursion_has_its_own() 
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn no_call_gets_the_return_of_another_or_a_part_of_its_own_time() {
     on_each(|name, node| {
         // Of the two calls that return, the first comes before its caller is known.
@@ -91,6 +95,7 @@ fn no_call_gets_the_return_of_another_or_a_part_of_its_own_time() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_trace_follows_a_reload_and_shares_a_function_with_another_trace() {
     let _turn = TURN.lock();
     let node = &mut node("conda-27", "events");
@@ -102,6 +107,7 @@ fn a_trace_follows_a_reload_and_shares_a_function_with_another_trace() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn four_functions_take_turns_and_each_is_measured() {
     let _turn = TURN.lock();
     let node = node("debian-25", "incident steady");
@@ -114,6 +120,7 @@ fn four_functions_take_turns_and_each_is_measured() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_function_that_another_crowds_out_gets_turns_of_its_own() {
     let _turn = TURN.lock();
     let node = node("debian-25", "incident through_a_fun");
@@ -125,6 +132,7 @@ fn a_function_that_another_crowds_out_gets_turns_of_its_own() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn each_of_a_thousand_calls_that_time_out_at_once_is_reported() {
     let _turn = TURN.lock();
     let node = &mut node("conda-27", "incident");
@@ -135,6 +143,7 @@ fn each_of_a_thousand_calls_that_time_out_at_once_is_reported() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_call_in_c_that_outlasts_the_trace_has_a_lower_bound() {
     let _turn = TURN.lock();
     let mut command = ruby("ruby-40").command();
@@ -152,6 +161,7 @@ fn a_call_in_c_that_outlasts_the_trace_has_a_lower_bound() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn with_too_many_callers_the_rest_are_counted_and_named() {
     on_each(|name, node| {
         let tracing = start(node, "calls events:popular/1");
@@ -166,6 +176,7 @@ fn with_too_many_callers_the_rest_are_counted_and_named() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn calls_of_a_bif_and_of_a_nif() {
     on_each(|name, node| {
         let (events, histograms, _) = trace(node, "calls erlang:md5/1 --min-duration 0", "bif");
@@ -191,6 +202,7 @@ fn load_nif(node: &mut Node) {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_chrome_trace_nests_the_calls_of_a_c_glob() {
     on_each(|name, node| {
         load_nif(node);
@@ -217,6 +229,7 @@ fn a_chrome_trace_nests_the_calls_of_a_c_glob() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn large_sends_among_small_ones() {
     on_each(|name, node| {
         let (events, _, printed) = trace(node, "sends --min-bytes 1000", "sends");
@@ -245,6 +258,7 @@ fn large_sends_among_small_ones() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn copies_as_a_profile_and_as_a_top_list() {
     on_each(|name, node| {
         let tracing = start(node, "copies -f folded -o - --frames vm");
@@ -263,6 +277,7 @@ fn copies_as_a_profile_and_as_a_top_list() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn collections_agree_with_the_vms_own_trace() {
     on_each(|name, node| {
         let (mut events, _, printed) = trace(node, "gc --min-duration 0", "gc");
@@ -288,6 +303,7 @@ fn collections_agree_with_the_vms_own_trace() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn long_runs_on_a_scheduler() {
     on_each(|name, node| {
         load_nif(node);
@@ -302,6 +318,7 @@ fn long_runs_on_a_scheduler() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn system_calls_and_allocations_in_erlang() {
     on_each(|name, node| {
         let (events, ..) = trace(node, "syscalls fdatasync,mlock", "syscalls");
@@ -323,6 +340,7 @@ fn system_calls_and_allocations_in_erlang() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn system_calls_allocations_and_c_calls_in_ruby() {
     let script = "$stdout.sync = true; def pause = sleep(0.03); def parent = Process.ppid; def text(size) = String.new(capacity: size)
         puts 'ready'; while $stdin.gets do 200.times { |index| parent; text(100_000 + index) }; 5.times { pause }; puts 'ready' end";
@@ -351,6 +369,7 @@ fn system_calls_allocations_and_c_calls_in_ruby() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn what_cannot_be_traced_is_named() {
     let (stripped, erlang) = (node("stripped-29", "events"), node("debian-25", "events"));
     let error =
@@ -373,6 +392,7 @@ fn what_cannot_be_traced_is_named() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_hundred_kills_leave_the_vm_right_and_no_probe_behind() {
     let _turn = TURN.lock();
     let mut node = node("conda-27", "events");

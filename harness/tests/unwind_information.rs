@@ -63,6 +63,7 @@ const NAMED: [&str; 3] = ["beam_jit_call_nif", "outer", "inner"];
 const CUT: [&str; 3] = ["natives:spin/1", "[truncated]", "nif.so+"];
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn debug_frame_in_the_library_itself() {
     let (shell, _folder) = library(true);
     assert!(cmd!(shell, "readelf --debug-dump=frames whole.so").read().unwrap().contains("pc=0000000000000000.."));
@@ -71,6 +72,7 @@ fn debug_frame_in_the_library_itself() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_debug_file_found_by_its_link() {
     let (shell, _folder) = library(true);
     assert_eq!(top_frames(&shell, "nif").0, NAMED);
@@ -78,6 +80,7 @@ fn a_debug_file_found_by_its_link() {
 
 /// The VM gets a mount namespace of its own, and only there does the file exist.
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_debug_file_found_by_build_id_under_the_targets_root() {
     let (shell, folder) = library(true);
     let notes = cmd!(shell, "readelf --notes nif.so").read().unwrap();
@@ -104,6 +107,7 @@ fn a_debug_file_found_by_build_id_under_the_targets_root() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_debug_file_with_the_wrong_crc_is_reported_and_not_used() {
     let (shell, _folder) = library(true);
     shell.write_file("nif.debug", [shell.read_binary_file("nif.debug").unwrap(), vec![0]].concat()).unwrap();
@@ -114,6 +118,7 @@ fn a_debug_file_with_the_wrong_crc_is_reported_and_not_used() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_link_back_to_the_library_is_ignored() {
     let (shell, _folder) = library(true);
     cmd!(shell, "ln --symbolic --force nif.so nif.debug").run().unwrap();
@@ -123,6 +128,7 @@ fn a_link_back_to_the_library_is_ignored() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn a_link_to_a_pipe_is_never_opened() {
     let (shell, _folder) = library(true);
     shell.remove_path("nif.debug").unwrap();
@@ -131,6 +137,7 @@ fn a_link_to_a_pipe_is_never_opened() {
 }
 
 #[test]
+#[ignore = "needs root and downloads"]
 fn with_nothing_else_the_rules_are_read_from_the_code() {
     let (shell, _folder) = library(false);
     shell.remove_path("nif.debug").unwrap();

@@ -1,6 +1,5 @@
 //! What the tables of all runtimes have in common: the file format, and being built in.
 
-use crate::{beam, ruby};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,58 +27,13 @@ pub enum TableError {
     Missing(&'static str),
 }
 
-/// A table of either runtime.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum AnyTable {
-    Beam(beam::Table),
-    Ruby(ruby::Table),
-}
-
-impl AnyTable {
-    pub fn parse(text: &str) -> Result<Self, TableError> {
-        match runtime(text)?.as_str() {
-            ruby::RUNTIME => ruby::Table::parse(text).map(Self::Ruby),
-            _ => beam::Table::parse(text).map(Self::Beam),
-        }
-    }
-
-    /// The tables in `tables/`.
-    pub fn built_in() -> Vec<Self> {
-        let beam = built_in(beam::RUNTIME).into_iter().map(Self::Beam);
-        beam.chain(built_in(ruby::RUNTIME).into_iter().map(Self::Ruby)).collect()
-    }
-
-    /// The stem of its file.
-    pub fn name(&self) -> String {
-        match self {
-            Self::Beam(table) => table.name(),
-            Self::Ruby(table) => table.name(),
-        }
-    }
-
-    pub fn to_json(&self) -> String {
-        match self {
-            Self::Beam(table) => to_json(table),
-            Self::Ruby(table) => to_json(table),
-        }
-    }
-
-    /// A line for each field on which two tables disagree.
-    pub fn differences(&self, other: &Self) -> Vec<String> {
-        match (self, other) {
-            (Self::Beam(ours), Self::Beam(theirs)) => differences(&ours.offsets, &theirs.offsets),
-            (Self::Ruby(ours), Self::Ruby(theirs)) => differences(&ours.offsets, &theirs.offsets),
-            _ => vec!["they are of different runtimes".into()],
-        }
-    }
-}
-
 fn read<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     // Some editors start a file with a byte order mark.
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
 }
 
-fn runtime(text: &str) -> Result<String, TableError> {
+/// The runtime that a table says it is for.
+pub fn runtime_of(text: &str) -> Result<String, TableError> {
     #[derive(Deserialize)]
     struct Versioned {
         format: u32,
@@ -95,7 +49,7 @@ fn runtime(text: &str) -> Result<String, TableError> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str, wanted: &'static str) -> Result<T, TableError> {
-    match runtime(text)? {
+    match runtime_of(text)? {
         own if own == wanted => Ok(read(text)?),
         other => Err(TableError::Runtime(other, wanted)),
     }

@@ -5,8 +5,6 @@ use object::{Architecture, Object, ObjectSection};
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 
-pub use crate::beam::generate::{PROBE, table};
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it is not a readable ELF file: {0}")]

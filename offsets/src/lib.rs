@@ -7,6 +7,7 @@
 #[macro_use]
 mod fields;
 
+mod any_table;
 mod arch;
 mod beam;
 mod document;
@@ -14,6 +15,9 @@ mod document;
 pub mod dwarf;
 pub mod ruby;
 
+pub use any_table::AnyTable;
 pub use arch::Arch;
+#[cfg(feature = "generate")]
+pub use beam::generate;
 pub use beam::{Banner, Field, Method, Offsets, Origin, Table};
-pub use document::{AnyTable, MAX_TABLE_BYTES, TableError};
+pub use document::{MAX_TABLE_BYTES, TableError, runtime_of};

@@ -16,39 +16,18 @@
 //! recorder.finish().write(Format::Folded, view, &mut std::io::stdout())?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! With `default-features = false`, none of the command line is compiled.
 
 #![warn(missing_docs)]
 
-mod beam;
-#[doc(hidden)]
-pub mod cli;
-mod dump;
-mod error;
-mod machine;
-mod native;
-mod output;
-mod privileges;
 mod profile;
-#[cfg(feature = "proof")]
-#[doc(hidden)]
-pub mod proof;
 mod recorder;
-mod resolve;
-mod ruby;
-mod runtime;
-mod sample;
-mod target;
-mod trace;
-mod user_rights;
+mod runtimes;
 
-pub use error::Error;
-pub use output::{Format, GroupBy, View};
+pub use beamsight_process::Error;
+pub use beamsight_profile::{Format, GroupBy, View};
 pub use profile::Profile;
 pub use recorder::{Options, Recorder};
-
-/// Property tests give the same cases on every run.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
-}
+#[doc(hidden)]
+pub use runtimes::runtimes;

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    beamsight::cli::main()
+    beamsight_cli::main(beamsight::runtimes())
 }

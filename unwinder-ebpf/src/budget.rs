@@ -63,7 +63,7 @@ pub fn charge_walk(began_ns: u64) -> Option<()> {
 /// cost it time even if they are never hit.
 #[raw_tracepoint]
 fn switched(_context: RawTracePointContext) {
-    if maps::subject((bpf_get_current_pid_tgid() >> 32) as u32).is_some() {
+    if maps::config((bpf_get_current_pid_tgid() >> 32) as u32).is_some() {
         // SAFETY: the helper has no preconditions.
         charge_tracepoint(unsafe { helpers::bpf_ktime_get_ns() });
     }

@@ -11,7 +11,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::interface::Counter;
-use beamsight_unwinder::{Memory, Runtime, Subject, Walk};
+use beamsight_unwinder::{Memory, Walk, WalkConfig};
 
 const CLONE_VM: u64 = 0x100;
 const CLONE_THREAD: u64 = 0x1_0000;
@@ -45,52 +45,52 @@ fn follow_fork(context: RawTracePointContext) {
 #[inline(always)]
 fn new_lineage(flags: u64) -> Option<Lineage> {
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
-    let (_, subject, own) = subject(pid)?;
+    let (_, config, own) = config(pid)?;
     if flags & CLONE_THREAD != 0 {
         return own.copied();
     }
     // The child of `vfork` only runs `exec`.
-    (flags & CLONE_VM == 0 && subject.runtime == Runtime::Ruby).then_some(())?;
+    (flags & CLONE_VM == 0 && config.follows_forks != 0).then_some(())?;
     maps::count(Counter::Forks);
     Some(Lineage {
         ancestor: own.map_or(pid.into(), |own| own.ancestor),
-        serial: subject.serial,
+        serial: config.serial,
         // SAFETY: the helper has no preconditions.
         forked_ns: unsafe { helpers::bpf_ktime_get_ns() },
-        parent_thread: own_thread_id(subject),
+        parent_thread: own_thread_id(config),
     })
 }
 
-/// As [`maps::subject`], but also for a fork, which then has its lineage.
+/// As [`maps::config`], but also for a fork, which then has its lineage.
 #[inline(always)]
-pub fn subject(pid: u32) -> Option<(u32, &'static Subject, Option<&'static Lineage>)> {
-    if let Some((slot, subject)) = maps::subject(pid) {
-        return Some((slot, subject, None));
+pub fn config(pid: u32) -> Option<(u32, &'static WalkConfig, Option<&'static Lineage>)> {
+    if let Some((slot, config)) = maps::config(pid) {
+        return Some((slot, config, None));
     }
     // SAFETY: the map is preallocated, and only this task removes its entry.
     let lineage = unsafe { FORKS.get(current_task()) }?;
-    let (slot, subject) = maps::subject(lineage.ancestor as u32)?;
+    let (slot, config) = maps::config(lineage.ancestor as u32)?;
     // The ancestor may have exited, and its id have passed to another target.
-    (subject.serial == lineage.serial).then_some((slot, subject, Some(lineage)))
+    (config.serial == lineage.serial).then_some((slot, config, Some(lineage)))
 }
 
 /// Notes in the record which fork it is of, if any.
 #[inline(always)]
-pub fn introduce(walk: &mut Walk, pid: u32, subject: &Subject, lineage: Option<&Lineage>) {
-    let fork = &mut walk.record.header.ruby.fork;
+pub fn introduce(walk: &mut Walk, pid: u32, config: &WalkConfig, lineage: Option<&Lineage>) {
+    let fork = &mut walk.record.header.fork;
     (fork.forked_ns, fork.pid) = (Current::opaque(0), pid.into());
     if let Some(lineage) = lineage {
         // For its first few instructions a fork still has its parent's id there.
-        let own = own_thread_id(subject);
+        let own = own_thread_id(config);
         (fork.forked_ns, fork.own_thread) = (lineage.forked_ns, if own == lineage.parent_thread { 0 } else { own });
     }
 }
 
 /// The current thread's id in its own PID namespace, as its libc keeps it. 0 if that is not known.
 #[inline(always)]
-fn own_thread_id(subject: &Subject) -> u64 {
-    let pointer = Current.thread_pointer().ok().filter(|_| subject.ruby.thread_id_slot != 0);
-    let word = pointer.and_then(|pointer| Current.read_word(pointer.wrapping_add(subject.ruby.thread_id_slot)).ok());
+fn own_thread_id(config: &WalkConfig) -> u64 {
+    let pointer = Current.thread_pointer().ok().filter(|_| config.thread_id_slot != 0);
+    let word = pointer.and_then(|pointer| Current.read_word(pointer.wrapping_add(config.thread_id_slot)).ok());
     u64::from(word.unwrap_or(0) as u32)
 }
 

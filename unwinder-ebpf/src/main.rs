@@ -9,7 +9,6 @@
 
 mod blocks;
 mod budget;
-mod floor;
 mod forks;
 mod hotplug;
 mod learn;
@@ -27,7 +26,7 @@ use aya_ebpf::programs::PerfEventContext;
 use beamsight_unwinder::interface::{Counter, WAKE_AT_BYTES};
 use beamsight_unwinder::record::{Header, LEAVING_CPU, MAX_KERNEL_FRAMES, MAX_WORDS, Record, URGENT};
 use beamsight_unwinder::registers::{AARCH64_WORDS, Registers, X86_64_WORDS};
-use beamsight_unwinder::{Memory, Step, Subject, Walk};
+use beamsight_unwinder::{Memory, Step, Walk, WalkConfig};
 use memory::Current;
 
 #[perf_event]
@@ -71,9 +70,9 @@ impl Words {
 
 /// Notes whose walk it is.
 #[inline(always)]
-fn introduce(walk: &mut Walk, slot: u32, subject: &Subject) {
-    walk.subject = u64::from(slot);
-    walk.record.header.serial = subject.serial;
+fn introduce(walk: &mut Walk, slot: u32, config: &WalkConfig) {
+    walk.config = u64::from(slot);
+    walk.record.header.serial = config.serial;
     let name = &mut walk.record.header.thread_name;
     // SAFETY: the helper writes at most the array.
     unsafe { helpers::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32) };
@@ -82,7 +81,7 @@ fn introduce(walk: &mut Walk, slot: u32, subject: &Subject) {
 #[inline(always)]
 fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Words) -> Registers) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
-    let (slot, subject, lineage) = forks::subject((id >> 32) as u32)?;
+    let (slot, config, lineage) = forks::config((id >> 32) as u32)?;
     // SAFETY: the helper has no preconditions.
     let now = unsafe { helpers::bpf_ktime_get_ns() };
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
@@ -90,8 +89,8 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
         budget::open_since()?;
     }
     let walk = maps::walk(0)?;
-    introduce(walk, slot, subject);
-    forks::introduce(walk, (id >> 32) as u32, subject, lineage);
+    introduce(walk, slot, config);
+    forks::introduce(walk, (id >> 32) as u32, config, lineage);
     walk.registers = registers(Words(context.as_ptr().cast()));
 
     let mut kernel_frames = 0;
@@ -105,7 +104,7 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
             walk.registers = registers(Words(copy.as_ptr()));
         }
     }
-    let first = walk.begin::<Current>(subject, now, id as u32, kernel_frames);
+    let first = walk.begin::<Current>(config, now, id as u32, kernel_frames);
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
         blocks::begin(walk, now, id as u32)?;
         walk.record.header.flags = LEAVING_CPU;

@@ -6,25 +6,24 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, PerCpuHashMap, PerfEventByteArray, ProgramArray};
-use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::interface::{Counter, Settings, TaskProbe};
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::probe::{Pending, Point, Tally, WALKS_PER_CPU};
 use beamsight_unwinder::record::Block;
-use beamsight_unwinder::{COPY_PER_CPU, Chunk, Fingerprints, Memory, Step, Subject, Walk, Workspace};
+use beamsight_unwinder::{CACHE_PER_CPU, Chunk, CodeCache, Fingerprints, Memory, Step, Walk, WalkConfig, Workspace};
 use core::ffi::c_void;
 
 // User space sets the sizes of these.
 /// From a process id, as the initial PID namespace has it, to an index in `CURRENT`.
 #[map]
 pub static TARGETS: HashMap<u32, u32> = HashMap::with_max_entries(1, 0);
-/// For each target, where in `SUBJECTS` its newest description is.
+/// For each target, where in `CONFIGS` its newest description is.
 #[map]
 static CURRENT: Array<u32> = Array::with_max_entries(1, 0);
 #[map]
-static SUBJECTS: Array<Subject> = Array::with_max_entries(1, 0);
+static CONFIGS: Array<WalkConfig> = Array::with_max_entries(1, 0);
 #[map]
-static RANGES: Array<Ranges> = Array::with_max_entries(1, 0);
+static CODE_CACHES: Array<CodeCache> = Array::with_max_entries(1, 0);
 #[map]
 pub static TABLES: Array<TableChunk> = Array::with_max_entries(1, 0);
 /// Each thread's last block, by the address of its task.
@@ -64,12 +63,12 @@ pub fn samples() -> *mut c_void {
     (&raw const SAMPLES).cast_mut().cast()
 }
 
-/// The subject with this process id, after its place in `SUBJECTS`.
+/// The config with this process id, after its place in `CONFIGS`.
 #[inline(always)]
-pub fn subject(pid: u32) -> Option<(u32, &'static Subject)> {
+pub fn config(pid: u32) -> Option<(u32, &'static WalkConfig)> {
     // SAFETY: the map is preallocated, so the value stays readable while the program runs.
     let slot = *CURRENT.get(*unsafe { TARGETS.get(pid) }?)?;
-    Some((slot, SUBJECTS.get(slot)?))
+    Some((slot, CONFIGS.get(slot)?))
 }
 
 /// Also counts a hit of it.
@@ -130,16 +129,17 @@ pub fn own_walk() -> u32 {
 pub fn workspace() -> Option<Workspace<'static>> {
     let index = own_walk();
     let (walk, chunk) = (walk(index)?, chunk(index)?);
-    let subject = SUBJECTS.get(walk.subject as u32)?;
-    let copy = match subject.ranges_copy {
+    let config = CONFIGS.get(walk.config as u32)?;
+    let copy = match config.code_cache {
         // SAFETY: the helper has no preconditions.
-        COPY_PER_CPU => unsafe { helpers::bpf_get_smp_processor_id() },
+        CACHE_PER_CPU => unsafe { helpers::bpf_get_smp_processor_id() },
         own => own as u32,
     };
     // SAFETY: other CPUs write these too, but they hold only plain words, the verifier bounds every
     // access whatever those are, and both types are designed for such races.
-    let (ranges, fingerprints) = unsafe { (&mut *RANGES.get_ptr_mut(copy)?, &mut *FINGERPRINTS.get_ptr_mut(0)?) };
-    Some(Workspace { walk, chunk, subject, ranges, fingerprints })
+    let (code_cache, fingerprints) =
+        unsafe { (&mut *CODE_CACHES.get_ptr_mut(copy)?, &mut *FINGERPRINTS.get_ptr_mut(0)?) };
+    Some(Workspace { walk, chunk, config, code_cache, fingerprints })
 }
 
 #[inline(always)]

@@ -4,7 +4,7 @@ use crate::memory::Current;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, LruHashMap};
 use beamsight_unwinder::messages::{Call, Details, Outcome, Site, ThreadState, advance};
-use beamsight_unwinder::{Memory, Subject};
+use beamsight_unwinder::{Memory, WalkConfig};
 
 /// By a window and a thread, so that nothing that began in one window is completed in the next. User space sets its size.
 #[map]
@@ -15,14 +15,14 @@ static NEW_THREAD: Array<ThreadState> = Array::with_max_entries(1, 0);
 
 /// The send or the copy that this hit completes, if it does.
 #[inline(always)]
-pub fn at(thread: u32, window_ns: u64, subject: &Subject, site: &Site, call: &Call) -> Option<&'static Outcome> {
+pub fn at(thread: u32, window_ns: u64, config: &WalkConfig, site: &Site, call: &Call) -> Option<&'static Outcome> {
     let thread = window_ns << 32 | u64::from(thread);
     if THREADS.get_ptr_mut(thread).is_none() {
         THREADS.insert(thread, NEW_THREAD.get(0)?, 0).ok()?;
     }
     // SAFETY: the map is preallocated, so the value stays readable, and only this thread uses it.
     let state = unsafe { &mut *THREADS.get_ptr_mut(thread)? };
-    advance(state, site, call, subject.beam.structures.process_heap, &Current)?;
+    advance(state, site, call, config.vm.beam.structures.process_heap, &Current)?;
     Some(&state.outcome)
 }
 

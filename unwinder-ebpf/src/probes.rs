@@ -13,7 +13,7 @@ use beamsight_unwinder::messages::{Call, Details};
 use beamsight_unwinder::probe::{Event, NO_ARGUMENT, Pending, Point, action, bucket, key};
 use beamsight_unwinder::record::URGENT;
 use beamsight_unwinder::registers::{AARCH64_WORDS, LINK, PROCESS, Registers, SECOND_STACK, X86_64_WORDS};
-use beamsight_unwinder::{Memory, Step, Subject};
+use beamsight_unwinder::{Memory, Step, WalkConfig};
 
 /// A thread at a probe.
 struct Hit {
@@ -60,13 +60,13 @@ fn syscall_aarch64(context: RawTracePointContext) {
 
 #[inline(always)]
 fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: bool) -> Option<()> {
-    let target @ (_, subject, _) = forks::subject((bpf_get_current_pid_tgid() >> 32) as u32)?;
+    let target @ (_, config, _) = forks::config((bpf_get_current_pid_tgid() >> 32) as u32)?;
     // SAFETY: the two arguments of `sys_enter` are the registers' address and the call's number.
     let [address, number] = unsafe { context.as_ptr().cast::<[u64; 2]>().read() };
     let now = now();
     budget::charge_tracepoint(now);
     budget::open_since()?;
-    let point = maps::point(key(subject.serial, number))?;
+    let point = maps::point(key(config.serial, number))?;
     let mut copy = [Current::opaque(0); WORDS];
     memory::read_kernel(address, &mut copy).ok()?;
     let registers = if is_x86_64 { Words(copy.as_ptr()).x86_64() } else { Words(copy.as_ptr()).aarch64() };
@@ -78,8 +78,8 @@ fn at_syscall<const WORDS: usize>(context: &RawTracePointContext, is_x86_64: boo
 #[inline(always)]
 fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     let id = bpf_get_current_pid_tgid();
-    let (slot, subject) = maps::subject((id >> 32) as u32)?;
-    let point = maps::point(key(subject.serial, hit.registers.pc))?;
+    let (slot, config) = maps::config((id >> 32) as u32)?;
+    let point = maps::point(key(config.serial, hit.registers.pc))?;
     // One reading ends a duration and dates its record, so that their difference is exactly its start.
     let now = now();
     budget::charge(point.cost_ns, now);
@@ -96,19 +96,19 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
         action::EVENT if required != 0 => event.value = first.wrapping_mul(second).wrapping_mul(point.scale),
         action::MESSAGE_START | action::MESSAGE_STEP => {
             let call = Call { arguments: hit.arguments, result: hit.result, sp: hit.registers.sp };
-            let outcome = messages::at(id as u32, window_ns, subject, &point.site, &call)?;
+            let outcome = messages::at(id as u32, window_ns, config, &point.site, &call)?;
             (event.value, event.other, event.message) = (outcome.copied, outcome.receiver, outcome.details);
             weight = outcome.weight;
         }
-        action::ENTER => return begin(point, subject, &hit, now, [id, hit.registers.sp], return_address(&hit)?),
+        action::ENTER => return begin(point, config, &hit, now, [id, hit.registers.sp], return_address(&hit)?),
         action::LEAVE => end(point, now, &mut event, [id, hit.registers.sp], return_address(&hit)?)?,
         action::CALL | action::CALL_BIF => {
             event.other = return_address(&hit)?;
             let place =
-                if point.action == action::CALL { erlang_key(subject, &hit, 0)? } else { [id, hit.registers.sp] };
-            begin(point, subject, &hit, now, place, event.other)?;
+                if point.action == action::CALL { erlang_key(config, &hit, 0)? } else { [id, hit.registers.sp] };
+            begin(point, config, &hit, now, place, event.other)?;
             // User space hears of each new caller once, and gives it a breakpoint if one is free.
-            let caller = [key(subject.serial, event.other), point.function];
+            let caller = [key(config.serial, event.other), point.function];
             if let Some(count) = maps::CALLERS.get_ptr_mut(caller) {
                 // SAFETY: the map is preallocated, and the value is this CPU's.
                 unsafe { *count += 1 };
@@ -117,17 +117,17 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
             maps::CALLERS.insert(caller, 1, 0).ok()?;
             event.value = u64::MAX;
         }
-        action::EXIT => end(point, now, &mut event, erlang_key(subject, &hit, 0)?, return_address(&hit)?)?,
-        action::RETURN => end(point, now, &mut event, erlang_key(subject, &hit, popped)?, hit.registers.pc)?,
+        action::EXIT => end(point, now, &mut event, erlang_key(config, &hit, 0)?, return_address(&hit)?)?,
+        action::RETURN => end(point, now, &mut event, erlang_key(config, &hit, popped)?, hit.registers.pc)?,
         // No term has this tag. A BIF returns it to raise, or to go on later.
         action::RETURN_BIF if hit.result & 3 == 0 => {
             let (function, began_ns) = take(point, [id, hit.registers.sp - popped], hit.registers.pc)?;
             (event.action, event.function, event.value) = (action::LEAVE_BIF, function, now.wrapping_sub(began_ns));
         }
-        action::CALL_ANY => return maps::PENDING.remove(erlang_key(subject, &hit, popped)?).ok(),
+        action::CALL_ANY => return maps::PENDING.remove(erlang_key(config, &hit, popped)?).ok(),
         action::RETURN_BIF => end(point, now, &mut event, [id, hit.registers.sp - popped], hit.registers.pc)?,
-        action::RUN if subject.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
-            return begin(point, subject, &hit, now, [id, 0], 0);
+        action::RUN if config.vm.beam.is_normal_scheduler::<Current>(hit.registers.sp) => {
+            return begin(point, config, &hit, now, [id, 0], 0);
         }
         action::END_RUN => end(point, now, &mut event, [id, 0], 0)?,
         action::YIELD if first != 0 => {
@@ -139,7 +139,7 @@ fn at_address(context: &PerfEventContext, mut hit: Hit) -> Option<()> {
     (event.value.max(weight) >= maps::SETTINGS.get(0)?.least).then_some(())?;
     // A new caller needs its breakpoint before its call returns.
     let flags = point.flags as u32 | if event.value == u64::MAX { URGENT } else { 0 };
-    report(context, (slot, subject, None), &hit.registers, now, event, flags)
+    report(context, (slot, config, None), &hit.registers, now, event, flags)
 }
 
 #[inline(always)]
@@ -150,11 +150,11 @@ fn return_address(hit: &Hit) -> Option<u64> {
 
 /// A collection moves the stack, and keeps its depth. `popped` is what the return has taken from it.
 #[inline(always)]
-fn erlang_key(subject: &Subject, hit: &Hit, popped: u64) -> Option<[u64; 2]> {
+fn erlang_key(config: &WalkConfig, hit: &Hit, popped: u64) -> Option<[u64; 2]> {
     let process = hit.registers.tracked[PROCESS];
     let top = if hit.pushes { hit.registers.sp } else { hit.registers.tracked[SECOND_STACK] };
-    let end = Current.read_word(process + subject.beam.structures.process_hend).ok()?;
-    Some([Current.read_word(process).ok()?, key(subject.serial, end.wrapping_sub(top).wrapping_add(popped))])
+    let end = Current.read_word(process + config.vm.beam.structures.process_hend).ok()?;
+    Some([Current.read_word(process).ok()?, key(config.serial, end.wrapping_sub(top).wrapping_add(popped))])
 }
 
 #[inline(always)]
@@ -164,14 +164,14 @@ fn now() -> u64 {
 }
 
 #[inline(always)]
-fn begin(point: &Point, subject: &Subject, hit: &Hit, now: u64, key: [u64; 2], return_address: u64) -> Option<()> {
+fn begin(point: &Point, config: &WalkConfig, hit: &Hit, now: u64, key: [u64; 2], return_address: u64) -> Option<()> {
     maps::tally(point.function)?.began += 1;
     let pending = Pending {
         began_ns: now,
         return_address,
         function: point.function,
         action: point.action,
-        serial: subject.serial,
+        serial: config.serial,
         process: hit.registers.tracked[PROCESS],
         thread: u64::from(bpf_get_current_pid_tgid() as u32),
     };
@@ -200,7 +200,7 @@ fn end(point: &Point, now: u64, event: &mut Event, key: [u64; 2], return_address
 #[inline(always)]
 fn report(
     context: &impl EbpfContext,
-    (slot, subject, lineage): (u32, &Subject, Option<&forks::Lineage>),
+    (slot, config, lineage): (u32, &WalkConfig, Option<&forks::Lineage>),
     registers: &Registers,
     now: u64,
     event: Event,
@@ -210,8 +210,8 @@ fn report(
     let id = bpf_get_current_pid_tgid();
     let (pid, thread) = ((id >> 32) as u32, id as u32);
     let walk = maps::claim_walk(thread, now)?;
-    crate::introduce(walk, slot, subject);
-    forks::introduce(walk, pid, subject, lineage);
+    crate::introduce(walk, slot, config);
+    forks::introduce(walk, pid, config, lineage);
     walk.registers = Registers {
         pc: Current::opaque(registers.pc),
         sp: Current::opaque(registers.sp),
@@ -224,7 +224,7 @@ fn report(
     (own.action, own.function) = (Current::opaque(event.action), Current::opaque(event.function));
     (own.value, own.other) = (Current::opaque(event.value), Current::opaque(event.other));
     own.message = messages::opaque(event.message);
-    let first = walk.begin::<Current>(subject, now, thread, 0);
+    let first = walk.begin::<Current>(config, now, thread, 0);
     walk.record.header.flags = flags;
     maps::go_to(context, if event.action == action::YIELD { Step::Suspended } else { first });
     walk.owner = 0;

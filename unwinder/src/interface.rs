@@ -1,7 +1,7 @@
 //! What else the eBPF programs and their loader must agree on.
 
-/// Subjects are replaced and not rewritten, since walks may be using them. This many slots rest meanwhile.
-pub const SPARE_SUBJECTS: u32 = 2;
+/// Configurations are replaced and not rewritten, since walks may be using them. This many slots rest meanwhile.
+pub const SPARE_CONFIGS: u32 = 2;
 
 /// The period of the timer by which a target in another PID namespace registers itself, in
 /// nanoseconds. Its index is added to it.

@@ -5,10 +5,11 @@
 //! [`Walk`] and not in registers. A walk is cut into [`Step`]s, each small enough to be one program.
 
 #![no_std]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod beam;
 pub mod budget;
+mod config;
 mod fingerprints;
 pub mod interface;
 mod memory;
@@ -18,13 +19,16 @@ pub mod probe;
 pub mod record;
 pub mod registers;
 pub mod ruby;
+mod runtimes;
 mod search;
+mod steps;
 mod stop;
-mod subject;
 mod walk;
 
+pub use config::{CACHE_PER_CPU, WalkConfig};
 pub use fingerprints::Fingerprints;
-pub use memory::{Fault, Memory, Span};
+pub use memory::{ADDRESS_BITS, Fault, Memory, Span};
+pub use runtimes::{CodeCache, Step, VmConfig, VmHead, WalkKind};
+pub use steps::Workspace;
 pub use stop::Stop;
-pub use subject::{COPY_PER_CPU, Runtime, Subject};
-pub use walk::{Chunk, MAX_PROGRAMS, Step, Walk, Workspace};
+pub use walk::{Chunk, MAX_PROGRAMS, Walk};

@@ -1,6 +1,14 @@
 //! What a walk needs from the place where it runs.
 
-use crate::native::TableChunk;
+/// User addresses fit in 48 bits unless a program asks for more, which no supported VM does.
+pub const ADDRESS_BITS: u32 = 48;
+
+/// The size of the buffer into which a walk copies the structure that it is looking at.
+pub(crate) const WINDOW_WORDS: usize = 128;
+
+/// A piece of the pool of unwind tables. It holds the rows of a 4 KiB page of code, even with a row at every byte.
+pub type TableChunk = [u32; CHUNK_WORDS];
+pub const CHUNK_WORDS: usize = 4096;
 
 /// The target's memory could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -139,7 +139,7 @@ impl Point {
 /// The key of a [`Point`].
 #[inline(always)]
 pub fn key(serial: u64, address: u64) -> u64 {
-    address | serial << crate::record::ADDRESS_BITS
+    address | serial << crate::ADDRESS_BITS
 }
 
 /// A record's part.

@@ -4,17 +4,11 @@
 //! Frames are in order from the leaf to the root.
 
 use crate::probe::Event;
-use crate::{beam, ruby};
+use crate::runtimes::{MAX_VM_WORDS, VmHead};
 
 pub const MAX_KERNEL_FRAMES: usize = 127;
 pub const MAX_NATIVE_FRAMES: usize = 112;
-const MAX_VM_WORDS: usize = ruby::FRAME_WORDS * ruby::MAX_FRAMES;
 pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_NATIVE_FRAMES + MAX_VM_WORDS;
-
-const _: () = assert!(2 * beam::record::MAX_POINTERS + beam::label::MAX_LABEL_WORDS <= MAX_VM_WORDS);
-
-/// User addresses fit in 48 bits unless a program asks for more, which neither VM does.
-pub const ADDRESS_BITS: u32 = 48;
 
 // Two bits of `Header::flags`. The others are each runtime's own.
 /// User space should act now, before the evidence is gone: there is new code.
@@ -35,11 +29,31 @@ pub struct Block {
     pub sp: u64,
 }
 
+/// The process that a record is of, if that is a fork that is sampled by its ancestor's description.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Fork {
+    /// 0 for the target itself, and then the rest means nothing.
+    pub forked_ns: u64,
+    /// As the initial PID namespace has it.
+    pub pid: u64,
+    /// The sampled thread's id in the fork's own PID namespace. 0 if it is not known.
+    pub own_thread: u64,
+}
+
+impl Fork {
+    /// Tells it from every other fork. 0 for the target itself.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.forked_ns.wrapping_mul(2 * self.pid + 1)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Header {
     pub time_ns: u64,
-    /// [`crate::Subject::serial`]
+    /// [`crate::WalkConfig::serial`]
     pub serial: u64,
     /// The kernel's name for the thread, padded with zeros.
     pub thread_name: [u8; 16],
@@ -54,9 +68,10 @@ pub struct Header {
     pub vm_stop: u32,
     pub kernel_frames: u32,
     pub native_frames: u32,
-    /// Only that of the subject's runtime is filled in.
-    pub beam: beam::record::Head,
-    pub ruby: ruby::Head,
+    pub fork: Fork,
+    /// The [`crate::WalkKind`] as a number, which says whose `vm` is.
+    pub kind: u64,
+    pub vm: VmHead,
 }
 
 impl Header {
@@ -69,7 +84,7 @@ impl Header {
     /// How many words follow the header.
     #[inline(always)]
     pub fn words(&self) -> u64 {
-        self.pointers_end() + self.beam.label_words + ruby::FRAME_WORDS as u64 * self.ruby.frames
+        self.vm_start().wrapping_add(self.vm.words(self.kind))
     }
 
     #[inline(always)]

@@ -53,6 +53,11 @@ impl Stop {
         self as u32 + 1
     }
 
+    /// Whether the stack was walked, and its code had gone before it could be named.
+    pub fn is_code_gone(self) -> bool {
+        matches!(self, Stop::CodeGone | Stop::RubyCodeGone)
+    }
+
     pub fn from_code(code: u32) -> Option<Stop> {
         Self::ALL.get(code.checked_sub(1)? as usize).copied()
     }

@@ -1,13 +1,14 @@
 //! The Erlang VM's walk, over synthetic memory.
 
 use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, fingerprint, flag, role};
-use beamsight_unwinder::beam::{Fingerprints, Key, Pattern, Ranges, Scheduler, Span, Structures};
+use beamsight_unwinder::beam::{Key, Pattern, Ranges, Scheduler, Structures};
 use beamsight_unwinder::native::{Base, CHUNK_WORDS, Mapping, RULE_BITS, Rule, TableChunk, UNCHANGED};
-use beamsight_unwinder::record::{Header, MAX_NATIVE_FRAMES};
+use beamsight_unwinder::record::{Header, MAX_NATIVE_FRAMES, URGENT};
 use beamsight_unwinder::registers::{FRAME, PROCESS, Registers, SPARE_A};
-use beamsight_unwinder::{Fault, MAX_PROGRAMS, Memory, Stop, Subject, Walk, Workspace};
+use beamsight_unwinder::{
+    Fault, Fingerprints, MAX_PROGRAMS, Memory, Span, Stop, Walk, WalkConfig, WalkKind, Workspace,
+};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use std::cell::Cell;
 
 const GLOBALS: u64 = 0x1000;
@@ -121,15 +122,15 @@ fn in_module(sp: u64) -> Registers {
 }
 
 struct Kernel {
-    subject: Box<Subject>,
+    config: Box<WalkConfig>,
     ranges: Box<Ranges>,
     fingerprints: Fingerprints,
 }
 
 impl Kernel {
     fn new() -> Self {
-        let mut subject = Box::<Subject>::default();
-        let vm = &mut subject.beam;
+        let mut config = Box::new(WalkConfig { kind: WalkKind::Beam, ..WalkConfig::default() });
+        let vm = &mut config.vm.beam;
         vm.structures = Structures {
             active_code_index: GLOBALS,
             ranges: GLOBALS + 8,
@@ -162,20 +163,20 @@ impl Kernel {
             sleep_flags: 0,
             kind: flag::SCHEDULER.into(),
         };
-        subject.mappings.count = 1;
-        subject.mappings.items[0] =
+        config.mappings.count = 1;
+        config.mappings.items[0] =
             Mapping { start: C_CODE, end: C_CODE + 0x900, origin: C_CODE, table: 0, index: 8, pages: 1 };
-        Self { subject, ranges: Box::new(Ranges::EMPTY), fingerprints: Fingerprints::EMPTY }
+        Self { config, ranges: Box::new(Ranges::EMPTY), fingerprints: Fingerprints::EMPTY }
     }
 
     /// The record's header, and its pointers in order from the leaf.
     fn walk(&mut self, machine: &Machine, registers: Registers) -> Walk {
         let mut walk = Walk::new();
         walk.registers = registers;
-        let first = walk.begin::<Machine>(&self.subject, 0, 0, 0);
-        let Self { subject, ranges, fingerprints } = self;
-        let programs =
-            Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);
+        let first = walk.begin::<Machine>(&self.config, 0, 0, 0);
+        let Self { config, ranges, fingerprints } = self;
+        let programs = Workspace { walk: &mut walk, chunk: &mut [0; _], config, code_cache: ranges, fingerprints }
+            .finish(first, machine);
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");
         walk
     }
@@ -183,9 +184,11 @@ impl Kernel {
     fn sample(&mut self, machine: &Machine, registers: Registers) -> (Header, Vec<Pointer>) {
         let walk = self.walk(machine, registers);
         let header = walk.record.header;
-        let words = &walk.record.words[header.vm_start() as usize..header.pointers_end() as usize];
+        let words = &walk.record.words
+            [header.vm_start() as usize..(header.vm_start() + header.vm.beam().pointer_words()) as usize];
         let mut pointers: Vec<_> = words.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair)).collect();
-        pointers[(header.beam.pointers - header.beam.root_pointers) as usize..].sort_by_key(|pointer| pointer.slot);
+        pointers[(header.vm.beam().pointers - header.vm.beam().root_pointers) as usize..]
+            .sort_by_key(|pointer| pointer.slot);
         (header, pointers)
     }
 }
@@ -203,7 +206,7 @@ fn with_room(test: impl FnOnce() + Send) {
 }
 
 fn check<T: Strategy + Send>(strategy: T, test: impl Fn(T::Value) + Send) {
-    let config = Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let config = ProptestConfig::with_cases(48);
     with_room(move || {
         proptest::test_runner::TestRunner::new(config)
             .run(&strategy, |value| {
@@ -220,8 +223,8 @@ fn every_caller_is_found_at_its_slot_and_placed_in_its_module() {
         let mut machine = Machine::new();
         let (top, expected) = machine.stack(&widths, Some(0));
         let (header, pointers) = Kernel::new().sample(&machine, in_module(top));
-        assert_eq!((header.vm_stop, header.beam.epoch, callers(&pointers)), (0, 7, expected));
-        for pointer in pointers[role::COUNT..pointers.len() - header.beam.root_pointers as usize]
+        assert_eq!((header.vm_stop, header.vm.beam().epoch, callers(&pointers)), (0, 7, expected));
+        for pointer in pointers[role::COUNT..pointers.len() - header.vm.beam().root_pointers as usize]
             .iter()
             .filter(|pointer| pointer.module != 0)
         {
@@ -241,7 +244,7 @@ fn a_deeper_stack_keeps_both_ends() {
         let mut machine = Machine::new();
         let (top, expected) = machine.stack(&vec![width; depth], None);
         let (header, pointers) = Kernel::new().sample(&machine, in_module(top));
-        let (leaf, root) = pointers.split_at(pointers.len() - header.beam.root_pointers as usize);
+        let (leaf, root) = pointers.split_at(pointers.len() - header.vm.beam().root_pointers as usize);
         let root: Vec<u64> = root.iter().filter(|pointer| pointer.module != 0).map(|pointer| pointer.address).collect();
         assert_eq!(header.vm_stop, Stop::ErlangTooDeep.code());
         assert!(root.len() >= 64 && expected.ends_with(&root));
@@ -309,7 +312,7 @@ fn a_stack_whose_heap_is_being_shrunk_is_found_at_the_new_end() {
         machine.write(end - 8 * stack.len() as u64, &stack);
         machine.absent = Span { start: end.next_multiple_of(4096), end: HEAP.end };
         // It is being collected, and its `htop` and `stop` are the last two words.
-        (kernel.subject.beam.structures.process_stop, kernel.subject.beam.structures.process_bytes) = (64, 72);
+        (kernel.config.vm.beam.structures.process_stop, kernel.config.vm.beam.structures.process_bytes) = (64, 72);
         machine.write(PROCESS_AT + 40, &[2 << 32, 0, HEAP.start + 80, top]);
         let registers = machine.in_c(2, 0, USE_STOP);
         let (header, pointers) = kernel.sample(&machine, registers);
@@ -342,14 +345,14 @@ fn ranges_and_fingerprints_are_read_once_in_each_epoch() {
         let (top, _) = machine.stack(&[1; 500], None);
         let (_, first) = kernel.sample(&machine, in_module(top));
         machine.reads.set(0);
-        assert!(!kernel.sample(&machine, in_module(top)).0.has(flag::URGENT));
+        assert!(!kernel.sample(&machine, in_module(top)).0.has(URGENT));
         // The epoch, the index, its table, the process and the stack.
         assert_eq!(machine.reads.get(), 5);
 
         machine.write(MODULES + 8, &[0x9999]);
         machine.write(EPOCH, &[8]);
         let (header, second) = kernel.sample(&machine, in_module(top));
-        assert!(header.has(flag::URGENT) && second[role::JIT_PC].fingerprint != first[role::JIT_PC].fingerprint);
+        assert!(header.has(URGENT) && second[role::JIT_PC].fingerprint != first[role::JIT_PC].fingerprint);
     });
 }
 
@@ -389,7 +392,8 @@ fn a_label_is_found_along_its_chain_even_while_a_collection_moves_it() {
         let label = |machine: &Machine| {
             let record = Kernel::new().walk(machine, in_module(top)).record;
             let header = record.header;
-            let words = &record.words[header.pointers_end() as usize..header.words() as usize];
+            let words =
+                &record.words[(header.vm_start() + header.vm.beam().pointer_words()) as usize..header.words() as usize];
             (words.to_vec(), header.has(flag::PARTLY_IDENTIFIED))
         };
         assert_eq!(label(&machine), (vec![8 + 2, pair, 11, TERM], false));

@@ -3,10 +3,11 @@
 use beamsight_unwinder::beam::Ranges;
 use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::record::{Header, URGENT};
-use beamsight_unwinder::ruby::{Code, Frame, LEAF_FRAMES, Locks, ROOT_FRAMES, Vm, flag};
-use beamsight_unwinder::{Fault, Fingerprints, MAX_PROGRAMS, Memory, Runtime, Span, Stop, Subject, Walk, Workspace};
+use beamsight_unwinder::ruby::{Code, Config, Frame, LEAF_FRAMES, Locks, ROOT_FRAMES, flag};
+use beamsight_unwinder::{
+    Fault, Fingerprints, MAX_PROGRAMS, Memory, Span, Stop, VmConfig, Walk, WalkConfig, WalkKind, Workspace,
+};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
 use std::cell::Cell;
 
 const THREAD_POINTER: u64 = 0x1100;
@@ -113,7 +114,7 @@ impl Machine {
     }
 }
 
-struct Kernel(Box<Subject>, Box<Ranges>, Box<Fingerprints>);
+struct Kernel(Box<WalkConfig>, Box<Ranges>, Box<Fingerprints>);
 
 impl Kernel {
     fn new() -> Self {
@@ -136,7 +137,7 @@ impl Kernel {
             string_embedded: 24,
             ..Code::default()
         };
-        let ruby = Vm {
+        let ruby = Config {
             context_slot: 8u64.wrapping_neg(),
             interpreter: Span { start: INTERPRETER, end: INTERPRETER + 1 },
             collector_flags: COLLECTOR,
@@ -151,19 +152,24 @@ impl Kernel {
             frame_iseq: 16,
             frame_environment: 32,
             code,
-            ..Vm::default()
+            ..Config::default()
         };
-        let subject = Subject { runtime: Runtime::Ruby, ruby, ..Subject::default() };
-        Self(subject.into(), Box::new(Ranges::EMPTY), Box::new(Fingerprints::EMPTY))
+        let config = WalkConfig {
+            kind: WalkKind::Ruby,
+            vm_code: ruby.interpreter,
+            vm: VmConfig { ruby, ..VmConfig::default() },
+            ..WalkConfig::default()
+        };
+        Self(config.into(), Box::new(Ranges::EMPTY), Box::new(Fingerprints::EMPTY))
     }
 
     fn sample(&mut self, machine: &Machine) -> (Header, Vec<Frame>) {
-        let (mut walk, Self(subject, ranges, fingerprints)) = (Walk::new(), self);
+        let (mut walk, Self(config, ranges, fingerprints)) = (Walk::new(), self);
         walk.registers.pc = INTERPRETER;
         machine.reads.set(0);
-        let first = walk.begin::<Machine>(subject, 0, 0, 0);
-        let programs =
-            Workspace { walk: &mut walk, chunk: &mut [0; _], subject, ranges, fingerprints }.finish(first, machine);
+        let first = walk.begin::<Machine>(config, 0, 0, 0);
+        let programs = Workspace { walk: &mut walk, chunk: &mut [0; _], config, code_cache: ranges, fingerprints }
+            .finish(first, machine);
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");
         let header = walk.record.header;
         let words = &walk.record.words[header.vm_start() as usize..header.words() as usize];
@@ -224,9 +230,9 @@ fn only_a_runnable_thread_is_collecting() {
 fn with_locks(thread_unblock: u64) -> (Machine, Kernel) {
     let ((mut machine, _), mut kernel) = (Machine::new(&[]), Kernel::new());
     let (ractor_count, vm_lock_holder) = (VM, VM + 8);
-    kernel.0.ruby.locks =
+    kernel.0.vm.ruby.locks =
         Locks { thread_ractor: 16, gvl_holder: 8, thread_queue: 24, thread_unblock, ractor_count, vm_lock_holder };
-    kernel.0.ruby.thread_bytes = 40;
+    kernel.0.vm.ruby.thread_bytes = 40;
     machine.write(THREAD + 16, &[RACTOR]);
     (machine, kernel)
 }
@@ -284,7 +290,7 @@ fn an_environment_at_the_end_of_the_address_space_costs_only_its_frame() {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(ProptestConfig::with_cases(48))]
 
     #[test]
     fn a_stack_is_whole_or_has_both_ends(
@@ -295,7 +301,7 @@ proptest! {
         if header.vm_stop == 0 {
             prop_assert_eq!(code(&frames), shown);
         } else {
-            let (leaf, root) = frames.split_at(header.ruby.leaf_frames as usize);
+            let (leaf, root) = frames.split_at(header.vm.ruby().leaf_frames as usize);
             prop_assert_eq!(header.vm_stop, Stop::RubyTooDeep.code());
             prop_assert!(leaf.len() as u64 == LEAF_FRAMES && root.len() as u64 >= ROOT_FRAMES / 2);
             prop_assert!(shown.starts_with(&code(leaf)) && shown.ends_with(&code(root)));
@@ -309,6 +315,6 @@ proptest! {
         let (mut machine, _) = Machine::new(&[Kind::Block, Kind::Method, Kind::Block, Kind::Block, Kind::CBlock, Kind::Method]);
         damage.iter().for_each(|&(address, word)| machine.write(address, &[word]));
         let (header, frames) = Kernel::new().sample(&machine);
-        prop_assert_eq!(frames.len() as u64, header.ruby.frames);
+        prop_assert_eq!(frames.len() as u64, header.vm.ruby().frames);
     }
 }

@@ -58,6 +58,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
         (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),
         (_, None) => {
+            if benchmark == Benchmark::Sample {
+                crate::ebpf::cargo(&["build"], &[])?;
+            }
             let (sudo, own, profiler) = (host::sudo(), std::env::current_exe()?, crate::release_binary()?);
             let (name, cache, path) = (format!("{benchmark:?}").to_lowercase(), root(), std::env::var("PATH")?);
             let command =

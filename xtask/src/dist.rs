@@ -36,14 +36,14 @@ fn manuals(prefix: &Path) -> Result<()> {
         let path = prefix.join("share").join(name);
         std::fs::create_dir_all(&path).map(|()| path)
     };
-    clap_mangen::generate_to(beamsight::cli::command(), folder("man/man1")?)?;
+    clap_mangen::generate_to(beamsight_cli::command(), folder("man/man1")?)?;
     let shells = [
         (Shell::Bash, "bash-completion/completions"),
         (Shell::Zsh, "zsh/site-functions"),
         (Shell::Fish, "fish/vendor_completions.d"),
     ];
     for (shell, name) in shells {
-        clap_complete::generate_to(shell, &mut beamsight::cli::command(), "beamsight", folder(name)?)?;
+        clap_complete::generate_to(shell, &mut beamsight_cli::command(), "beamsight", folder(name)?)?;
     }
     Ok(())
 }

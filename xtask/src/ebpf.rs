@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use xshell::{Shell, cmd};
 
-const OBJECT: &str = "profiler/src/sample/unwinder.bpf.o";
+const OBJECT: &str = "crates/engine/src/sampler/unwinder.bpf.o";
 /// Says which sources and compiler the object is of.
 const STAMP: &str = "unwinder-ebpf/built-from.txt";
 const LINKER: &str = "0.10.4";
@@ -22,7 +22,7 @@ const LAST_HELPER_OF_5_4: i32 = 110;
 /// aya turns `bpf_probe_read_user` and `bpf_probe_read_kernel` into `bpf_probe_read` where they are missing.
 const REWRITTEN_HELPERS: [i32; 2] = [112, 113];
 /// They are loaded only where the kernel has ring buffers.
-const NEWER_PROGRAMS: [&str; 4] = ["emit_ring_buffer", "hotplug_ring_buffer", "floor_x86_64", "floor_aarch64"];
+const NEWER_PROGRAMS: [&str; 2] = ["emit_ring_buffer", "hotplug_ring_buffer"];
 
 #[derive(clap::Args)]
 pub struct Arguments {

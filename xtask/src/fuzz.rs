@@ -1,7 +1,7 @@
 //! `cargo xtask fuzz`: libFuzzer on each reader of untrusted input, with stable Rust.
 
 use anyhow::{Context, Result};
-use beamsight::proof::fuzz::TARGETS;
+use beamsight_harness::fuzz::TARGETS;
 use beamsight_harness::fuzz::{seeds, snapshots, vms};
 use beamsight_harness::supply::{digest, host, root};
 use clap::builder::PossibleValuesParser;

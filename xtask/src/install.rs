@@ -5,11 +5,9 @@ use beamsight_harness::beam::node::Node;
 use beamsight_harness::matrix::{Declarations, Runtime};
 use beamsight_harness::repository;
 use beamsight_harness::supply::host::{quietly, sudo};
-use beamsight_harness::supply::{TempDir, root, scratch};
+use beamsight_harness::supply::{TempDir, programs::LIBRARIES, root, scratch};
 use std::path::Path;
 use xshell::cmd;
-
-const LIBRARIES: [&str; 2] = ["beamsight-offsets", "beamsight-unwinder"];
 
 /// A folder with two installations of the profiler.
 pub struct Installed(TempDir);
@@ -29,8 +27,8 @@ impl Installed {
 pub fn install() -> Result<Installed> {
     let (shell, folder, version) = (crate::shell()?, scratch()?, env!("CARGO_PKG_VERSION"));
     let (work, packages) = (folder.path(), LIBRARIES.into_iter().chain(["beamsight"]));
-    let chosen = packages.clone().map(|name| format!("--package={name}"));
-    // Without the lock file, packaging does not look for the two libraries in a registry.
+    let chosen = &Vec::from_iter(packages.clone().map(|name| format!("--package={name}")));
+    // Without the lock file, packaging does not look for the libraries in a registry.
     quietly(cmd!(shell, "cargo package --allow-dirty --no-verify --exclude-lockfile --target-dir {work} {chosen...}"))?;
     shell.change_dir(work);
     for name in packages {
@@ -51,7 +49,7 @@ pub fn install() -> Result<Installed> {
     quietly(cmd!(shell, "cargo install --locked --debug --target-dir {target} --root cloned --git {url} beamsight"))?;
     // Their paths are new in each run, so they would only pile up.
     shell.change_dir(repository());
-    quietly(cmd!(shell, "cargo clean --target-dir {target} -p beamsight -p beamsight-offsets -p beamsight-unwinder"))?;
+    quietly(cmd!(shell, "cargo clean --target-dir {target} {chosen...}"))?;
     Ok(Installed(folder))
 }
 

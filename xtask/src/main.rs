@@ -9,6 +9,7 @@ mod install;
 mod matrix;
 mod offsets;
 mod phases;
+mod structure;
 mod test;
 
 use anyhow::Result;
@@ -26,6 +27,8 @@ enum Command {
     Demo,
     /// Install what is missing, and run every check
     Test,
+    /// Check that no module is in a cycle, and that shared code names no runtime
+    Structure,
     /// Rebuild the eBPF object that the profiler embeds
     Ebpf(ebpf::Arguments),
     /// Make the offset tables
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Demo => demo::run(),
         Command::Test => test::run(),
+        Command::Structure => structure::check(),
         Command::Ebpf(arguments) => ebpf::run(&arguments),
         Command::Offsets(arguments) => offsets::run(&arguments),
         Command::Matrix(arguments) => matrix::run(&arguments),

@@ -117,12 +117,13 @@ fn cargo_test(option: &str) -> Result<()> {
         vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::checked_binary()?.display())];
     runner.extend([format!("BEAMSIGHT_CACHE={}", root().display()), format!("PATH={}", std::env::var("PATH")?)]);
     let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
-    Ok(cmd!(shell, "cargo test {runner} --locked --workspace {option}").run()?)
+    Ok(cmd!(shell, "cargo test {runner} --locked --workspace {option} -- --include-ignored").run()?)
 }
 
 fn lint() -> Result<()> {
     let shell = crate::shell()?;
     cmd!(shell, "cargo fmt --all --check").run()?;
+    crate::structure::check()?;
     cmd!(shell, "cargo fmt --check --manifest-path unwinder-ebpf/Cargo.toml").run()?;
     cmd!(shell, "rustfmt --check --edition 2024 harness/nif/lib.rs").run()?;
     cmd!(
@@ -130,8 +131,6 @@ fn lint() -> Result<()> {
         "cargo clippy --locked --workspace --all-targets --features beamsight-fuzz/libfuzzer-sys -- -D warnings"
     )
     .run()?;
-    // Without the harness, the profiler is built without its `proof` feature.
-    cmd!(shell, "cargo clippy --locked -- -D warnings").run()?;
     ebpf::cargo(&["clippy"], &["--", "-D", "warnings"])?;
     let work = scratch()?;
     let work = work.path();

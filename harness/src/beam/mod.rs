@@ -4,6 +4,7 @@ pub mod checks;
 mod musl;
 pub mod node;
 pub mod otp_source;
+pub mod replay;
 mod runtime;
 pub mod workloads;
 

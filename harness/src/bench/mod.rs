@@ -2,11 +2,13 @@
 
 pub mod budget;
 mod cost;
+mod floor;
 pub mod recording;
 pub mod ruby;
 pub mod sample;
 pub mod scale;
 pub mod slowdown;
+pub mod stages;
 pub mod trace;
 
 use crate::beam::node::{Erlang, Node};

@@ -1,11 +1,11 @@
 //! The eBPF time of single samples of OTP's compiler, beside that of a program that does next to nothing.
 
 use super::cost::time_programs;
+use super::floor::Floor;
 use super::{heading, node, row};
 use crate::footprint::{descriptors, field};
 use crate::serving::Serving;
 use anyhow::{Context, Result, ensure};
-use beamsight::{Options, Recorder};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -21,12 +21,9 @@ pub fn run(beamsight: &Path) -> Result<()> {
         let (mut floor, mut ours, mut ratios) = (Vec::new(), Vec::new(), Vec::new());
         let measure = |pid, between: &mut dyn FnMut()| runs(pid, frequency, Duration::from_secs(seconds), between);
         for _ in 0..ROUNDS {
-            let mut options = Options::default();
-            options.frequency = frequency;
-            let mut recorder = Recorder::attach(node.pid(), &options)?;
-            recorder.run_floor()?;
-            let least = measure(std::process::id(), &mut || recorder.discard())?;
-            drop(recorder);
+            let mut program = Floor::start(node.pid(), frequency)?;
+            let least = measure(std::process::id(), &mut || program.discard())?;
+            drop(program);
             let serving = Serving::start(beamsight, &format!("--pid {} --frequency {frequency}", node.pid()))?;
             let own = measure(serving.pid(), &mut || ())?;
             ratios.push(std::array::from_fn(|index| own[index] / least[index]));

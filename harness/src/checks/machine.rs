@@ -1,17 +1,17 @@
 //! What only a guest may try, since it changes the whole machine: CPU hotplug, and kernel lockdown.
 
-use super::recording::{fold, progress};
+use super::recording::{discard, fold, progress, start};
 use super::{Check, Job, Outcome};
 use crate::folded::Folded;
 use crate::ruby::Ruby;
 use anyhow::{Context, Result, ensure};
-use beamsight::proof::FORCE_PERF_BUFFERS;
-use beamsight::{Options, Recorder, View};
+use beamsight_engine::recorder::{Mode, Recorder};
+use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
+use beamsight_profile::View;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use std::process::Command;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 /// The guest boots with this CPU offline.
@@ -27,14 +27,14 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// One way of recording.
 struct Way {
     name: &'static str,
-    perf_buffers: bool,
+    transport: Transport,
     off_cpu: bool,
 }
 
 const WAYS: [Way; 3] = [
-    Way { name: "the kernel's best buffer", perf_buffers: false, off_cpu: false },
-    Way { name: "perf buffers", perf_buffers: true, off_cpu: false },
-    Way { name: "off CPU", perf_buffers: false, off_cpu: true },
+    Way { name: "the kernel's best buffer", transport: Transport::Best, off_cpu: false },
+    Way { name: "perf buffers", transport: Transport::PerfBuffers, off_cpu: false },
+    Way { name: "off CPU", transport: Transport::Best, off_cpu: true },
 ];
 
 pub(super) fn run(job: &Job<Ruby>, outcome: &mut Outcome) -> Result<()> {
@@ -65,17 +65,17 @@ fn hotplug(pid: u32, outcome: &mut Outcome) -> Result<()> {
         let mut second_only = CpuSet::new();
         second_only.set(SECOND_CPU);
         sched_setaffinity(Pid::from_raw(pid as i32), &second_only)?;
-        recorders.iter_mut().for_each(Recorder::discard);
+        recorders.iter_mut().for_each(discard);
 
         let start = Instant::now();
-        while recorders.iter().any(|it| it.samples_so_far() < WANTED_SAMPLES) && start.elapsed() < PATIENCE {
+        while recorders.iter().any(|it| it.profile.samples < WANTED_SAMPLES) && start.elapsed() < PATIENCE {
             for recorder in &mut recorders {
                 ensure!(recorder.poll(Duration::from_millis(10))?, "the VM died");
             }
         }
         for (way, recorder) in WAYS.iter().zip(&mut recorders) {
-            let profile = recorder.take_profile();
-            let (samples, stacks) = (profile.samples(), fold(&profile, View::default())?);
+            let profile = recorder.profile.take();
+            let (samples, stacks) = (profile.samples, fold(&profile, View::default())?);
             outcome.samples += samples;
             outcome.checks.push(Check::of(
                 &format!("a CPU that {event} is sampled: {}", way.name),
@@ -89,10 +89,7 @@ fn hotplug(pid: u32, outcome: &mut Outcome) -> Result<()> {
 
 fn attach(pid: u32, way: &Way) -> Result<Recorder> {
     progress(&format!("attaching: {}", way.name));
-    let mut options = Options::default();
-    (options.frequency, options.off_cpu) = (FREQUENCY, way.off_cpu);
-    FORCE_PERF_BUFFERS.store(way.perf_buffers, Ordering::Relaxed);
-    Ok(Recorder::attach(pid, &options).inspect_err(|error| println!("{}", beamsight::proof::verifier_log(error)))?)
+    start(pid, Mode::sampling(FREQUENCY, way.off_cpu, Some(DEFAULT_MAX_OVERHEAD)), beamsight::runtimes(), way.transport)
 }
 
 /// Whether most of the workload's time is in the method that works, or off CPU in the one that sleeps.

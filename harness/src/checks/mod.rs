@@ -88,8 +88,8 @@ pub struct Outcome {
 
 impl Outcome {
     /// Notes which VM the recorder found.
-    pub(crate) fn identify(&mut self, recorder: &beamsight::Recorder) {
-        let details = recorder.details();
+    pub(crate) fn identify(&mut self, recorder: &beamsight_engine::recorder::Recorder) {
+        let details = recording::details(recorder);
         let text = |name: &str| details[name].as_str().map(String::from);
         self.erts = text("erts").or(text("version")).unwrap_or_default();
         (self.stack, self.offsets) = (text("stack").unwrap_or_default(), text("table").unwrap_or("inferred".into()));

@@ -3,10 +3,14 @@
 //! Attaching is slow under emulation. It also means that each workload's code and libraries are
 //! loaded while the recording is under way.
 
-use super::Outcome;
+use super::{Fault, Outcome};
+use crate::faults::{self, SampleLog};
 use crate::folded::Folded;
 use anyhow::{Result, ensure};
-use beamsight::{Format, Options, Profile, Recorder, View};
+use beamsight_engine::recorder::{Mode, Recorder, Scope};
+use beamsight_engine::registry::Registry;
+use beamsight_engine::sampler::{Transport, verifier_log};
+use beamsight_profile::{Format, Profile, View};
 use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -21,43 +25,42 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Recording {
     pub recorder: Recorder,
+    pub log: SampleLog,
     samples: u64,
     stop_reasons: BTreeMap<String, u64>,
 }
 
 impl Recording {
-    pub fn attach(pid: u32) -> Result<Self> {
+    pub fn attach(pid: u32, fault: Option<Fault>) -> Result<Self> {
         progress("attaching");
-        let mut options = Options::default();
-        options.frequency = FREQUENCY;
-        let recorder = Recorder::attach(pid, &options)
-            .inspect_err(|error| println!("{}", beamsight::proof::verifier_log(error)))?;
+        let log = SampleLog::default();
+        let recorder = start(pid, Mode::Cpu(FREQUENCY), faults::runtimes(fault, &log), Transport::Best)?;
         progress(&format!("attached; the verifier went through {:?} instructions", verified_instructions()));
-        Ok(Self { recorder, samples: 0, stop_reasons: BTreeMap::new() })
+        Ok(Self { recorder, log, samples: 0, stop_reasons: BTreeMap::new() })
     }
 
     /// Throws away what was recorded up to a moment after a workload has started.
     pub fn settle(&mut self) -> Result<()> {
         // Working off what the last workload left could take all the time that this one has to settle.
-        self.recorder.discard();
+        discard(&mut self.recorder);
         // The driver is still finishing, and a new library has yet to be noticed.
         let start = Instant::now();
         while start.elapsed() < SETTLING {
             self.recorder.poll(Duration::from_millis(10))?;
         }
-        self.recorder.discard();
+        discard(&mut self.recorder);
         Ok(())
     }
 
     /// Records until there are `samples`.
     pub fn profile(&mut self, samples: u64) -> Result<Profile> {
         let start = Instant::now();
-        while self.recorder.samples_so_far() < samples && start.elapsed() < PATIENCE {
+        while self.recorder.profile.samples < samples && start.elapsed() < PATIENCE {
             ensure!(self.recorder.poll(Duration::from_millis(25))?, "the VM died");
         }
-        let profile = self.recorder.take_profile();
-        self.samples += profile.samples();
-        for (stop, count) in profile.stop_reasons() {
+        let profile = self.recorder.profile.take();
+        self.samples += profile.samples;
+        for (stop, count) in &profile.cut_short {
             *self.stop_reasons.entry(stop.text().into()).or_default() += count;
         }
         Ok(profile)
@@ -68,6 +71,23 @@ impl Recording {
         (outcome.samples, outcome.stop_reasons) = (self.samples, self.stop_reasons);
         self.recorder
     }
+}
+
+/// If the kernel refuses a program, its reasons go to the console.
+pub(crate) fn start(pid: u32, mode: Mode, registry: Registry, transport: Transport) -> Result<Recorder> {
+    let recorder = Recorder::start(&Scope::Pids(vec![pid]), mode, registry, transport);
+    Ok(recorder.inspect_err(|error| println!("{}", verifier_log(error).unwrap_or_default()))?)
+}
+
+/// Throws away what has been recorded, and what is waiting in the kernel's buffer.
+pub(crate) fn discard(recorder: &mut Recorder) {
+    while recorder.sampler.drain(drop) {}
+    recorder.profile.take();
+}
+
+/// What `beamsight info --json` says of the VM.
+pub(crate) fn details(recorder: &Recorder) -> serde_json::Value {
+    recorder.vms[0].symbolizer.vm.details(&recorder.vms[0].target).json
 }
 
 /// How many samples most checks take.

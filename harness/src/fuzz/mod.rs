@@ -1,8 +1,17 @@
-//! What the fuzz targets start from: seeds, and stopped VMs. `cargo xtask fuzz` and the seeded tests share it.
+//! The fuzz targets, and what they start from: seeds, and stopped VMs. `cargo xtask fuzz` and the seeded tests share them.
 
+mod code;
+mod documents;
+mod edits;
+mod files;
+mod scenes;
 mod seeds;
+mod stopped;
+mod targets;
 
+pub use scenes::{add_snapshot, add_vm, scene_names};
 pub use seeds::seeds;
+pub use targets::{Entry, TARGETS, entry};
 
 use crate::driven::Node;
 use crate::matrix::{Declarations, Runtime};

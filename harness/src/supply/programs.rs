@@ -11,6 +11,20 @@ use xshell::{Shell, cmd};
 /// The newest for which conda-forge has an aarch64 standard library. It is also the project's `rust-version`.
 const CROSS_RUST: &str = "1.94.0";
 
+/// The crates of this repository that the package `beamsight` is built from.
+pub const LIBRARIES: [&str; 10] = [
+    "beamsight-beam",
+    "beamsight-cli",
+    "beamsight-engine",
+    "beamsight-native",
+    "beamsight-offsets",
+    "beamsight-process",
+    "beamsight-profile",
+    "beamsight-ruby",
+    "beamsight-runtime",
+    "beamsight-unwinder",
+];
+
 pub struct Toolchain {
     arch: Arch,
     /// `None` is the one on the path.
@@ -66,7 +80,8 @@ pub fn build_static(arch: Arch, profile: &str, packages: &[&str]) -> Result<Path
     let (owner, checkout) = (output.join(format!("{profile}.checkout")), repository().display().to_string());
     let last = shell.read_file(&owner).ok();
     if last.as_ref().is_some_and(|last| *last != checkout) {
-        let own = ["", "-harness", "-offsets", "-unwinder"].map(|suffix| format!("--package=beamsight{suffix}"));
+        let own =
+            ["beamsight", "beamsight-harness"].into_iter().chain(LIBRARIES).map(|name| format!("--package={name}"));
         quietly(
             cmd!(shell, "{cargo} clean --profile {profile} --target {target} --target-dir {output} {own...}")
                 .env("RUSTC", toolchain.program("rustc")),

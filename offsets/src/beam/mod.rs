@@ -3,7 +3,7 @@
 mod banner;
 mod field;
 #[cfg(feature = "generate")]
-pub(crate) mod generate;
+pub mod generate;
 mod table;
 
 pub use banner::Banner;

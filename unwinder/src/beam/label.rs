@@ -1,4 +1,4 @@
-//! Copies a process's label into the record.
+//! The copy of a process's label that a record carries.
 //!
 //! A label is a term on the process's heap. Soon after the sample, a collection moves it or the process exits, and
 //! the memory goes to another process. So all of it is copied now, and user space never follows a heap pointer.
@@ -7,209 +7,29 @@
 //! keeps its tag, and its address becomes an offset in bytes from word 0. Cells, tuples and floats look as they do in
 //! the VM, and every kind of binary becomes a [`BINARY`]. Any other term becomes [`NOT_COPIED`].
 
-use super::Structures;
-use super::identify::{ARITY_SHIFT, BOXED, HEADER, LIST};
-use super::record::flag;
-use crate::memory::{WORD, read_prefix, window};
-use crate::{Fault, MAX_PROGRAMS, Memory, Step, Walk};
+use crate::memory::WORD;
 
 /// No term is added to a copy that has this many words. A string takes two for each character.
-const FULL_WORDS: u64 = 512;
+pub(crate) const FULL_WORDS: u64 = 512;
 pub const MAX_ELEMENTS: u64 = 16;
 /// 201 characters of UTF-8, which is one more than is shown.
 pub const MAX_BINARY_BYTES: u64 = 804;
-const MAX_TERM_WORDS: usize = 2 + MAX_BINARY_BYTES.div_ceil(WORD) as usize;
+pub(crate) const MAX_TERM_WORDS: usize = 2 + MAX_BINARY_BYTES.div_ceil(WORD) as usize;
 pub(crate) const MAX_LABEL_WORDS: usize = FULL_WORDS as usize + MAX_TERM_WORDS;
-
-const WORDS_PER_PROGRAM: usize = 48;
 
 // The tags of headers. offsets/src/beam/probe.c asserts these, and the layouts below.
 pub const TAG_MASK: u64 = 63;
 pub const TUPLE: u64 = 0;
 pub const FLOAT: u64 = 0x18;
 // From OTP 27.
-const HEAP_BITS: u64 = 0x20;
-const SUB_BITS: u64 = 0x24;
+pub(crate) const HEAP_BITS: u64 = 0x20;
+pub(crate) const SUB_BITS: u64 = 0x24;
 // Up to OTP 26.
-const REFC_BINARY: u64 = 0x20;
-const HEAP_BINARY: u64 = 0x24;
-const SUB_BINARY: u64 = 0x28;
+pub(crate) const REFC_BINARY: u64 = 0x20;
+pub(crate) const HEAP_BINARY: u64 = 0x24;
+pub(crate) const SUB_BINARY: u64 = 0x28;
 
 /// In a copy: this header, the whole binary's size in bytes, and at most [`MAX_BINARY_BYTES`] of them.
 pub const BINARY: u64 = 0x24;
 /// In place of a term. It has the tag of a header, which no term has.
 pub const NOT_COPIED: u64 = 0;
-
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct LabelCursor {
-    /// The first word of the copy that may still point into the VM.
-    next: u64,
-    /// The term at `next`.
-    term: u64,
-    /// Where the bytes of a binary are, and how many it has.
-    address: u64,
-    bytes: u64,
-}
-
-/// The step that follows the walk of the stack. A label gets only the programs that the stack has left over.
-#[inline(always)]
-pub(crate) fn after_stack<M: Memory>(walk: &mut Walk) -> Step {
-    let label = walk.record.header.beam.identity.label;
-    if !walk.record.header.has(flag::PROCESS) || !matches!(label & 3, LIST | BOXED) {
-        return Step::Emit;
-    }
-    let Some([root]) = words_at::<M, 1>(walk, 0) else { return Step::Emit };
-    *root = label;
-    (walk.label.next, walk.record.header.beam.label_words) = (0, 1);
-    go_on(walk)
-}
-
-#[inline(always)]
-fn go_on(walk: &Walk) -> Step {
-    if walk.programs + 1 < MAX_PROGRAMS { Step::Label } else { Step::Emit }
-}
-
-#[inline(always)]
-pub(crate) fn copy_label<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Step {
-    for _ in 0..WORDS_PER_PROGRAM {
-        M::forget(walk);
-        let length = walk.record.header.beam.label_words;
-        if walk.label.next >= length || length >= FULL_WORDS {
-            return Step::Emit;
-        }
-        let Some(&mut [word]) = words_at::<M, 1>(walk, walk.label.next) else { return Step::Emit };
-        walk.label.term = word;
-        match word & 3 {
-            // A tuple's elements are terms. What follows any other header is not.
-            HEADER if word & TAG_MASK != TUPLE => walk.label.next += 1 + (word >> ARITY_SHIFT),
-            LIST | BOXED => {
-                let copied = if word & 3 == LIST { copy_cell(walk, memory) } else { copy_boxed(walk, vm, memory) };
-                if copied.is_err() {
-                    replace_term::<M>(walk, NOT_COPIED);
-                    walk.label.next += 1;
-                }
-            }
-            _ => walk.label.next += 1,
-        }
-    }
-    go_on(walk)
-}
-
-#[inline(always)]
-fn words_at<M: Memory, const N: usize>(walk: &mut Walk, index: u64) -> Option<&mut [u64; N]> {
-    let record = &mut walk.record;
-    window::<M, _, N>(&mut record.words, record.header.pointers_end().wrapping_add(index))
-}
-
-/// The room for one more term, at the end of the copy.
-#[inline(always)]
-fn room<M: Memory>(walk: &mut Walk) -> Result<&mut [u64; MAX_TERM_WORDS], Fault> {
-    words_at::<M, _>(walk, walk.record.header.beam.label_words).ok_or(Fault)
-}
-
-#[inline(always)]
-fn replace_term<M: Memory>(walk: &mut Walk, term: u64) {
-    if let Some([word]) = words_at::<M, 1>(walk, walk.label.next) {
-        *word = term;
-    }
-}
-
-/// Adds the first `words` of the room to the copy, as the term at the cursor.
-#[inline(always)]
-fn keep<M: Memory>(walk: &mut Walk, words: u64) {
-    let length = walk.record.header.beam.label_words;
-    walk.record.header.beam.label_words = length + words;
-    replace_term::<M>(walk, (length * WORD) | walk.label.term & 3);
-    walk.label.next += 1;
-}
-
-#[inline(always)]
-fn copy_cell<M: Memory>(walk: &mut Walk, memory: &M) -> Result<(), Fault> {
-    let address = walk.label.term - LIST;
-    let cell = room::<M>(walk)?.first_chunk_mut::<2>().ok_or(Fault)?;
-    memory.read_words(address, cell)?;
-    match *cell {
-        // A collection has moved the cell, and left its new address in the tail. That is looked at next.
-        [head, moved] if head & 3 == HEADER => replace_term::<M>(walk, moved),
-        _ => keep::<M>(walk, 2),
-    }
-    Ok(())
-}
-
-#[inline(always)]
-fn copy_boxed<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), Fault> {
-    let address = walk.label.term - BOXED;
-    let header = memory.read_word(address)?;
-    if header & 3 == BOXED {
-        // A collection has moved the term, and left its new address in place of its header.
-        replace_term::<M>(walk, header);
-        return Ok(());
-    }
-    if matches!(header & TAG_MASK, TUPLE | FLOAT) {
-        let words = 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS);
-        read_prefix(memory, address, room::<M>(walk)?, words)?;
-        keep::<M>(walk, words);
-        return Ok(());
-    }
-
-    if vm.has_bitstrings != 0 {
-        find_bitstring(walk, address, header, memory)?;
-    } else {
-        find_binary(walk, address, header, memory)?;
-    }
-    M::forget(walk);
-    let (address, bytes) = (walk.label.address, walk.label.bytes);
-    let words = (bytes.min(MAX_BINARY_BYTES) + WORD - 1) >> 3;
-    let [header, size, contents @ ..] = room::<M>(walk)?;
-    (*header, *size) = ((1 + words) << ARITY_SHIFT | BINARY, bytes);
-    read_prefix(memory, address, contents, words)?;
-    keep::<M>(walk, 2 + words);
-    Ok(())
-}
-
-/// erl_bits.h, from OTP 27. Sizes and offsets are in bits.
-#[inline(always)]
-fn find_bitstring<M: Memory>(walk: &mut Walk, address: u64, header: u64, memory: &M) -> Result<(), Fault> {
-    let (base, start, end) = match header & TAG_MASK {
-        HEAP_BITS => (address + 2 * WORD, 0, memory.read_word(address + WORD)?),
-        SUB_BITS => {
-            let fields = walk.window.first_chunk_mut::<3>().ok_or(Fault)?;
-            memory.read_words(address + WORD, fields)?;
-            let [base_and_flags, start, end] = *fields;
-            (base_and_flags & !3, start, end)
-        }
-        _ => return Err(Fault),
-    };
-    (walk.label.address, walk.label.bytes) = (base.wrapping_add(start / 8), end.wrapping_sub(start) / 8);
-    if (start | end) % 8 == 0 { Ok(()) } else { Err(Fault) }
-}
-
-/// erl_binary.h, erl_bits.h and global.h, up to OTP 26. Sizes and offsets are in bytes.
-#[inline(always)]
-fn find_binary<M: Memory>(walk: &mut Walk, mut address: u64, mut header: u64, memory: &M) -> Result<(), Fault> {
-    (walk.label.address, walk.label.bytes) = (0, memory.read_word(address + WORD)?);
-    if header & TAG_MASK == SUB_BINARY {
-        let fields = walk.window.first_chunk_mut::<3>().ok_or(Fault)?;
-        memory.read_words(address + 2 * WORD, fields)?;
-        let [offset, extra_bits, whole] = *fields;
-        // The two low bytes are `bitsize` and `bitoffs`.
-        if extra_bits as u16 != 0 {
-            return Err(Fault);
-        }
-        walk.label.address = offset;
-        address = whole.wrapping_sub(BOXED);
-        header = memory.read_word(address)?;
-        if header & 3 == BOXED {
-            address = header - BOXED;
-            header = memory.read_word(address)?;
-        }
-    }
-    let base = match header & TAG_MASK {
-        HEAP_BINARY => address.wrapping_add(2 * WORD),
-        REFC_BINARY => memory.read_word(address.wrapping_add(4 * WORD))?,
-        _ => return Err(Fault),
-    };
-    walk.label.address = walk.label.address.wrapping_add(base);
-    Ok(())
-}

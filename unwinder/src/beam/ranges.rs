@@ -2,12 +2,11 @@
 //!
 //! Searching the VM's own array would cost a read for each step of each frame.
 
-use super::{Span, Structures};
+use super::Structures;
 use crate::fingerprints::digest;
 use crate::memory::{WORD, read_prefix};
-use crate::record::Header;
 use crate::search::last_at_most;
-use crate::{Fault, Memory};
+use crate::{Fault, Memory, Span};
 
 /// Modules, old code included.
 pub const MAX_RANGES: usize = 1 << 15;
@@ -34,8 +33,14 @@ impl Ranges {
     ///
     /// With no epoch to read, each sample is an epoch of its own: its time.
     #[inline(always)]
-    pub(super) fn refresh<M: Memory>(&mut self, vm: &Structures, header: &Header, memory: &M) -> Result<u64, Fault> {
-        let epoch = if vm.epoch == 0 { header.time_ns } else { memory.read_word(vm.epoch)? };
+    pub(crate) fn refresh<M: Memory>(
+        &mut self,
+        vm: &Structures,
+        serial: u64,
+        time_ns: u64,
+        memory: &M,
+    ) -> Result<u64, Fault> {
+        let epoch = if vm.epoch == 0 { time_ns } else { memory.read_word(vm.epoch)? };
         let index = memory.read_word(vm.active_code_index)? & u64::from(u32::MAX);
         if index >= CODE_INDICES {
             return Err(Fault);
@@ -49,7 +54,7 @@ impl Ranges {
             memory.read_word(vm.ranges + index * vm.ranges_size + vm.ranges_count)?
         };
 
-        let version = digest(digest(digest(modules, count), header.serial * CODE_INDICES + index), epoch) | 1;
+        let version = digest(digest(digest(modules, count), serial * CODE_INDICES + index), epoch) | 1;
         if self.version != version {
             self.forget();
             self.count = count.min(MAX_RANGES as u64);
@@ -61,7 +66,7 @@ impl Ranges {
 
     /// Has the next sample copy the ranges again.
     #[inline(always)]
-    pub(super) fn forget(&mut self) {
+    pub(crate) fn forget(&mut self) {
         self.version = 0;
     }
 
@@ -73,7 +78,7 @@ impl Ranges {
 
     /// The range that holds `address`, after its index.
     #[inline(always)]
-    pub(super) fn find<M: Memory>(&self, address: u64) -> Option<(u64, Span)> {
+    pub(crate) fn find<M: Memory>(&self, address: u64) -> Option<(u64, Span)> {
         // Most words that are not code fail this first test.
         if address < self.bounds[0] || address >= self.item::<M>(self.count.wrapping_sub(1) as usize).end {
             return None;

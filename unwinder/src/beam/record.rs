@@ -1,13 +1,14 @@
 //! The Erlang VM's part of a record: its [`Head`], two words for each [`Pointer`], and the copy of a label.
 
-use crate::record::{ADDRESS_BITS, Header};
+use crate::memory::ADDRESS_BITS;
 
 pub const MAX_POINTERS: usize = 1280;
+/// The room for the root end of a deep stack. A scan stops up to a block short of its limit.
+pub const ROOT_POINTERS: u64 = 112;
+pub const LEAF_POINTERS: u64 = MAX_POINTERS as u64 - ROOT_POINTERS;
 
-/// The bits of [`Header::flags`].
+/// The bits of [`crate::record::Header::flags`].
 pub mod flag {
-    pub use crate::record::URGENT;
-
     /// The thread is a normal scheduler.
     pub const SCHEDULER: u32 = 1 << 0;
     pub const DIRTY_SCHEDULER: u32 = 1 << 1;
@@ -96,11 +97,11 @@ pub struct Head {
     pub root_pointers: u32,
 }
 
-impl Header {
-    /// Where the next pointer goes among the words.
+impl Head {
+    /// How many words the pointers take. The label's copy follows them.
     #[inline(always)]
-    pub fn pointers_end(&self) -> u64 {
-        self.vm_start() + 2 * u64::from(self.beam.pointers)
+    pub fn pointer_words(&self) -> u64 {
+        2 * u64::from(self.pointers)
     }
 }
 

@@ -16,7 +16,7 @@ const SIZES: u64 = 64;
 /// A heap that is being collected, as its process still describes it.
 #[derive(Default)]
 #[repr(C)]
-pub(super) struct Heap {
+pub(crate) struct Heap {
     pub start: u64,
     /// The bytes that its terms and its stack take.
     pub used: u64,

@@ -63,7 +63,7 @@ impl Rule {
 
 /// A rule as it stands in a table. It is read in place, since eBPF has few registers.
 #[derive(Clone, Copy)]
-pub(super) struct Packed<'a>(pub &'a [u32; 4]);
+pub(crate) struct Packed<'a>(pub &'a [u32; 4]);
 
 impl Packed<'_> {
     #[inline(always)]

@@ -9,15 +9,12 @@
 //! Positions count from the table's start. No page's rows cross a chunk boundary.
 
 use super::rule::Packed;
+use crate::memory::CHUNK_WORDS;
 use crate::search::last_at_most;
 use crate::{Memory, Span};
 
 pub const PAGE_BITS: u32 = 12;
 pub const RULE_BITS: u32 = 32 - PAGE_BITS;
-
-/// Enough for a page with a row at every byte.
-pub const CHUNK_WORDS: usize = 1 << PAGE_BITS;
-pub type TableChunk = [u32; CHUNK_WORDS];
 
 pub const MAX_MAPPINGS: usize = 512;
 
@@ -61,7 +58,7 @@ impl Mappings {
     }
 
     #[inline(always)]
-    pub(super) fn find<M: Memory>(&self, pc: u64) -> Option<&Mapping> {
+    pub(crate) fn find<M: Memory>(&self, pc: u64) -> Option<&Mapping> {
         let item = |index: usize| &self.items[M::opaque(index as u64) as usize % MAX_MAPPINGS];
         let mapping = item(last_at_most::<M, 3>(self.count, pc, |index| item(index).start));
         (mapping.start <= pc && pc < mapping.end).then_some(mapping)
@@ -70,7 +67,7 @@ impl Mappings {
 
 impl Mapping {
     #[inline(always)]
-    pub(super) fn rule<'a, M: Memory>(&self, pc: u64, memory: &'a M) -> Option<Packed<'a>> {
+    pub(crate) fn rule<'a, M: Memory>(&self, pc: u64, memory: &'a M) -> Option<Packed<'a>> {
         let offset = pc.wrapping_sub(self.origin);
         let page = offset >> PAGE_BITS;
         if page >= self.pages {

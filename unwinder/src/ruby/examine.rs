@@ -123,7 +123,7 @@ fn iseq_digest<M: Memory>(code: &Code, fork: u64, scratch: &mut Scratch, memory:
 
 /// The address and length of the bytes of the string in `scratch`.
 #[inline(always)]
-pub(super) fn bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u64), Fault> {
+pub(crate) fn bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u64), Fault> {
     let (flags, length) = (scratch[0], field::<M>(scratch, code.string_length));
     if flags & TYPE_MASK != STRING {
         return Err(Fault);
@@ -176,7 +176,7 @@ fn mix(sum: u64, word: u64) -> u64 {
 
 /// Copies a structure, up to its word at the offset `last`. The scratch's own last word gets the address.
 #[inline(always)]
-pub(super) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) -> Result<(), Fault> {
+pub(crate) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) -> Result<(), Fault> {
     scratch[SCRATCH_WORDS - 1] = address;
     // A mask, since the verifier of Linux 5.4 forgets a comparison when the register is copied first.
     memory.read_words(address, &mut scratch[..=M::opaque(last / WORD) as usize % SCRATCH_WORDS])

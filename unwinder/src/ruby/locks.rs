@@ -70,7 +70,7 @@ impl Locks {
     /// Whether a collection that is under way can be this thread's. The collector's flag is the whole VM's,
     /// and other Ractors run on during a sweep, as do threads that have let go of the GVL.
     #[inline(always)]
-    pub(super) fn may_collect<M: Memory>(&self, thread: &ThreadState, memory: &M) -> bool {
+    pub(crate) fn may_collect<M: Memory>(&self, thread: &ThreadState, memory: &M) -> bool {
         if !thread.is_runnable || !self.are_known() {
             return thread.is_runnable;
         }

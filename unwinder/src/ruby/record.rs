@@ -1,8 +1,11 @@
 //! Ruby's part of a record: its [`Head`], and three words for each [`Frame`].
 
-use crate::record::ADDRESS_BITS;
+use crate::memory::ADDRESS_BITS;
 
 pub const MAX_FRAMES: usize = 1168;
+/// The room for the root end of a deep stack.
+pub const ROOT_FRAMES: u64 = 64;
+pub const LEAF_FRAMES: u64 = MAX_FRAMES as u64 - ROOT_FRAMES;
 pub const FRAME_WORDS: usize = 3;
 
 /// The bits of [`crate::record::Header::flags`].
@@ -33,27 +36,6 @@ pub struct Head {
     pub frames: u64,
     /// Of a stack that is too deep, how many frames come before the gap.
     pub leaf_frames: u64,
-    pub fork: Fork,
-}
-
-/// The process that a record is of, if that is a fork that is sampled by its ancestor's description.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct Fork {
-    /// 0 for the target itself, and then the rest means nothing.
-    pub forked_ns: u64,
-    /// As the initial PID namespace has it.
-    pub pid: u64,
-    /// The sampled thread's id in the fork's own PID namespace. 0 if it is not known.
-    pub own_thread: u64,
-}
-
-impl Fork {
-    /// Tells it from every other fork. 0 for the target itself.
-    #[inline(always)]
-    pub fn id(&self) -> u64 {
-        self.forked_ns.wrapping_mul(2 * self.pid + 1)
-    }
 }
 
 /// A control frame. One that could not be read has neither code nor a method.

@@ -7,7 +7,7 @@ use beamsight_harness::beam::workloads;
 use beamsight_harness::supply::debian::Source;
 use beamsight_harness::supply::host::quietly;
 use beamsight_harness::supply::{cached, conda, digest, scratch};
-use beamsight_offsets::{Arch, Field, Table, dwarf};
+use beamsight_offsets::{Arch, Field, Table, generate};
 use std::fs;
 use std::path::Path;
 use xshell::{Shell, cmd};
@@ -28,7 +28,7 @@ pub(super) fn from_source(path: &Path, arch: Arch, source: &str) -> Result<Table
     );
     let shell = Shell::new()?;
     let copy = |tree: &Path| quietly(cmd!(shell, "cp --archive --reflink=auto {path}/. {tree}")).map(drop);
-    Ok(dwarf::table(&probe(arch, copy)?, source)?)
+    Ok(generate::table(&probe(arch, copy)?, source)?)
 }
 
 pub(super) fn all() -> Result<Vec<Table>> {
@@ -62,10 +62,10 @@ pub(super) fn all() -> Result<Vec<Table>> {
 
 fn from_debian(suite: &str, arch: Arch) -> Result<Table> {
     let source = Source::find(suite, "erlang")?;
-    let folder = cached(&format!("probes/{}-{arch}-{}", source.version, digest([dwarf::PROBE])), |folder| {
+    let folder = cached(&format!("probes/{}-{arch}-{}", source.version, digest([generate::PROBE])), |folder| {
         Ok(fs::write(folder.join("probe.o"), probe(arch, |tree| source.unpack(tree))?)?)
     })?;
-    Ok(dwarf::table(
+    Ok(generate::table(
         &fs::read(folder.join("probe.o"))?,
         &format!("Debian {suite}, source package erlang {}", source.version),
     )?)
@@ -76,7 +76,7 @@ fn probe(arch: Arch, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Vec<u8>> 
     let work = scratch()?;
     let top = work.path().join("otp");
     fill(&top)?;
-    Tree::configure(&top, arch, "gnu", &gcc_settings(arch)?)?.compile_with_dwarf(dwarf::PROBE)
+    Tree::configure(&top, arch, "gnu", &gcc_settings(arch)?)?.compile_with_dwarf(generate::PROBE)
 }
 
 fn from_conda(version: &str) -> Result<Table> {

@@ -6,7 +6,7 @@ mod ruby;
 use anyhow::{Context, Result, ensure};
 use beamsight_harness::beam::node::Erlang;
 use beamsight_harness::repository;
-use beamsight_offsets::{AnyTable, Arch, dwarf};
+use beamsight_offsets::{AnyTable, Arch, generate};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -57,7 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Arguments { binary: Some(path), .. } => {
             let table = || {
                 let (bytes, source) = (fs::read(path)?, format!("the binary {}", name(path)));
-                let beam = || anyhow::Ok(AnyTable::Beam(dwarf::table(&bytes, &source)?));
+                let beam = || anyhow::Ok(AnyTable::Beam(generate::table(&bytes, &source)?));
                 ruby::from_binary(&bytes, &source).map_or_else(beam, |table| table.map(AnyTable::Ruby))
             };
             vec![table().with_context(|| format!("cannot make a table from {}", path.display()))?]

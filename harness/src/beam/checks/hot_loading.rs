@@ -4,17 +4,19 @@ use super::{Check, Session};
 use crate::checks::recording::{FREQUENCY, fold};
 use crate::folded::Stack;
 use anyhow::Result;
-use beamsight::View;
-use beamsight_unwinder::beam::record::{flag, role};
+use beamsight_profile::View;
+use beamsight_runtime::RawSample;
+use beamsight_unwinder::beam::record::{Pointer, flag, role};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     session.run("swaps")?;
-    session.recorder()?.keep_records(true);
+    session.recording()?.log.replace(Some(Vec::new()));
     // A second holds 20 generations.
     let seconds = if session.job.emulated { 0.6 } else { 2.0 };
     let profile = fold(&session.profile((seconds * f64::from(FREQUENCY)) as u64)?, View::default())?;
-    let records = session.recorder()?.keep_records(false);
+    let samples = session.recording()?.log.take().unwrap_or_default();
+    let records = Vec::from_iter(samples.iter().map(|raw| (raw.header, pointers(raw))));
 
     // Samples that are, or may be, in the replaced module.
     let inside = profile.filter(|stack| {
@@ -37,7 +39,7 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     for (header, pointers) in in_modules.clone() {
         for pointer in pointers.iter().filter(|pointer| pointer.module != 0) {
             by_address.entry(pointer.module).or_default().insert(pointer.fingerprint);
-            by_epoch.entry((header.beam.epoch, pointer.module)).or_default().insert(pointer.fingerprint);
+            by_epoch.entry((header.vm.beam().epoch, pointer.module)).or_default().insert(pointer.fingerprint);
         }
     }
     let epochs: BTreeSet<u64> = by_epoch.keys().map(|&(epoch, _)| epoch).collect();
@@ -66,7 +68,7 @@ fn idle_then_purged(session: &mut Session) -> Result<Check> {
     session.profile(150)?;
     session.run("")?;
     for _ in 0..2 {
-        session.recorder()?.renew_frames();
+        session.recorder()?.forget_frames();
     }
     session.node.run("swaps last")?;
     let profile = fold(&session.profile(150)?, View::default())?;
@@ -75,6 +77,11 @@ fn idle_then_purged(session: &mut Session) -> Result<Check> {
     Ok(Check::share("hot loading: idle, then purged", &inside, 0.99, |stack| {
         stack.has("swaps:as_3/1") && stack.has("swapped:run/1") && !stack.has("[unknown]")
     }))
+}
+
+fn pointers(raw: &RawSample) -> Vec<Pointer> {
+    let count = raw.header.vm.beam().pointers as usize;
+    raw.vm.as_chunks().0.iter().take(count).map(|&words| Pointer::unpack(words)).collect()
 }
 
 fn number_after(stack: &Stack, prefix: &str) -> Option<u64> {

@@ -4,7 +4,7 @@ use super::{Check, Session};
 use crate::checks::recording::fold;
 use crate::folded::Stack;
 use anyhow::Result;
-use beamsight::{GroupBy, View};
+use beamsight_profile::{GroupBy, View};
 
 /// The initial calls of the processes that serve requests. One is a sample's root if it has no label.
 const UNLABELLED: [&str; 2] = ["requests:serve/1", "requests:loop/1"];

@@ -4,7 +4,7 @@ use super::{Check, Session};
 use crate::checks::recording::fold;
 use crate::folded::Stack;
 use anyhow::Result;
-use beamsight::View;
+use beamsight_profile::View;
 
 const FUNCTION: &str = "clauses:choose/3";
 /// The function's head, which stands in for a line that is not known.

@@ -3,10 +3,10 @@
 use super::{Check, Fault, Job, Session};
 use crate::beam::node::Node;
 use crate::checks::recording::{fold, progress};
+use crate::inspector::Inspector;
 use anyhow::{Context, Result};
-use beamsight::View;
-use beamsight::proof::Inspector;
 use beamsight_offsets::Field;
+use beamsight_profile::View;
 
 /// Only this VM has a flag. It also makes the code memory anonymous.
 pub(super) fn against_perf_map(job: &Job) -> Result<Check> {
@@ -17,7 +17,7 @@ pub(super) fn against_perf_map(job: &Job) -> Result<Check> {
     node.run("")?;
     let mut inspector = Inspector::attach(node.pid(), None)?;
     if job.fault == Some(Fault::WrongOffset) {
-        inspector.shift_offset(Field::HeaderFunctions, 8);
+        inspector.shift_offset(Field::HeaderFunctions, 8)?;
     }
 
     // The VM writes atoms in Latin-1 where it can, and does not escape all that the shell does.
@@ -28,7 +28,7 @@ pub(super) fn against_perf_map(job: &Job) -> Result<Check> {
             continue;
         }
         for address in [start, start + size - 1] {
-            let ours = inspector.function_at(address);
+            let ours = inspector.frame_at(address).map(|frame| frame.name);
             total += 1;
             if ours.as_deref().map(unquoted) == Some(unquoted(name)) {
                 good += 1;

@@ -2,11 +2,12 @@
 
 use super::{Check, Session, container};
 use crate::beam::node::Node;
-use crate::checks::recording::{fold, progress};
+use crate::checks::recording::{discard, fold, progress};
 use crate::checks::score::is_within_sampling_error;
 use crate::folded::Folded;
 use anyhow::{Context, Result, ensure};
-use beamsight::{GroupBy, Profile, Recorder, View};
+use beamsight_engine::recorder::Recorder;
+use beamsight_profile::{GroupBy, Profile, View};
 use std::collections::BTreeMap;
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
@@ -60,10 +61,10 @@ pub(super) fn reused_pid(node: Node, recorder: Option<Recorder>) -> Result<Check
     progress("reusing the pid");
     let pid = node.pid();
     drop(node);
-    recorder.discard();
+    discard(&mut recorder);
     std::fs::write(LAST_PID, (pid - 1).to_string())?;
     let mut successor = container::helper_command("spin")?.spawn().context("cannot start a busy process")?;
     ensure!(successor.id() == pid && successor.wait()?.success(), "the pid was not reused");
-    let samples = recorder.finish().samples();
+    let samples = recorder.into_parts().0.samples;
     Ok(Check::of(NAME, samples == 0, vec![format!("{samples} samples of another process")]))
 }

@@ -1,12 +1,12 @@
 //! One Erlang VM under one recording.
 
-use super::{Fault, Job};
+use super::Job;
 use crate::beam::node::Node;
 use crate::checks::recording::{Recording, fold, output_of, progress, wanted};
 use crate::folded::Folded;
 use anyhow::{Context, Result};
-use beamsight::{Profile, Recorder, View};
-use beamsight_offsets::Field;
+use beamsight_engine::recorder::Recorder;
+use beamsight_profile::{Profile, View};
 use std::process::Command;
 
 pub(super) struct Session<'a> {
@@ -26,13 +26,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn attach(&mut self) -> Result<()> {
-        let recorder = &mut self.recording.insert(Recording::attach(self.node.pid())?).recorder;
-        match self.job.fault {
-            Some(Fault::WrongOffset) => recorder.shift_offset(Field::ProcessHend, 8)?,
-            Some(Fault::BrokenWalk) => recorder.ignore_frame_sizes(),
-            Some(Fault::StaleNames) => recorder.ignore_fingerprints(),
-            None => {}
-        }
+        self.recording = Some(Recording::attach(self.node.pid(), self.job.fault)?);
         Ok(())
     }
 
@@ -40,7 +34,7 @@ impl<'a> Session<'a> {
         self.recording.take().context("the session is not attached")
     }
 
-    fn recording(&mut self) -> Result<&mut Recording> {
+    pub fn recording(&mut self) -> Result<&mut Recording> {
         self.recording.as_mut().context("the session is not attached")
     }
 

@@ -4,7 +4,7 @@ use super::{Check, Session};
 use crate::checks::recording::fold;
 use crate::folded::{Folded, Stack};
 use anyhow::Result;
-use beamsight::View;
+use beamsight_profile::View;
 
 /// How many frames `deep.erl` has at each end, and how many of those a cut stack must keep.
 const END_FRAMES: usize = 100;

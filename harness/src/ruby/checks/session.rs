@@ -1,14 +1,12 @@
 //! One Ruby under one recording.
 
 use super::Job;
-use crate::checks::Fault;
-use crate::checks::recording::{Recording, fold, progress};
+use crate::checks::recording::{Recording, details, discard, fold, progress};
 use crate::driven::Node;
 use crate::folded::{Folded, Stack};
 use anyhow::{Context, Result};
-use beamsight::proof::Defect;
-use beamsight::{GroupBy, Profile, View};
-use beamsight_offsets::ruby::{Field, Minor};
+use beamsight_offsets::ruby::Minor;
+use beamsight_profile::{GroupBy, Profile, View};
 use std::time::Duration;
 
 pub(super) struct Session<'a> {
@@ -22,14 +20,8 @@ impl<'a> Session<'a> {
     pub fn start(job: &'a Job) -> Result<Self> {
         progress("starting the VM");
         let node = job.vm.start(&job.workloads, &job.flags)?;
-        let mut recording = Recording::attach(node.pid())?;
-        let defect = job.fault.map(|fault| match fault {
-            Fault::WrongOffset => Defect::Shifted(Field::FrameEnvironment),
-            Fault::BrokenWalk => Defect::StaleLines,
-            Fault::StaleNames => Defect::StaleNames,
-        });
-        defect.map(|defect| recording.recorder.break_ruby(defect)).transpose()?;
-        let version = recording.recorder.details()["version"].as_str().and_then(|version| version.parse().ok());
+        let recording = Recording::attach(node.pid(), job.fault)?;
+        let version = details(&recording.recorder)["version"].as_str().and_then(|version| version.parse().ok());
         Ok(Self { job, node, recording, version: version.context("the VM has no version")? })
     }
 
@@ -45,7 +37,7 @@ impl<'a> Session<'a> {
     pub fn whole(&mut self, workload: &str) -> Result<(Vec<String>, Profile)> {
         progress(workload);
         self.node.run("")?;
-        self.recording.recorder.discard();
+        discard(&mut self.recording.recorder);
         let printed = std::thread::scope(|scope| {
             let running = scope.spawn(|| self.node.run(workload));
             while !running.is_finished() && self.recording.recorder.poll(Duration::from_millis(20))? {}

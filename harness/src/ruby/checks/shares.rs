@@ -5,8 +5,8 @@ use crate::checks::Check;
 use crate::checks::score::is_within_sampling_error;
 use crate::folded::{Folded, Stack};
 use anyhow::{Context, Result};
-use beamsight::GroupBy;
 use beamsight_offsets::ruby::Minor;
+use beamsight_profile::GroupBy;
 
 /// The two times that a part of `shares.rb` printed, and its stacks under their threads' names.
 fn measure(session: &mut Session, part: &str) -> Result<([f64; 2], Folded)> {

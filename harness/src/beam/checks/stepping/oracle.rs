@@ -2,10 +2,11 @@
 
 use super::NAME;
 use super::tracee::Tracee;
+use crate::beam::replay::Replay;
 use crate::checks::{Check, Fault};
+use crate::inspector::Inspector;
 use anyhow::{Context, Result};
-use beamsight::proof::{Inspector, Snapshot};
-use beamsight_offsets::Field;
+use beamsight_profile::Frame;
 use beamsight_unwinder::registers::Registers;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -35,46 +36,53 @@ struct Truth {
     passed: Vec<u64>,
 }
 
-pub(super) fn check(pid: u32, fault: Option<Fault>) -> Result<Check> {
-    let mut inspector = Inspector::attach(pid, None)?;
-    match fault {
-        Some(Fault::BrokenWalk) => inspector.ignore_frame_sizes(),
-        Some(Fault::WrongOffset) => inspector.shift_offset(Field::ProcessHend, 8),
-        _ => {}
+impl Truth {
+    /// Whether `functions`, root first, are exactly the callers with their lines, then the running function, and then
+    /// at most a BIF.
+    fn agrees_with(&self, functions: &[Frame], inspector: &mut Inspector) -> bool {
+        let callers = self.callers.iter().rev().map(|&address| inspector.frame_at(address - 1));
+        let Some(callers) = callers.collect::<Option<Vec<_>>>() else { return false };
+        let mut was_passed = |frame: &Frame| {
+            self.passed.iter().any(|&address| inspector.frame_at(address).is_some_and(|it| it.name == frame.name))
+        };
+        let above = match functions.strip_prefix(&callers[..]) {
+            Some(above) if self.passed.is_empty() => above,
+            Some([running, above @ ..]) if was_passed(running) => above,
+            _ => return false,
+        };
+        matches!(above, [] | [Frame { location: None, .. }])
     }
+}
+
+pub(super) fn check(pid: u32, fault: Option<Fault>) -> Result<Check> {
+    let mut inspector = Inspector::attach(pid, fault)?;
     let mut oracle = Oracle::new(pid)?;
     let (start, mut good, mut total, mut wrong) = (Instant::now(), 0, 0, Vec::new());
     while total < SAMPLES && start.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_micros(700));
         let Some(thread) = running_scheduler(pid, total as usize) else { continue };
         let tracee = Tracee::stop(thread)?;
-        let walked = inspector.walk(registers(&tracee)?);
-        let Some(Truth { callers, passed }) = oracle.truth(thread, &tracee)? else { continue };
-        let agrees = match walked.addresses.split_first() {
-            Some((running, rest)) if !passed.is_empty() => passed.contains(running) && rest == callers,
-            _ => passed.is_empty() && walked.addresses == callers,
-        };
+        let (mut functions, stop) = inspector.walk(registers(&tracee)?);
+        functions.retain(|frame| frame.kind.is_function());
+        let Some(truth) = oracle.truth(thread, &tracee)? else { continue };
+        let agrees = truth.agrees_with(&functions, &mut inspector);
         // Past its limit a stack is cut by design.
-        if callers.len() <= 1024 {
+        if truth.callers.len() <= 1024 {
             (good, total) = (good + u64::from(agrees), total + 1);
         }
         if !agrees && wrong.len() < 5 {
-            let leaf = &walked.names[walked.names.len().saturating_sub(5)..];
-            wrong.push(format!(
-                "{leaf:?}, {} functions, against {} callers; {:?}",
-                walked.addresses.len(),
-                callers.len(),
-                walked.stop
-            ));
+            let leaf = Vec::from_iter(functions.iter().rev().take(5).map(|frame| frame.label(true)));
+            let (found, callers) = (functions.len(), truth.callers.len());
+            wrong.push(format!("{leaf:?}, {found} functions, against {callers} callers; {stop:?}"));
         }
     }
     Ok(Check::ratio(NAME, good, total, 0.995, wrong))
 }
 
 /// Steps the VM's running process, and takes a sample at each of `count` instructions in JIT code.
-pub fn snapshot(pid: u32, count: usize) -> Result<Snapshot> {
-    let (mut inspector, oracle) = (Inspector::attach(pid, None)?, Oracle::new(pid)?);
-    let mut snapshot = Snapshot::new(&mut inspector);
+pub fn snapshot(pid: u32, count: usize) -> Result<Replay> {
+    let (inspector, oracle) = (Inspector::attach(pid, None)?, Oracle::new(pid)?);
+    let mut snapshot = Replay::new(&inspector);
     let tracee = Tracee::stop(running_scheduler(pid, 0).context("no scheduler is running")?)?;
     for _ in 0..count {
         tracee.step()?;

@@ -1,0 +1,84 @@
+//! The commands, and running the one that the arguments name.
+
+use crate::console::say;
+use crate::{dump, info, logging, offsets, pids, record, report, serve, top, trace};
+use beamsight_engine::registry::Registry;
+use beamsight_engine::sampler::verifier_log;
+use clap::{CommandFactory, Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Profiles a running Erlang VM or Ruby: no flags, no restart, nothing loaded into it.
+#[derive(Parser)]
+#[command(name = "beamsight", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Log each step on standard error, with the cause of each failure. Twice, also each failed read
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sample VMs and write their profile
+    Record(record::Arguments),
+    /// Write a capture in another format or view
+    Report(report::Arguments),
+    /// Discovery the hottest functions and processes, live
+    Top(top::Arguments),
+    /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
+    Dump(dump::Arguments),
+    /// Follow calls, messages, collections or system calls. This interrupts the VM, for at most 5% of its time
+    #[command(subcommand)]
+    Trace(trace::Arguments),
+    /// Sample all the time, and answer Parca, Pyroscope, `go tool pprof` and Prometheus over HTTP
+    Serve(serve::Arguments),
+    /// Say what this kernel, and a given VM, support
+    Info(info::Arguments),
+    /// Infer a running Erlang VM's offset table and print it
+    Offsets(offsets::Arguments),
+}
+
+/// What man pages and completions are made from.
+pub fn command() -> clap::Command {
+    Arguments::command()
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main(registry: Registry) -> ExitCode {
+    // What attaching frees goes back to the system, and each thread does not get a heap of its own.
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_MMAP_THRESHOLD, 64 << 10), (libc::M_ARENA_MAX, 1)] {
+        // SAFETY: no other thread has been started.
+        unsafe { libc::mallopt(setting, value) };
+    }
+    beamsight_engine::sampler::skip_kernel_btf();
+    // Past `ulimit -f` a write then fails, and the profile can be saved, where the signal would kill us.
+    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
+    let done = |()| ExitCode::SUCCESS;
+    let Arguments { command, verbose } = Arguments::parse_from(pids::join_words(std::env::args_os()));
+    logging::start(verbose);
+    let outcome = match command {
+        _ if beamsight_process::user_rights::has_borrowed_identity() => {
+            Err("beamsight must not be setuid or setgid, since it runs commands and writes files: use sudo or setcap"
+                .into())
+        }
+        Command::Record(arguments) => record::run(arguments, &registry),
+        Command::Report(arguments) => report::run(arguments).map(done),
+        Command::Top(arguments) => top::run(arguments, &registry),
+        Command::Trace(arguments) => trace::run(arguments, &registry),
+        Command::Serve(arguments) => serve::run(arguments, &registry),
+        Command::Dump(arguments) => dump::run(arguments, &registry).map(done),
+        Command::Info(arguments) => info::run(arguments, &registry).map(done),
+        Command::Offsets(arguments) => offsets::run(arguments, &registry).map(done),
+    };
+    outcome.unwrap_or_else(|error| {
+        tracing::info!(error = &*error, "the command failed");
+        if std::env::var_os("BEAMSIGHT_VERIFIER_LOG").is_some() {
+            let log = error.downcast_ref::<beamsight_process::Error>().and_then(verifier_log);
+            log.into_iter().flat_map(str::lines).for_each(say);
+        }
+        say(format!("error: {error}"));
+        ExitCode::FAILURE
+    })
+}

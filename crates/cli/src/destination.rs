@@ -1,0 +1,126 @@
+//! Where output goes, and what the user is told about it. Every path is opened with the user's own rights.
+
+use crate::console::{io_cause, say};
+use crate::output::OutputPath;
+use crate::output_file::{self, Content, ORDINARY, PRIVATE, fill};
+use beamsight_process::user_rights::as_user;
+use beamsight_profile::Format;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+pub(crate) enum Destination {
+    StandardOutput,
+    /// A device or a pipe, which must not be replaced.
+    Stream(PathBuf, File),
+    File {
+        path: PathBuf,
+        /// For a file that is not there yet.
+        mode: u32,
+        /// What was there before. The descriptor keeps its content after it is replaced.
+        earlier: Option<File>,
+        /// The file, once [`Self::append`] has made it.
+        growing: Option<File>,
+    },
+}
+
+impl Destination {
+    /// Finds out now whether the path can be written, and changes nothing there.
+    pub fn check(OutputPath { path, format }: OutputPath) -> Result<Self, String> {
+        if path == Path::new("-") {
+            return Ok(Self::StandardOutput);
+        }
+        // A capture has every label and name, whatever the view.
+        let mode = if format == Format::Capture { PRIVATE } else { ORDINARY };
+        let file = |path: PathBuf| {
+            output_file::check(&path).map(|()| Self::File {
+                earlier: File::open(&path).ok(),
+                path,
+                mode,
+                growing: None,
+            })
+        };
+        let probe = || match fs::metadata(&path) {
+            Ok(metadata) if !metadata.is_file() => {
+                Ok(Self::Stream(path.clone(), File::options().write(true).open(&path)?))
+            }
+            // Write through a link, not over it.
+            Ok(_) => file(path.canonicalize()?),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            Err(_) if path.file_name().is_none() || path.as_os_str().as_bytes().ends_with(b"/") => {
+                Err(ErrorKind::IsADirectory.into())
+            }
+            Err(_) if path.is_symlink() => Err(std::io::Error::other("it is a link to a file that does not exist")),
+            Err(_) => file(path.clone()),
+        };
+        as_user(probe).map_err(|error| failure(&path, &error))
+    }
+
+    /// The file whose content would be lost by writing now.
+    pub fn earlier_file(&self) -> Option<&Path> {
+        let Self::File { path, growing: None, .. } = self else { return None };
+        as_user(|| path.metadata()).is_ok_and(|metadata| metadata.len() > 0).then_some(path)
+    }
+
+    /// Saves a copy of what the file held before, for when a failed recording takes its place.
+    pub fn save_earlier_file(&self) {
+        let Self::File { path, earlier: Some(earlier), growing, .. } = self else { return };
+        // A capture may be growing in the earlier file itself, if that could not be replaced.
+        let inode = |file: &File| file.metadata().ok().map(|metadata| metadata.ino());
+        if earlier.metadata().is_ok_and(|it| it.len() == 0) || growing.as_ref().and_then(inode) == inode(earlier) {
+            return;
+        }
+        if let Ok(copy) = as_user(|| output_file::rescue(&|out| io::copy(&mut &*earlier, out).map(drop))) {
+            say(format!(
+                "note: this run failed, so what {} held before is saved in {}",
+                path.display(),
+                copy.display()
+            ));
+        }
+    }
+
+    /// For a capture, which grows where it is to stay. An earlier file is replaced by the first call that succeeds.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::StandardOutput => fill(io::stdout().lock(), &|out| out.write_all(bytes)),
+            Self::Stream(_, file) | Self::File { growing: Some(file), .. } => file.write_all(bytes),
+            Self::File { path, mode, growing, .. } => {
+                *growing = Some(as_user(|| output_file::create(path, *mode, &|out| out.write_all(bytes)))?);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn write(self, content: Content) -> Result<(), String> {
+        let result = match &self {
+            Self::StandardOutput => fill(io::stdout().lock(), content),
+            Self::Stream(_, file) => fill(file, content),
+            Self::File { path, mode, .. } => as_user(|| output_file::create(path, *mode, content)).map(drop),
+        };
+        self.conclude(result, content)
+    }
+
+    /// Says how writing went. If it failed, `content` is saved elsewhere: the moment will not come again.
+    pub fn conclude(self, result: io::Result<()>, content: Content) -> Result<(), String> {
+        let (path, error) = match (self, result) {
+            (Self::File { path, .. }, Ok(())) => {
+                say(format!("Wrote {}", path.display()));
+                return Ok(());
+            }
+            (_, Ok(())) => return Ok(()),
+            // The reader, such as `head`, has what it wanted.
+            (Self::StandardOutput, Err(error)) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+            (Self::StandardOutput, Err(error)) => ("standard output".into(), error),
+            (Self::Stream(path, _) | Self::File { path, .. }, Err(error)) => (path, error),
+        };
+        let rescued = as_user(|| output_file::rescue(content));
+        let rescue = rescued.map(|path| format!("; it is all in {} instead", path.display()));
+        Err(failure(&path, &error) + &rescue.unwrap_or_default())
+    }
+}
+
+fn failure(path: &Path, error: &io::Error) -> String {
+    format!("cannot write {}: {}", path.display(), io_cause(error))
+}

@@ -1,0 +1,26 @@
+//! The `beamsight` command line: arguments, the terminal, output files and HTTP.
+
+mod commands;
+mod console;
+mod destination;
+mod dump;
+mod info;
+mod interrupts;
+mod job_control;
+mod launch;
+mod logging;
+mod offsets;
+mod output;
+mod output_file;
+mod overhead;
+mod pids;
+mod quantities;
+mod record;
+mod report;
+mod serve;
+mod session;
+mod summary;
+mod top;
+mod trace;
+
+pub use commands::{command, main};

@@ -1,0 +1,109 @@
+//! Making and replacing a regular file. A failure leaves the old content, and a replacement keeps who may read it.
+
+use beamsight_process::user_rights::sudo_user;
+use rustix::fs::{FallocateFlags, XattrFlags, fallocate, fremovexattr, fsetxattr, getxattr};
+use rustix::io::Errno;
+use std::fs::{File, Metadata, Permissions};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+
+/// What writes a file's bytes. It may be called more than once.
+pub(crate) type Content<'a> = &'a dyn Fn(&mut dyn Write) -> io::Result<()>;
+
+/// The modes of new files, before the umask.
+pub(crate) const PRIVATE: u32 = 0o600;
+pub(crate) const ORDINARY: u32 = 0o666;
+
+/// The extended attribute that holds a file's ACL, and the most that any attribute holds.
+const ACL: &str = "system.posix_acl_access";
+const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
+
+/// Finds out whether [`create`] can be expected to work, and changes nothing.
+pub(crate) fn check(path: &Path) -> io::Result<()> {
+    if path.exists() {
+        File::options().write(true).open(path).map(drop)
+    } else {
+        temporary_in(folder_of(path), PRIVATE)?.write_all(b"\n")
+    }
+}
+
+/// Puts `content` at `path`, and returns the file, open at its end. `mode` is for a file that is not there yet.
+pub(crate) fn create(path: &Path, mode: u32, content: Content) -> io::Result<File> {
+    let Ok(old) = path.metadata() else { return install(new_in(folder_of(path), mode)?, path, content) };
+    let replaced = temporary_in(folder_of(path), PRIVATE)
+        .and_then(|draft| copy_permissions(path, &old, draft.as_file()).map(|()| draft))
+        .and_then(|draft| install(draft, path, content));
+    // A file can be writable and yet not replaceable: it is another user's, its folder is, or it is a mount point.
+    let irreplaceable = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem, ErrorKind::ResourceBusy];
+    match replaced {
+        Err(error) if irreplaceable.contains(&error.kind()) => overwrite(path, content),
+        other => other,
+    }
+}
+
+/// Saves `content` under a new name in the temporary folder, where only its owner can read it.
+pub(crate) fn rescue(content: Content) -> io::Result<PathBuf> {
+    let file = new_in(&std::env::temp_dir(), PRIVATE)?;
+    fill(file.as_file(), content)?;
+    file.as_file().sync_all()?;
+    Ok(file.keep()?.1)
+}
+
+pub(crate) fn fill(out: impl Write, content: Content) -> io::Result<()> {
+    let mut out = BufWriter::new(out);
+    content(&mut out)?;
+    out.flush()
+}
+
+fn install(draft: NamedTempFile, path: &Path, content: Content) -> io::Result<File> {
+    fill(draft.as_file(), content)?;
+    draft.as_file().sync_all()?;
+    Ok(draft.persist(path)?)
+}
+
+/// The space is reserved first, so that a full disk is found before any of the old content is gone.
+fn overwrite(path: &Path, content: Content) -> io::Result<File> {
+    let mut bytes = Vec::new();
+    content(&mut bytes)?;
+    let mut file = File::options().write(true).open(path)?;
+    match fallocate(&file, FallocateFlags::KEEP_SIZE, 0, bytes.len().max(1) as u64) {
+        Ok(()) | Err(Errno::OPNOTSUPP) => {}
+        Err(error) => return Err(error.into()),
+    }
+    file.write_all(&bytes)?;
+    file.set_len(bytes.len() as u64)?;
+    file.sync_all().map(|()| file)
+}
+
+/// Gives `draft` the owner, group, ACL and mode of the file at `path`.
+fn copy_permissions(path: &Path, old: &Metadata, draft: &File) -> io::Result<()> {
+    let mut acl = vec![0; MAX_ATTRIBUTE_BYTES];
+    match getxattr(path, ACL, &mut acl[..]) {
+        Ok(length) => fsetxattr(draft, ACL, &acl[..length], XattrFlags::empty())?,
+        // The draft may have inherited one from its folder.
+        Err(_) => _ = fremovexattr(draft, ACL),
+    }
+    draft.set_permissions(Permissions::from_mode(old.mode() & 0o777))?;
+    fchown(draft, Some(old.uid()), Some(old.gid()))
+}
+
+/// A temporary file that belongs to whoever ran `sudo`.
+fn new_in(folder: &Path, mode: u32) -> io::Result<NamedTempFile> {
+    let file = temporary_in(folder, mode)?;
+    if let Some(user) = sudo_user() {
+        // Some file systems have no owners. The profile matters more.
+        let _ = fchown(file.as_file(), Some(user.uid), Some(user.gid));
+    }
+    Ok(file)
+}
+
+fn temporary_in(folder: &Path, mode: u32) -> io::Result<NamedTempFile> {
+    let permissions = Permissions::from_mode(mode);
+    tempfile::Builder::new().prefix("beamsight-").suffix(".part").permissions(permissions).tempfile_in(folder)
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

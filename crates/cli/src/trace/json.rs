@@ -1,0 +1,106 @@
+//! A trace as one JSON object a line.
+
+use super::Printer;
+use beamsight_engine::trace::{CallerCount, Event, Message, Totals, Unfinished};
+use beamsight_profile::{Frames, Measure, length};
+use beamsight_profile::{Profile, View};
+use beamsight_runtime::Probe;
+use serde::Serialize;
+use serde_json::json;
+use std::io::{self, Write};
+use std::ops::Range;
+
+pub(super) struct Lines {
+    pub probe: Probe,
+    pub view: View,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    kind: &'static str,
+    time_ns: u64,
+    os_pid: u32,
+    thread: u32,
+    process: Option<&'a str>,
+    name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    function: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duration_ns: Option<u64>,
+    /// With this, the duration is a lower bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unfinished: Option<Unfinished>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bytes: Option<u64>,
+    #[serde(flatten)]
+    message: Option<&'a Message>,
+    stack: Vec<String>,
+}
+
+impl Printer for Lines {
+    fn event(&mut self, event: &Event, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
+        let (process, value) =
+            (event.origin.process.as_ref(), |measure| (self.probe.measure() == measure).then_some(event.value));
+        let stack = event
+            .stack
+            .iter()
+            .map(|&frame| frames.get(frame))
+            .filter(|frame| !self.view.vm_frames_only || frame.kind.is_vm());
+        let line = Line {
+            kind: self.probe.name(),
+            time_ns: event.time_ns,
+            os_pid: event.origin.os_process.pid,
+            thread: event.origin.thread,
+            process: process.and_then(|process| process.pid.as_deref()),
+            name: process.map(|process| process.title()),
+            function: event.function.as_deref(),
+            duration_ns: value(Measure::Duration),
+            unfinished: event.unfinished,
+            bytes: value(Measure::Bytes).filter(|_| event.message.is_none()),
+            message: event.message.as_ref(),
+            stack: stack.map(|frame| frame.label(self.view.lines)).collect(),
+        };
+        writeln!(out, "{}", serde_json::to_string(&line)?)
+    }
+
+    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+        for totals in totals.iter().filter(|_| self.probe.measure() == Measure::Duration) {
+            let buckets = totals
+                .histogram()
+                .map(|(range, count)| json!({ "from_ns": range.start, "to_ns": range.end, "count": count }));
+            let caller = |CallerCount { frame, count, is_covered, .. }: &CallerCount| {
+                let name = frame.map(|it| profile.frames.get(it).label(self.view.lines));
+                json!({ "caller": name, "count": count, "measured": is_covered })
+            };
+            let mut line = json!({
+                "kind": "histogram",
+                "function": &*totals.function,
+                "count": totals.began,
+                "measured": totals.measured(),
+                "unfinished_count": totals.unfinished,
+                "buckets": Vec::from_iter(buckets),
+                "callers": Vec::from_iter(totals.callers.iter().map(caller)),
+            });
+            if totals.took_turns {
+                (line["traced_ns"], line["windows"]) = (length(&totals.spans).into(), windows(&totals.spans));
+            }
+            writeln!(out, "{line}")?;
+        }
+        if let Some(coverage) = &profile.coverage {
+            let line = json!({
+                "kind": "coverage",
+                "elapsed_ns": profile.duration.as_nanos() as u64,
+                "traced_ns": coverage.traced_ns,
+                "windows": windows(&coverage.windows),
+                "overhead": coverage.max_overhead.map(|_| coverage.overhead(profile.duration)),
+                "max_overhead": coverage.max_overhead,
+            });
+            writeln!(out, "{line}")?;
+        }
+        if profile.lost > 0 { writeln!(out, "{}", json!({ "kind": "lost", "count": profile.lost })) } else { Ok(()) }
+    }
+}
+
+fn windows(spans: &[Range<u64>]) -> serde_json::Value {
+    spans.iter().map(|span| json!({ "from_ns": span.start, "to_ns": span.end })).collect()
+}

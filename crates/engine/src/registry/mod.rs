@@ -1,0 +1,92 @@
+//! The runtimes that beamsight knows, and which of them a process is.
+
+mod attach;
+mod detect;
+
+pub(crate) use attach::Retries;
+
+use beamsight_offsets::MAX_TABLE_BYTES;
+use beamsight_process::user_rights::as_user;
+use beamsight_process::{Error, ErrorKind, Result};
+use beamsight_runtime::{Runtime, RuntimeInfo};
+use std::io::Read;
+use std::path::Path;
+use std::rc::Rc;
+
+type BoxedError = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+enum RegistryError {
+    #[error("process {pid} ({name}) is not {kinds}: {hint}")]
+    NotAVm { pid: u32, name: String, kinds: String, hint: String },
+    #[error("the given offset table is for another runtime: process {pid} runs {runs}")]
+    OtherRuntime { pid: u32, runs: String },
+    #[error("cannot use the offset table {path}: {source}")]
+    BadTable { path: String, source: BoxedError },
+}
+
+impl From<RegistryError> for Error {
+    fn from(error: RegistryError) -> Self {
+        Self::new(ErrorKind::Other, error)
+    }
+}
+
+#[derive(Clone)]
+pub struct Registry {
+    /// In the order in which they are tried.
+    runtimes: Vec<Rc<dyn Runtime>>,
+    /// The index of the one for which the user gave an offset table.
+    has_given_table: Option<usize>,
+}
+
+impl Registry {
+    pub fn new(runtimes: Vec<Rc<dyn Runtime>>) -> Self {
+        Self { runtimes, has_given_table: None }
+    }
+
+    pub fn runtimes(&self) -> &[Rc<dyn Runtime>] {
+        &self.runtimes
+    }
+
+    pub fn infos(&self) -> impl Iterator<Item = &'static RuntimeInfo> {
+        self.runtimes.iter().map(|runtime| runtime.info())
+    }
+
+    /// With the offset table in this file, if there is one, in place of its runtime's built-in ones.
+    pub fn with_table_file(&self, path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(self.clone()) };
+        let registry = read_table(path).and_then(|json| self.with_table(&json));
+        registry.map_err(|source| RegistryError::BadTable { path: path.display().to_string(), source }.into())
+    }
+
+    pub fn with_table(&self, json: &str) -> Result<Self, BoxedError> {
+        let mut runtimes = self.runtimes.clone();
+        for (index, runtime) in self.runtimes.iter().enumerate() {
+            if let Some(with_table) = runtime.with_table(json)? {
+                tracing::info!(runtime = runtime.info().name, "using the given offset table");
+                runtimes[index] = with_table;
+                return Ok(Self { runtimes, has_given_table: Some(index) });
+            }
+        }
+        Err(format!(
+            "it is for the runtime {:?}, which this beamsight does not know",
+            beamsight_offsets::runtime_of(json)?
+        )
+        .into())
+    }
+
+    /// A sentence that says how to list the VMs that are running.
+    fn pgrep_hint(&self) -> String {
+        let command = |info: &RuntimeInfo| format!("`pgrep -a {}`", info.program_prefix.trim_end_matches('.'));
+        format!("{} list those that are", Vec::from_iter(self.infos().map(command)).join(" and "))
+    }
+}
+
+fn read_table(path: &Path) -> Result<String, BoxedError> {
+    let mut bytes = Vec::new();
+    as_user(|| std::fs::File::open(path)?.take(MAX_TABLE_BYTES + 1).read_to_end(&mut bytes))?;
+    if bytes.len() as u64 > MAX_TABLE_BYTES {
+        return Err("it is over 1 MiB, and a table is about 2 KiB".into());
+    }
+    Ok(String::from_utf8(bytes)?)
+}

@@ -1,0 +1,82 @@
+//! The events, one on each CPU, that run the first program.
+
+use super::hotplug::{online_cpus, unless_offline};
+use aya::programs::ProgramFd;
+use beamsight_process::Privilege;
+use beamsight_process::{Failed, Result};
+use perf_event_open_sys::bindings::{
+    PERF_COUNT_SW_CPU_CLOCK, PERF_FLAG_FD_CLOEXEC, PERF_TYPE_SOFTWARE, perf_event_attr, perf_sw_ids,
+};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Runs a program at every `period` of a software `event`, unless the CPU is idle, until it is dropped.
+pub struct Timers {
+    program: ProgramFd,
+    event: perf_sw_ids,
+    period: u64,
+    by_cpu: BTreeMap<u32, OwnedFd>,
+}
+
+/// The events of a sampler, if it has any at present. Off CPU, the governor's thread closes them.
+#[derive(Clone, Default)]
+pub(super) struct SharedTimers(Arc<Mutex<Option<Timers>>>);
+
+impl SharedTimers {
+    pub fn replace(&self, timers: Option<Timers>) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = timers;
+    }
+
+    /// See [`Timers::open_on`].
+    pub fn open_on(&self, cpu: u32) -> Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map_or(Ok(()), |timers| timers.open_on(cpu))
+    }
+}
+
+impl Timers {
+    /// `frequency` times for each second of CPU time. It needs no performance counters, which many virtual machines lack.
+    pub fn on_cpu_clock(program: &ProgramFd, frequency: u32) -> Result<Self> {
+        Self::open(program, PERF_COUNT_SW_CPU_CLOCK, 1_000_000_000 / u64::from(frequency))
+    }
+
+    /// On each CPU that is online.
+    pub(super) fn open(program: &ProgramFd, event: perf_sw_ids, period: u64) -> Result<Self> {
+        let program = program.try_clone().or_cannot("open a perf event")?;
+        let mut timers = Self { program, event, period, by_cpu: BTreeMap::new() };
+        online_cpus()?.into_iter().try_for_each(|cpu| timers.open_on(cpu))?;
+        Ok(timers)
+    }
+
+    /// Replaces the event of one CPU. A CPU that is offline gets none.
+    pub fn open_on(&mut self, cpu: u32) -> Result<()> {
+        // The old one is closed first, so that nothing is sampled twice.
+        self.by_cpu.remove(&cpu);
+        let opened = unless_offline(open(&self.program, self.event, self.period, cpu));
+        self.by_cpu.extend(opened.or_denied("open a perf event", Privilege::PerfEvents)?.map(|event| (cpu, event)));
+        Ok(())
+    }
+}
+
+fn open(program: &ProgramFd, event: perf_sw_ids, period: u64, cpu: u32) -> io::Result<OwnedFd> {
+    let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
+    let (size, config) = (size_of::<perf_event_attr>() as u32, event.into());
+    let mut attributes = perf_event_attr { type_: PERF_TYPE_SOFTWARE, size, config, ..Default::default() };
+    attributes.__bindgen_anon_1.sample_period = period;
+    attributes.set_exclude_idle(1);
+    // SAFETY: the attributes have the size that they state, and the descriptor is new, so it has no other owner.
+    let event = unsafe {
+        OwnedFd::from_raw_fd(checked(perf_event_open(
+            &mut attributes,
+            -1,
+            cpu as i32,
+            -1,
+            PERF_FLAG_FD_CLOEXEC.into(),
+        ))?)
+    };
+    // SAFETY: both descriptors are open, and the call takes no pointer.
+    checked(unsafe { ioctls::SET_BPF(event.as_raw_fd(), program.as_fd().as_raw_fd() as u32) })?;
+    Ok(event)
+}

@@ -1,0 +1,143 @@
+//! What is kept of one ELF file: its functions, their names, and its unwind table.
+
+use super::cfi::Place;
+use super::symbols::Symbols;
+use super::table::{Table, TableBuilder};
+use super::{cfi, debug_file, derive};
+use beamsight_offsets::Arch;
+use beamsight_process::{BoundedFile, Image, Region, Target};
+use beamsight_unwinder::native::Base;
+use beamsight_unwinder::registers::LINK;
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Architecture, LittleEndian, Object, ObjectSection, ReadRef, RelocationTarget, elf};
+use std::fs::File;
+use std::ops::Range;
+
+pub(super) type Elf<'data, R> = ElfFile64<'data, LittleEndian, R>;
+
+/// Larger sections are not read.
+pub(super) const MAX_SECTION_BYTES: u64 = 256 << 20;
+
+/// An executable segment.
+struct Segment {
+    addresses: Range<u64>,
+    file_offset: u64,
+}
+
+pub(super) struct Binary {
+    segments: Vec<Segment>,
+    /// Ascending. A stripped file's functions are still known from their unwind information.
+    functions: Vec<Range<u64>>,
+    pub symbols: Symbols,
+    pub table: Table,
+}
+
+impl Binary {
+    /// The vDSO has no file.
+    pub fn load(
+        target: &dyn Target,
+        region: &Region,
+        file: Option<File>,
+        notices: &mut Vec<String>,
+    ) -> Result<Self, String> {
+        let Some(file) = file else {
+            let image = Image::copy(target, region.start, region.end).ok_or("it cannot be read")?;
+            let elf = Elf::parse(&image.bytes[..]).map_err(|error| error.to_string())?;
+            return Ok(Self::from_files(&elf, None::<&Elf<&[u8]>>));
+        };
+        let data = BoundedFile::new(file);
+        let elf = Elf::parse(&data).map_err(|error| error.to_string())?;
+        let debug_data = debug_file::find(target, region, &elf, notices).map(BoundedFile::new);
+        Ok(Self::from_files(&elf, debug_data.as_ref().and_then(|data| Elf::parse(data).ok()).as_ref()))
+    }
+
+    pub fn from_files<'a, 'b>(elf: &Elf<'a, impl ReadRef<'a>>, debug: Option<&Elf<'b, impl ReadRef<'b>>>) -> Self {
+        let segments: Vec<_> = (elf.elf_program_headers().iter())
+            .filter(|header| {
+                header.p_type(LittleEndian) == elf::PT_LOAD && header.p_flags(LittleEndian) & elf::PF_X != 0
+            })
+            .map(|header| {
+                let start = header.p_vaddr(LittleEndian);
+                let end = start.saturating_add(header.p_filesz(LittleEndian));
+                Segment { addresses: start..end, file_offset: header.p_offset(LittleEndian) }
+            })
+            .collect();
+        let start = segments.iter().map(|segment| segment.addresses.start).min().unwrap_or(0);
+        let end = segments.iter().map(|segment| segment.addresses.end).max().unwrap_or(0);
+
+        let mut builder = TableBuilder::new(start..end);
+        let mut symbols = Symbols::default();
+        cfi::read(elf, &mut builder);
+        symbols.read(elf);
+        if let Some(debug) = debug {
+            cfi::read(debug, &mut builder);
+            symbols.read(debug);
+        }
+        derive_missing_rules(elf, &symbols, &mut builder);
+        add_linkage_tables(elf, &mut builder);
+        let (table, functions) = builder.finish();
+        Self { segments, functions, symbols, table }
+    }
+
+    /// How far the file was moved when `region` of it was mapped.
+    pub fn bias(&self, region: &Region) -> Option<u64> {
+        let mapped = region.offset..region.offset.saturating_add(region.end - region.start);
+        let segment = self.segments.iter().find(|segment| {
+            let length = segment.addresses.end - segment.addresses.start;
+            segment.file_offset < mapped.end && mapped.start < segment.file_offset.saturating_add(length)
+        })?;
+        let own = segment.addresses.start.wrapping_sub(segment.file_offset).wrapping_add(region.offset);
+        Some(region.start.wrapping_sub(own))
+    }
+
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+        let index = self.functions.partition_point(|function| function.start <= address).checked_sub(1)?;
+        Some(self.functions[index].clone()).filter(|function| function.contains(&address))
+    }
+}
+
+pub(super) fn arch<'a>(elf: &Elf<'a, impl ReadRef<'a>>) -> Arch {
+    if elf.architecture() == Architecture::Aarch64 { Arch::Aarch64 } else { Arch::X86_64 }
+}
+
+/// Reads rules from the code of a file in which most of it has none.
+fn derive_missing_rules<'a>(
+    elf: &Elf<'a, impl ReadRef<'a>>,
+    symbols: &Symbols,
+    table: &mut TableBuilder,
+) -> Option<()> {
+    let text = elf
+        .section_by_name(".text")
+        .filter(|text| (2 * table.bytes_covered()..=derive::MAX_CODE_BYTES).contains(&text.size()))
+        .filter(|text| text.address() >> 63 == 0)?;
+    // A static function that is only called through a table, as a NIF is, has a relocation.
+    let relocations = elf.dynamic_relocations().into_iter().flatten();
+    let pointed_to = relocations.filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute);
+    let entries = symbols.starts().chain(pointed_to.map(|(_, relocation)| relocation.addend() as u64));
+    derive::add_rules(arch(elf), text.data().ok()?, text.address(), entries, table);
+    Some(())
+}
+
+/// Only GNU ld for x86_64 describes the stubs through which a file calls others.
+fn add_linkage_tables<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
+    for name in [".plt", ".plt.got", ".plt.sec", ".iplt"] {
+        let Some(section) = elf.section_by_name(name) else { continue };
+        let mut places = [Place::Unchanged; _];
+        // The first entry of `.plt` enters the dynamic linker, and is left out.
+        let (header, base, offset, addend) = match (arch(elf), name) {
+            (Arch::Aarch64, ".plt") => (32, Base::Stack, 0, 0),
+            (Arch::Aarch64, _) => (0, Base::Stack, 0, 0),
+            // jmp *slot; push index; jmp first
+            (Arch::X86_64, ".plt") => (16, Base::Plt, 8, 11),
+            (Arch::X86_64, _) => (0, Base::Stack, 8, 0),
+        };
+        if arch(elf) == Arch::X86_64 {
+            places[LINK] = Place::At(-8);
+        }
+        let stubs = section.address().saturating_add(header)..section.address().saturating_add(section.size());
+        table.add_function(
+            stubs.clone(),
+            cfi::compose(base, offset, addend, places).map(|rule| (stubs.start, rule)).as_slice(),
+        );
+    }
+}

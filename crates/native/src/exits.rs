@@ -1,0 +1,120 @@
+//! Where a C function's calls end. A uretprobe would find that by changing a return address, which kills a
+//! program that switches stacks, so each exit gets a plain uprobe.
+
+use crate::machine::aarch64::{Operation, decode_one};
+use beamsight_offsets::Arch;
+use beamsight_process::Memory;
+use iced_x86::{Decoder, DecoderOptions, FlowControl};
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// Of one function's cold parts and the functions that it tail-calls.
+const MAX_PARTS: usize = 16;
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    Return,
+    Call(u64),
+    Jump(u64),
+    Branch(u64),
+}
+
+/// The instructions of `code` that leave for a known place, each after its address.
+pub fn transfers(arch: Arch, memory: &dyn Memory, code: &Range<u64>) -> Vec<(u64, Transfer)> {
+    let bytes = memory.bytes(code.start, (code.end - code.start).min(MAX_FUNCTION_BYTES) as usize).unwrap_or_default();
+    if arch == Arch::Aarch64 {
+        let transfer = |(address, word): (u64, &[u8; 4])| match decode_one(u32::from_le_bytes(*word), address) {
+            Operation::Return => Some((address, Transfer::Return)),
+            Operation::Call(target) => Some((address, Transfer::Call(target))),
+            Operation::Jump(target) => Some((address, Transfer::Jump(target))),
+            Operation::Branch(target) => Some((address, Transfer::Branch(target))),
+            _ => None,
+        };
+        return (code.start..).step_by(4).zip(bytes.as_chunks().0).filter_map(transfer).collect();
+    }
+    // A probe that is not at the start of an instruction would change the program, so decoding ends at the first that is none.
+    let is_sound = |instruction: &iced_x86::Instruction| !instruction.is_invalid();
+    let transfer = |instruction: iced_x86::Instruction| {
+        let own = match instruction.flow_control() {
+            FlowControl::Return => Transfer::Return,
+            FlowControl::Call if instruction.is_call_near() => Transfer::Call(instruction.near_branch_target()),
+            FlowControl::UnconditionalBranch => Transfer::Jump(instruction.near_branch_target()),
+            FlowControl::ConditionalBranch => Transfer::Branch(instruction.near_branch_target()),
+            _ => return None,
+        };
+        Some((instruction.ip(), own))
+    };
+    Decoder::with_ip(64, &bytes, code.start, DecoderOptions::NONE)
+        .into_iter()
+        .take_while(is_sound)
+        .filter_map(transfer)
+        .collect()
+}
+
+/// The address that follows the instruction at `address`.
+pub fn next_instruction(arch: Arch, memory: &dyn Memory, address: u64) -> Option<u64> {
+    const LONGEST_X86_INSTRUCTION: usize = 15;
+    if arch == Arch::Aarch64 {
+        return Some(address + 4);
+    }
+    let bytes = memory.bytes(address, LONGEST_X86_INSTRUCTION)?;
+    let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+    (!instruction.is_invalid()).then(|| instruction.next_ip())
+}
+
+/// The code in which a call of a function runs until it ends.
+pub struct Body {
+    /// The function, its cold parts and the functions that it tail-calls.
+    pub parts: Vec<Range<u64>>,
+    /// Each `ret` of those, and each jump to another traced function.
+    pub exits: Vec<u64>,
+}
+
+/// `traced` are the entries of the traced functions. `extent` gives the function that holds an address.
+pub fn body(
+    arch: Arch,
+    memory: &dyn Memory,
+    function: &Range<u64>,
+    traced: &BTreeSet<u64>,
+    extent: &dyn Fn(u64) -> Option<Range<u64>>,
+) -> Body {
+    let (mut parts, mut next, mut exits) = (vec![function.clone()], 0, Vec::new());
+    while let Some(part) = parts.get(next).filter(|_| next < MAX_PARTS).cloned() {
+        next += 1;
+        for (address, transfer) in transfers(arch, memory, &part) {
+            match transfer {
+                Transfer::Return => exits.push(address),
+                Transfer::Jump(target) if traced.contains(&target) => exits.push(address),
+                Transfer::Jump(target) | Transfer::Branch(target)
+                    if !parts.iter().any(|part| part.contains(&target)) =>
+                {
+                    parts.extend(extent(target).filter(|_| !traced.contains(&target)));
+                }
+                _ => {}
+            }
+        }
+    }
+    Body { parts, exits }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use beamsight_process::Image;
+
+    #[test]
+    fn exits_are_found_in_cold_parts_and_tail_callees_but_not_past_data() {
+        let code = [
+            &[0x74, 0x06, 0x75, 0x02, 0xeb, 0x03][..], // 0: je 8; jne 6; jmp 9
+            &[0xeb, 0x04],                             // 6: jmp 12
+            &[0xc3],                                   // 8: a cold part
+            &[0xb0, 0xc3, 0xc3],                       // 9: mov al, 0xc3; ret
+            &[0x06, 0xc3, 0xc3],                       // 12: no instruction
+        ];
+        let memory = Image { start: 0, bytes: code.concat() };
+        let extent = |address| [0..8, 8..9, 9..12, 12..15].into_iter().find(|part| part.contains(&address));
+        assert_eq!(body(Arch::X86_64, &memory, &(0..8), &[0].into(), &extent).exits, [8, 11]);
+        assert_eq!(body(Arch::X86_64, &memory, &(0..8), &[0, 9].into(), &extent).exits, [4, 8]);
+    }
+}

@@ -1,0 +1,26 @@
+//! Reading another process: its memory, its mappings, its threads and its files. Nothing here writes to it.
+//!
+//! Everything above this crate reads through [`Memory`] and [`Target`], and so works alike on a [`LiveProcess`] and on
+//! a [`Snapshot`]. The crate also has the [`Error`] that all of beamsight shares.
+
+pub mod clock;
+mod error;
+mod live;
+mod mappings;
+mod memory;
+mod privileges;
+mod read_budget;
+mod segments;
+mod snapshot;
+mod target;
+pub mod user_rights;
+
+pub use error::{Error, ErrorKind, Failed, ProcessError, Result, errno};
+pub use live::LiveProcess;
+pub use mappings::{Backing, Mappings, Region};
+pub use memory::{CachedMemory, Image, Memory, ReadError};
+pub use privileges::{Privilege, has_seccomp_filter, why_denied};
+pub use read_budget::{BoundedFile, BudgetedMemory, ReadBudget};
+pub use segments::{Globals, SegmentChunk, Segments};
+pub use snapshot::Snapshot;
+pub use target::{BlockedThread, Target};

@@ -1,0 +1,172 @@
+//! The one trait through which a process's memory is read. A failed read is an error, never zeros.
+
+use foldhash::HashMap;
+use std::cell::RefCell;
+
+/// No single read is larger, whatever length the target claims.
+pub(crate) const MAX_READ_BYTES: usize = 256 << 20;
+/// Room for more is made only if the last byte can be read.
+const UNCHECKED_BYTES: usize = 1 << 20;
+
+pub(crate) const PAGE: u64 = 4096;
+/// A cache that grows past this many pages, 16 MiB, starts again.
+const MAX_CACHED_PAGES: usize = 4096;
+
+/// Why memory could not be read. It does not say where: an address may be any word of the target's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReadError {
+    /// `EIO` is what an address that is not mapped gives.
+    #[error("the kernel answered: {0}")]
+    Os(#[source] rustix::io::Errno),
+    #[error("it has exited, or has become another program")]
+    Gone,
+    #[error("that part of its memory was not copied")]
+    NotCopied,
+    #[error("that is past the limit on reading")]
+    OverLimit,
+}
+
+/// A process's memory, or a copy of a part of it.
+///
+/// Most reads follow a pointer that may be stale, or try whether a word is a pointer at all. Their failure is an
+/// ordinary answer, so the methods for them return an `Option`.
+pub trait Memory {
+    /// Fills `into` from `address`.
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError>;
+
+    /// Whether reads are costly, and any page that can be read at all can be read whole, as in a live process.
+    fn is_paged(&self) -> bool {
+        false
+    }
+
+    /// Like [`Self::bytes`], for a read that must succeed.
+    fn try_bytes(&self, address: u64, length: usize) -> Result<Vec<u8>, ReadError> {
+        if length > MAX_READ_BYTES {
+            return Err(ReadError::OverLimit);
+        }
+        if length > UNCHECKED_BYTES {
+            self.read(address.checked_add(length as u64 - 1).ok_or(ReadError::OverLimit)?, &mut [0])?;
+        }
+        let mut bytes = vec![0; length];
+        self.read(address, &mut bytes).map(|()| bytes)
+    }
+
+    fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.try_bytes(address, length).ok()
+    }
+
+    /// The unsigned field of `width` bytes at `offset` in the structure at `base`.
+    fn number(&self, base: u64, offset: u32, width: usize) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.read(base.checked_add(offset.into())?, bytes.get_mut(..width)?).ok()?;
+        Some(u64::from_le_bytes(bytes))
+    }
+
+    fn word(&self, base: u64, offset: u32) -> Option<u64> {
+        self.number(base, offset, 8)
+    }
+
+    fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
+        let bytes = self.bytes(address, count.checked_mul(8)?)?;
+        Some(bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect())
+    }
+}
+
+/// A copy of one range.
+pub struct Image {
+    pub start: u64,
+    pub bytes: Vec<u8>,
+}
+
+impl Image {
+    pub fn copy(memory: &dyn Memory, start: u64, end: u64) -> Option<Self> {
+        Some(Self { start, bytes: memory.bytes(start, end.checked_sub(start)? as usize)? })
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        (self.start..self.end()).contains(&address)
+    }
+}
+
+impl Memory for Image {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
+        let rest = address.checked_sub(self.start).and_then(|offset| self.bytes.get(offset as usize..));
+        into.copy_from_slice(rest.and_then(|rest| rest.get(..into.len())).ok_or(ReadError::NotCopied)?);
+        Ok(())
+    }
+}
+
+/// Reads each page once, for work that makes many small reads within a moment.
+pub struct CachedMemory<'a> {
+    memory: &'a dyn Memory,
+    pages: RefCell<HashMap<u64, Result<Vec<u8>, ReadError>>>,
+    room: usize,
+}
+
+impl<'a> CachedMemory<'a> {
+    pub fn new(memory: &'a dyn Memory) -> Self {
+        Self { memory, pages: RefCell::default(), room: MAX_CACHED_PAGES }
+    }
+
+    /// For one pass over a list that grows with the VM.
+    pub fn small(memory: &'a dyn Memory) -> Self {
+        Self { room: 64, ..Self::new(memory) }
+    }
+}
+
+impl Memory for CachedMemory<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
+        if into.len() as u64 >= PAGE || !self.memory.is_paged() {
+            return self.memory.read(address, into);
+        }
+        let mut pages = self.pages.borrow_mut();
+        if pages.len() > self.room {
+            pages.clear();
+        }
+        let (first, second) = into.split_at_mut(into.len().min((PAGE - address % PAGE) as usize));
+        for (at, part) in
+            [(address, first), ((address | (PAGE - 1)).checked_add(1).ok_or(ReadError::OverLimit)?, second)]
+        {
+            if !part.is_empty() {
+                let page =
+                    pages.entry(at / PAGE).or_insert_with(|| self.memory.try_bytes(at / PAGE * PAGE, PAGE as usize));
+                part.copy_from_slice(&page.as_ref().map_err(|&error| error)?[(at % PAGE) as usize..][..part.len()]);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    struct Paged(Image);
+
+    impl Memory for Paged {
+        fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
+            self.0.read(address, into)
+        }
+
+        fn is_paged(&self) -> bool {
+            true
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_cache_reads_what_its_source_does(reads in prop::collection::vec((0..5 * PAGE, 1..5000usize), 1..8)) {
+            let memory = Paged(Image { start: PAGE, bytes: (0..3 * PAGE).map(|at| (at % 251) as u8).collect() });
+            let cached = CachedMemory::new(&memory);
+            for (address, length) in reads {
+                prop_assert_eq!(cached.bytes(address, length), memory.bytes(address, length));
+            }
+            prop_assert_eq!(cached.word(u64::MAX - 3, 0), None);
+        }
+    }
+}

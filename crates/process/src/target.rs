@@ -1,0 +1,59 @@
+//! What beamsight can ask of a process, wherever the answers come from.
+
+use crate::error::Result;
+use crate::mappings::{Mappings, Region};
+use crate::memory::Memory;
+use beamsight_unwinder::registers::Registers;
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+/// A process that is being examined. Nothing that it returns is trusted.
+pub trait Target: Memory {
+    /// Its id in beamsight's PID namespace.
+    fn pid(&self) -> u32;
+    /// Its id in its own PID namespace, which differs in a container.
+    fn namespace_pid(&self) -> u32;
+    /// The kernel's name for it, as `ps` shows it.
+    fn name(&self) -> String;
+    /// Its command line, from the program's name on.
+    fn arguments(&self) -> Vec<String>;
+    /// The short id of its container, if it is in one.
+    fn container(&self) -> Option<String>;
+
+    /// How long ago it was started.
+    fn lifetime(&self) -> Duration;
+    /// How long it has had a second thread. Zero if it has only one.
+    fn multithreaded_for(&self) -> Duration;
+    /// Whether it has exited, or has become another program by `exec`.
+    fn is_gone(&self) -> bool;
+
+    fn mappings(&self) -> Result<Mappings>;
+    /// The address and the count of its main program's ELF program headers.
+    fn program_headers(&self) -> Option<(u64, u64)>;
+    /// How many KiB of code it has mapped. A change shows cheaply that the mappings are worth reading again.
+    fn code_size(&self) -> Option<u64>;
+
+    /// The file that `region` maps, even if it has been deleted or replaced.
+    fn open_mapped(&self, region: &Region) -> Option<File>;
+    /// A regular file, by a path that cannot leave the target's root.
+    fn open_in_root(&self, path: &Path) -> Option<File>;
+
+    /// Those of its threads that are neither on a CPU nor waiting for one.
+    fn blocked_threads(&self) -> Vec<BlockedThread>;
+    /// Whether `thread` has not run since it was listed, so that all that was read of it meanwhile is of one moment.
+    fn is_still_blocked(&self, thread: &BlockedThread) -> bool;
+}
+
+/// A thread that is blocked or stopped.
+#[derive(Clone)]
+pub struct BlockedThread {
+    pub id: u32,
+    pub name: String,
+    /// Only the program counter and the stack pointer are known, until the thread's runtime recovers more.
+    pub registers: Registers,
+    /// The base of its thread-local storage. 0 until its runtime has recovered it.
+    pub thread_pointer: u64,
+    /// How long it had run or waited for a CPU when it was listed.
+    pub awake: Duration,
+}

@@ -1,0 +1,132 @@
+//! Reading a capture, which may have come from anywhere.
+
+use super::{Entry, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, MAX_STACK_FRAMES, MAX_TEXT_BYTES, VERSION, block_header};
+use crate::model::{Frame, FrameId, Heading, Location, Origin, OsProcess, Place, Process, Profile, Sample, printable};
+use beamsight_unwinder::Stop;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .0.kind())]
+    Io(#[from] io::Error),
+    #[error("it is not a capture: those are made by `beamsight record -o NAME.beamsight`")]
+    NotACapture,
+    #[error("it has format {0}, and this beamsight reads up to format {VERSION}: upgrade beamsight")]
+    Newer(u32),
+    #[error("it is over the limit of {} GiB", MAX_BYTES >> 30)]
+    Oversized,
+    #[error("it is damaged at byte {0}: {1}. What comes before can be read from a copy made with `head -c {0}`")]
+    Damaged(u64, &'static str),
+}
+
+/// Also says whether the capture is whole. `size` is the file's, if it has one.
+pub fn read(mut file: impl Read, size: u64, keeps_timeline: bool) -> Result<(Profile, bool), Error> {
+    let mut take = |length: usize| {
+        let mut bytes = Vec::new();
+        file.by_ref().take(length as u64).read_to_end(&mut bytes).map(|read| (read == length).then_some(bytes))
+    };
+    if size > MAX_BYTES {
+        return Err(Error::Oversized);
+    }
+    let start = take(MAGIC.len() + 4)?.filter(|start| start.starts_with(MAGIC)).ok_or(Error::NotACapture)?;
+    let word = |bytes: &[u8], index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
+    match word(&start, MAGIC.len() / 4) {
+        VERSION => {}
+        0 => return Err(Error::NotACapture),
+        newer => return Err(Error::Newer(newer)),
+    }
+
+    let mut reader = Reader { profile: Profile::new(Heading::default(), keeps_timeline), ..Reader::default() };
+    let mut at = start.len() as u64;
+    while let Some(header) = take(12)? {
+        let damaged = |why| Error::Damaged(at, why);
+        let (length, checksum) = (word(&header, 0), word(&header, 1));
+        if header != block_header(length, checksum) {
+            return Err(damaged("a block's header is wrong"));
+        } else if length > MAX_BLOCK_BYTES {
+            return Err(damaged("a block is over the limit of 4 MiB"));
+        }
+        let Some(block) = take(length as usize)? else { break };
+        if crc32fast::hash(&block) != checksum {
+            return Err(damaged("a block's checksum is wrong"));
+        }
+        for entry in serde_json::Deserializer::from_slice(&block).into_iter() {
+            entry.ok().and_then(|entry| reader.apply(entry)).ok_or(damaged("an entry makes no sense"))?;
+        }
+        at += (header.len() + block.len()) as u64;
+        if at > MAX_BYTES {
+            return Err(Error::Oversized);
+        }
+    }
+    Ok((reader.profile, reader.ended))
+}
+
+#[derive(Default)]
+struct Reader {
+    profile: Profile,
+    /// From the capture's numbers to the profile's.
+    frames: Vec<FrameId>,
+    stacks: Vec<u32>,
+    origins: Vec<u32>,
+    weight: u64,
+    ended: bool,
+}
+
+impl Reader {
+    fn apply(&mut self, entry: Entry) -> Option<()> {
+        let profile = &mut self.profile;
+        match entry {
+            _ if self.ended => return None,
+            Entry::Heading(heading) => profile.heading = Heading { host: cut(&heading.host), ..heading },
+            Entry::Frame(Frame { kind, name, location }) => {
+                let location = location.map(|Location { file, line }| Location { file: clean(file), line });
+                self.frames.push(profile.frames.intern(Frame { kind, name: clean(name), location }));
+            }
+            Entry::Stack(frames) if frames.is_empty() || frames.len() > MAX_STACK_FRAMES => return None,
+            Entry::Stack(frames) => {
+                let stack =
+                    frames.iter().map(|&frame| self.frames.get(frame as usize).copied()).collect::<Option<_>>()?;
+                self.stacks.push(profile.stacks.insert_full(stack).0 as u32);
+            }
+            Entry::Origin(origin) => self.origins.push(profile.intern_origin(clean_origin(origin))),
+            Entry::Sample(time_ns, stack, origin, count, weight) => {
+                let place =
+                    Place { stack: *self.stacks.get(stack as usize)?, origin: *self.origins.get(origin as usize)? };
+                // So no sum overflows, here or in a reader whose numbers are signed.
+                self.weight = self.weight.checked_add(weight.max(count)).filter(|sum| sum >> 63 == 0)?;
+                profile.add(Sample { place, time_ns, count, weight }, None);
+            }
+            Entry::Progress { duration_ns, lost, cut_short, coverage, estimates } => {
+                (profile.coverage, profile.estimates) = (coverage, estimates.unwrap_or_default());
+                let possible = |count: u64| (count >> 56 == 0).then_some(count);
+                let reason = |(code, count)| Some((Stop::from_code(code)?, possible(count)?));
+                profile.cut_short = cut_short.into_iter().map(reason).collect::<Option<_>>()?;
+                (profile.duration, profile.lost) = (Duration::from_nanos(duration_ns), possible(lost)?);
+            }
+            Entry::End => self.ended = true,
+        }
+        Some(())
+    }
+}
+
+fn cut(text: &str) -> String {
+    printable(&text[..text.floor_char_boundary(MAX_TEXT_BYTES)])
+}
+
+fn clean(text: Arc<str>) -> Arc<str> {
+    cut(&text).into()
+}
+
+fn clean_origin(Origin { os_process, thread, thread_name, process }: Origin) -> Origin {
+    let OsProcess { pid, name, runtime, node, container, .. } = &*os_process;
+    let [node, container] = [node, container].map(|text| text.as_deref().map(cut));
+    let os_process =
+        OsProcess { pid: *pid, name: cut(name), runtime: cut(runtime), node, container, ..Default::default() }.into();
+    let process = process.map(|Process { pid, name, label, initial_call, .. }| {
+        let [pid, name, label, initial_call] = [pid, name, label, initial_call].map(|text| text.map(clean));
+        Process { pid, name, label, label_shape: None, initial_call }
+    });
+    Origin { os_process, thread, thread_name: clean(thread_name), process }
+}

@@ -1,0 +1,88 @@
+//! The Firefox Profiler's processed format: a timeline for each thread.
+
+use super::palette::{Hue, hue};
+use super::view::{Shown, View};
+use crate::model::{Kind, Measure, Profile};
+use foldhash::HashMap;
+use fxprof_processed_profile::{
+    self as firefox, CategoryColor, CpuDelta, FrameFlags, FrameInfo, ReferenceTimestamp, SamplingInterval, Timestamp,
+    WeightType,
+};
+use std::io::{self, Write};
+use std::time::Duration;
+
+pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
+    let (shown, heading) = (Shown::new(profile, view), &profile.heading);
+    let start = ReferenceTimestamp::from_duration_since_unix_epoch(Duration::from_nanos(heading.start_unix_ns));
+    let mut document = firefox::Profile::new(&profile.title(), start, SamplingInterval::from_nanos(heading.period_ns));
+    document.set_symbolicated(true);
+
+    let mut categories = HashMap::default();
+    let frames: Vec<_> = (shown.frames.0.iter())
+        .map(|frame| {
+            let add = |name: &String| document.add_category(name, colour(frame.kind));
+            let category = *categories.entry(category(frame.kind)).or_insert_with_key(add);
+            FrameInfo {
+                frame: firefox::Frame::Label(document.intern_string(&frame.label(true))),
+                category_pair: category.into(),
+                // The viewer can hide all other frames.
+                flags: if frame.kind.is_vm() { FrameFlags::IS_JS } else { FrameFlags::empty() },
+            }
+        })
+        .collect();
+
+    let zero = Timestamp::from_nanos_since_reference(0);
+    let (mut processes, mut threads, mut stacks) = (HashMap::default(), HashMap::default(), HashMap::default());
+    for sample in profile.in_order() {
+        let origin = profile.origin(sample.place);
+        let vm = &origin.os_process;
+        let process = *processes.entry(vm).or_insert_with(|| document.add_process(&vm.label(), vm.pid, zero));
+        let thread = *threads.entry((vm, origin.thread)).or_insert_with(|| {
+            let thread = document.add_thread(process, origin.thread, zero, false);
+            document.set_thread_name(thread, &origin.thread_name);
+            match heading.measure {
+                Measure::Blocked | Measure::Duration => {
+                    document.set_thread_samples_weight_type(thread, WeightType::TracingMs)
+                }
+                Measure::Bytes => document.set_thread_samples_weight_type(thread, WeightType::Bytes),
+                Measure::Cpu | Measure::Count => {}
+            }
+            thread
+        });
+        let stack = *stacks.entry(sample.place).or_insert_with(|| {
+            document.intern_stack_frames(thread, shown.stack(sample.place).map(|frame| frames[frame].clone()))
+        });
+        let (cpu, weight) = match heading.measure {
+            Measure::Cpu => (sample.weight, sample.count),
+            Measure::Bytes | Measure::Count => (0, sample.weight),
+            // Weights are whole milliseconds. Counting those that a block spans keeps sums true.
+            Measure::Blocked | Measure::Duration => (0, (sample.time_ns % 1_000_000 + sample.weight) / 1_000_000),
+        };
+        let time = Timestamp::from_nanos_since_reference(sample.time_ns);
+        document.add_sample(thread, time, stack, CpuDelta::from_nanos(cpu), weight.try_into().unwrap_or(i32::MAX));
+    }
+    Ok(serde_json::to_writer(out, &document)?)
+}
+
+fn category(kind: Kind) -> String {
+    match kind {
+        Kind::Function(language) => language.title(),
+        Kind::Fragment => "JIT fragment".into(),
+        Kind::Native => "Native".into(),
+        Kind::Kernel => "Kernel".into(),
+        Kind::Collection => "GC".into(),
+        Kind::Marker | Kind::NativeMarker | Kind::Group => "Marker".into(),
+    }
+}
+
+fn colour(kind: Kind) -> CategoryColor {
+    match hue(kind) {
+        Hue::Green => CategoryColor::Green,
+        Hue::Red => CategoryColor::Red,
+        Hue::Teal => CategoryColor::LightBlue,
+        Hue::Yellow => CategoryColor::Yellow,
+        Hue::Orange => CategoryColor::Orange,
+        Hue::Purple => CategoryColor::Purple,
+        Hue::Grey | Hue::Blue => CategoryColor::Gray,
+    }
+}

@@ -1,0 +1,98 @@
+//! Writing a profile: one file for each format.
+
+pub mod capture;
+mod chrome;
+mod firefox;
+mod folded;
+mod palette;
+pub mod pprof;
+mod speedscope;
+mod svg;
+mod view;
+
+pub use view::{GroupBy, View};
+
+use crate::model::Profile;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use std::io::{self, BufWriter, Write};
+
+/// In the distinct stacks of all origins. Formats spell out each, where a capture only names it.
+const MAX_FRAMES: usize = 1 << 28;
+
+/// A file format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Format {
+    /// An interactive flame graph.
+    Svg,
+    /// One line for each stack: `root;...;leaf COUNT`.
+    Folded,
+    /// For `go tool pprof`, Parca and Pyroscope, with files, lines and labels.
+    Pprof,
+    /// For speedscope, with a profile for each thread.
+    Speedscope,
+    /// For the Firefox Profiler, with a timeline.
+    Firefox,
+    /// All that was recorded, for `beamsight report`.
+    Capture,
+    /// Chrome's trace events, for a trace of durations.
+    Chrome,
+}
+
+impl Format {
+    #[doc(hidden)]
+    pub const ALL: [Self; 7] =
+        [Self::Svg, Self::Folded, Self::Pprof, Self::Speedscope, Self::Firefox, Self::Capture, Self::Chrome];
+
+    /// The endings of file names that choose it. The first is the usual one.
+    #[doc(hidden)]
+    pub fn endings(self) -> &'static [&'static str] {
+        match self {
+            Format::Svg => &[".svg"],
+            Format::Folded => &[".folded", ".txt", ".collapsed"],
+            Format::Pprof => &[".pb.gz", ".pprof"],
+            Format::Speedscope => &[".speedscope.json"],
+            Format::Firefox => &[".json.gz"],
+            Format::Chrome => &[".trace.json"],
+            Format::Capture => &[".beamsight"],
+        }
+    }
+
+    /// Whether it needs the time of each sample.
+    #[doc(hidden)]
+    pub fn shows_time(self) -> bool {
+        matches!(self, Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome)
+    }
+}
+
+impl Profile {
+    /// Writes the profile to `out`. A capture has everything, whatever the view.
+    pub fn write(&self, format: Format, view: View, out: &mut dyn Write) -> io::Result<()> {
+        let frames = || self.sums().iter().map(|sum| self.stacks[sum.place.stack as usize].len()).sum::<usize>();
+        if !matches!(format, Format::Capture | Format::Folded | Format::Svg) && frames() > MAX_FRAMES {
+            return Err(io::Error::other(
+                "its stacks have over 268 million frames, with their processes: choose svg, folded or capture",
+            ));
+        }
+        match format {
+            Format::Svg => svg::write(self, view, out),
+            Format::Folded => folded::write(self, view, out),
+            Format::Pprof => compressed(out, |out| pprof::write(self, view, out)),
+            Format::Speedscope => speedscope::write(self, view, out),
+            Format::Firefox => compressed(out, |out| firefox::write(self, view, out)),
+            Format::Chrome => chrome::write(self, out),
+            Format::Capture => capture::Writer::start(out, self)?.finish(self, &self.in_order()).map(drop),
+        }
+    }
+}
+
+pub fn compressed(out: &mut dyn Write, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    content(&mut buffer)?;
+    buffer.into_inner().map_err(io::IntoInnerError::into_error)?.finish().map(drop)
+}
+
+#[cfg(test)]
+mod tests;

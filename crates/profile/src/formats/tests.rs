@@ -1,0 +1,155 @@
+use super::*;
+use crate::model::{Frame, Kind, Location, Place, Sample};
+use proptest::prelude::*;
+
+fn bytes(profile: &Profile, format: Format, view: View) -> Vec<u8> {
+    let mut out = Vec::new();
+    profile.write(format, view, &mut out).unwrap();
+    out
+}
+
+fn text(profile: &Profile, format: Format, view: View) -> String {
+    String::from_utf8(bytes(profile, format, view)).unwrap()
+}
+
+fn reopen(capture: &[u8]) -> Result<(Profile, bool), String> {
+    capture::read(capture, capture.len() as u64, true).map_err(|error| error.to_string())
+}
+
+fn titles(svg: &str) -> Vec<String> {
+    let options = roxmltree::ParsingOptions { allow_dtd: true, ..Default::default() };
+    let document = roxmltree::Document::parse_with_options(svg, options).unwrap();
+    document.descendants().filter(|node| node.has_tag_name("title")).map(|node| node.text().unwrap().into()).collect()
+}
+
+fn mixed() -> Profile {
+    let mut profile = Profile::new(Default::default(), true);
+    let mut at = |line| {
+        let location = Some(Location { file: "m.erl".into(), line });
+        profile.frames.intern(Frame { kind: Kind::function("erlang"), name: "m:'a;b'/0".into(), location })
+    };
+    let (first, second) = (at(3), at(4));
+    let [gc, native, kernel] = [(Kind::Collection, "[gc]"), (Kind::Native, "sweep"), (Kind::Kernel, "clear_page")]
+        .map(|(kind, name)| profile.frames.named(kind, name));
+    profile.add_named(&[first, gc, native, kernel], Some("cart"));
+    profile.add_named(&[second, gc], Some("cart"));
+    profile.add_named(&[second, gc], Some("tax;es"));
+    profile
+}
+
+#[test]
+fn views_merge_what_they_make_alike() {
+    let folded = |lines, vm_frames_only| text(&mixed(), Format::Folded, View { lines, vm_frames_only, group_by: None });
+    assert_eq!(folded(false, false), "m:'a\\x{3B}b'/0;[gc] 2\nm:'a\\x{3B}b'/0;[gc];sweep;clear_page_[k] 1\n");
+    assert_eq!(folded(false, true), "m:'a\\x{3B}b'/0;[gc] 3\n");
+    assert_eq!(folded(true, true), "m:'a\\x{3B}b'/0 (m.erl:3);[gc] 1\nm:'a\\x{3B}b'/0 (m.erl:4);[gc] 2\n");
+}
+
+#[test]
+fn a_flame_graph_shows_a_semicolon_as_it_is() {
+    let titles = titles(&text(&mixed(), Format::Svg, View::default()));
+    assert!(titles.contains(&"m:'a;b'/0 (3 samples, 100.00%)".into()), "{titles:?}");
+}
+
+#[test]
+fn an_empty_profile_is_still_a_file_of_its_format() {
+    assert!(titles(&text(&Profile::default(), Format::Svg, View::default())).is_empty());
+    assert_eq!(text(&Profile::default(), Format::Folded, View::default()), "");
+    assert!(text(&Profile::default(), Format::Speedscope, View::default()).contains(r#""samples":[]"#));
+    assert!(reopen(&bytes(&Profile::default(), Format::Capture, View::default())).unwrap().1);
+}
+
+#[test]
+fn a_group_is_one_frame_at_the_root_of_what_a_process_did() {
+    let mut profile = mixed();
+    let scheduler = profile.frames.named(Kind::Marker, "[scheduler]");
+    profile.add_named(&[scheduler], None);
+    let roots = |group| {
+        let folded = text(&profile, Format::Folded, View { vm_frames_only: true, group_by: Some(group), lines: false });
+        folded.replace(";m:'a\\x{3B}b'/0;[gc]", "").lines().collect::<Vec<_>>().join("|")
+    };
+    assert_eq!(roots(GroupBy::Process), "[scheduler] 1|cart 2|tax\\x{3B}es 1");
+    assert_eq!(roots(GroupBy::Pid), "<0.4.0> 2|<0.6.0> 1|[scheduler] 1");
+    assert_eq!(roots(GroupBy::Thread), "erts_sched_1 (tid 8);[scheduler] 1|erts_sched_1 (tid 8) 3");
+    assert_eq!(roots(GroupBy::OsProcess), "beam.smp (pid 7);[scheduler] 1|beam.smp (pid 7) 3");
+}
+
+#[test]
+fn a_capture_gives_every_format_as_the_recording_did() {
+    let profile = mixed();
+    let (copy, whole) = reopen(&bytes(&profile, Format::Capture, View::default())).unwrap();
+    let view = View { lines: true, vm_frames_only: false, group_by: Some(GroupBy::Pid) };
+    // Samples have no durations to make a Chrome trace of.
+    let mut formats = Format::ALL.iter().filter(|&&it| it != Format::Chrome);
+    assert!(whole && formats.all(|&it| bytes(&copy, it, view) == bytes(&profile, it, view)));
+}
+
+#[test]
+fn a_capture_of_format_1_still_opens() {
+    let (profile, whole) = reopen(include_bytes!("capture/format-1.beamsight")).unwrap();
+    let view = View { lines: true, vm_frames_only: true, group_by: Some(GroupBy::Process) };
+    assert!(whole);
+    insta::assert_snapshot!(format!("{}\n{}", profile.title(), text(&profile, Format::Folded, view)));
+}
+
+#[test]
+fn a_capture_that_is_cut_anywhere_reads_up_to_the_cut() {
+    let (profile, mut capture) = (mixed(), Vec::new());
+    let mut writer = capture::Writer::start(&mut capture, &profile).unwrap();
+    writer.append(&profile, &profile.timeline[..1]).unwrap();
+    writer.finish(&profile, &profile.timeline[1..]).unwrap();
+    let mut seen: Vec<_> = (0..=capture.len())
+        .map(|end| reopen(&capture[..end]).ok().map(|(part, whole)| (part.samples, whole)))
+        .collect();
+    seen.dedup();
+    assert_eq!(seen, [None, Some((0, false)), Some((1, false)), Some((3, false)), Some((3, true))]);
+}
+
+#[test]
+fn any_changed_byte_of_a_capture_is_reported() {
+    let capture = bytes(&mixed(), Format::Capture, View::default());
+    for at in 0..capture.len() {
+        let mut damaged = capture.clone();
+        damaged[at] ^= 0x10;
+        let expected =
+            ["not a capture", "upgrade beamsight", "damaged at byte"][(at >= 12) as usize + (at >= 16) as usize];
+        assert!(reopen(&damaged).err().is_some_and(|error| error.contains(expected)), "{at}");
+    }
+    assert!(capture::read(&capture[..], 5 << 30, false).err().unwrap().to_string().contains("limit of 4 GiB"));
+}
+
+#[test]
+fn a_long_host_name_is_cut_when_it_is_read() {
+    let mut profile = Profile::default();
+    profile.heading.host = "h".repeat(100_000);
+    assert_eq!(reopen(&bytes(&profile, Format::Capture, View::default())).unwrap().0.heading.host.len(), 8192);
+}
+
+#[test]
+fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
+    let error = |profile: &Profile, format| profile.write(format, View::default(), &mut io::sink()).err();
+    let mut profile = Profile::default();
+    let frame = profile.frames.named(Kind::Native, &"x".repeat(1 << 20));
+    profile.add_named(&[frame; 4096], None);
+    assert!([Format::Folded, Format::Svg].iter().all(|&it| error(&profile, it).unwrap().to_string().contains("2 GiB")));
+    assert!(error(&profile, Format::Speedscope).is_none());
+
+    let sample = profile.sums()[0];
+    for origin in 1..=1 << 16 {
+        profile.add(Sample { place: Place { origin, ..sample.place }, ..sample }, None);
+    }
+    assert!(error(&profile, Format::Pprof).unwrap().to_string().contains("268 million frames"));
+}
+
+proptest! {
+    #[test]
+    fn any_name_stays_one_frame(name in "x[\\x00-\\x7f\u{85}\u{2028}\u{fdd0}\u{ffff}é<&;]{0,12}x") {
+        let mut profile = Profile::default();
+        let frame = profile.frames.named(Kind::Native, &name);
+        profile.add_named(&[frame], None);
+        let folded = text(&profile, Format::Folded, View::default());
+        prop_assert!(folded.lines().count() == 1 && !folded.contains(';') && folded.ends_with("x 1\n"));
+        let expected = format!("{} (1 samples, 100.00%)", profile.frames.get(frame).name);
+        prop_assert!(titles(&text(&profile, Format::Svg, View::default())).contains(&expected));
+    }
+}

@@ -1,0 +1,97 @@
+//! A stretch of a recording that goes on, copied so that the recording need keep nothing.
+
+use super::{FrameId, Heading, Origin, Profile, Sample};
+use beamsight_unwinder::Stop;
+use std::time::{Duration, SystemTime};
+
+/// The frames of its distinct stacks take at most 8 MiB.
+const ROOM: usize = 2 << 20;
+
+/// Past this many pairs of a stack and an origin, origins have no thread and no label.
+const MAX_DETAILED: usize = 100_000;
+
+pub struct Excerpt {
+    profile: Profile,
+    /// By the recording's own.
+    ids: foldhash::HashMap<FrameId, FrameId>,
+}
+
+impl Excerpt {
+    pub fn new(source: &Profile, start: SystemTime) -> Self {
+        let start_unix_ns = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+        let profile = Profile::new(Heading { start_unix_ns, ..source.heading.clone() }, false);
+        Self { profile: Profile { room: ROOM, ..profile }, ids: Default::default() }
+    }
+
+    /// Adds all that `source` holds now, with each origin as `served` makes it. Pids are left out: a store makes a
+    /// series of each value of a label.
+    pub fn add(&mut self, source: &Profile, served: impl Fn(&Origin) -> Origin) {
+        let origins = Vec::from_iter(source.origins.iter().map(|origin| served(origin).without_pid()));
+        for sample in source.in_order() {
+            let own = |&id: &FrameId| {
+                *self.ids.entry(id).or_insert_with(|| self.profile.frames.intern(source.frames.get(id).clone()))
+            };
+            let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(own));
+            let mut origin = origins[sample.place.origin as usize].clone();
+            if self.profile.totals.len() >= MAX_DETAILED {
+                origin = Origin { thread: 0, thread_name: "".into(), ..origin.anonymous() };
+            }
+            let (place, stop) = self.profile.place(&stack, origin);
+            self.profile.add(Sample { place, ..sample }, stop);
+        }
+    }
+
+    /// For when the recording has numbered its frames anew.
+    pub fn forget_frames(&mut self) {
+        self.ids.clear();
+    }
+
+    /// How many of its samples have only their leaf.
+    pub fn beyond_room(&self) -> u64 {
+        self.profile.cut_short.get(&Stop::ProfileFull).copied().unwrap_or(0)
+    }
+
+    pub fn finish(self, duration: Duration) -> Profile {
+        Profile { duration, ..self.profile }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Kind;
+    use crate::{Format, View};
+
+    fn record(names: &[&str]) -> Profile {
+        let mut profile = Profile::default();
+        let stack = Vec::from_iter(names.iter().map(|name| profile.frames.named(Kind::function("erlang"), name)));
+        profile.add_named(&stack, Some("cart"));
+        profile
+    }
+
+    #[test]
+    fn names_outlast_their_numbers_and_a_full_profile_still_counts_every_sample() {
+        let mut excerpt = Excerpt::new(&Profile::default(), SystemTime::now());
+        excerpt.profile.room = 5;
+        for names in [["a", "b"], ["b", "a"], ["c", "d"], ["a", "b"], ["e", "d"]] {
+            excerpt.add(&record(&names), Origin::clone);
+            excerpt.forget_frames();
+        }
+        let (profile, mut folded) = (excerpt.finish(Duration::ZERO), Vec::new());
+        profile.write(Format::Folded, View::default(), &mut folded).unwrap();
+        assert_eq!(String::from_utf8(folded).unwrap(), "[truncated];d 2\na;b 2\nb;a 1\n");
+        assert_eq!(Vec::from_iter(profile.cut_short), [(Stop::ProfileFull, 2)]);
+    }
+
+    #[test]
+    fn threads_do_not_multiply_its_sums_without_end() {
+        let (mut source, mut excerpt) = (record(&["a"]), Excerpt::new(&Profile::default(), SystemTime::now()));
+        let (stack, origin) = (source.stacks[0].clone(), source.origins[0].clone());
+        for thread in 100..110_000 {
+            let (place, _) = source.place(&stack, Origin { thread, ..origin.clone() });
+            source.add(Sample { place, time_ns: 0, count: 1, weight: 1 }, None);
+        }
+        excerpt.add(&source, Origin::clone);
+        assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED + 1, source.samples));
+    }
+}

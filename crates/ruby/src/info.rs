@@ -1,0 +1,24 @@
+//! What holds for every CRuby.
+
+use beamsight_profile::Kind;
+use beamsight_runtime::RuntimeInfo;
+use beamsight_unwinder::WalkKind;
+
+/// The frame of a Ruby method, block or script, or of a method in C.
+pub(crate) const FUNCTION: Kind = Kind::function("ruby");
+
+pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
+    name: "Ruby",
+    article: "a",
+    function_kind: FUNCTION,
+    walk: WalkKind::Ruby,
+    // A Ruby's program has or calls what starts the VM. The last two are in the dynamic loaders of glibc and musl,
+    // which may have been told to run a Ruby.
+    symbols: &[b"ruby_options\0", b"ruby_init\0", b"_dl_allocate_tls_init\0", b"\0__dls3\0"],
+    program_prefix: "ruby",
+    may_be_in_library: true,
+    is_multithreaded: false,
+    forks_workers: true,
+    names_are_constants: false,
+    is_own_perf_map_entry: None,
+};
