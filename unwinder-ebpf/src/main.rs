@@ -25,18 +25,18 @@ use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use beamsight_unwinder::interface::{Counter, WAKE_AT_BYTES};
 use beamsight_unwinder::record::{Header, LEAVING_CPU, MAX_KERNEL_FRAMES, MAX_WORDS, Record, URGENT};
-use beamsight_unwinder::registers::{AARCH64_WORDS, Registers, X86_64_WORDS};
+use beamsight_unwinder::registers::{AARCH64_GENERAL, AARCH64_WORDS, Registers, X86_64_GENERAL, X86_64_WORDS};
 use beamsight_unwinder::{Memory, Step, Walk, WalkConfig};
 use memory::Current;
 
 #[perf_event]
 fn sample_x86_64(context: PerfEventContext) {
-    begin::<X86_64_WORDS>(&context, Words::x86_64);
+    begin::<X86_64_WORDS, X86_64_GENERAL>(&context, Words::x86_64);
 }
 
 #[perf_event]
 fn sample_aarch64(context: PerfEventContext) {
-    begin::<AARCH64_WORDS>(&context, Words::aarch64);
+    begin::<AARCH64_WORDS, AARCH64_GENERAL>(&context, Words::aarch64);
 }
 
 /// A `struct pt_regs`: the start of a program's context, or a copy.
@@ -49,6 +49,14 @@ impl Words {
         // SAFETY: indices are constants within this architecture's `pt_regs`. The read is volatile
         // because the verifier allows only whole, separate loads from a context.
         unsafe { self.0.add(index).read_volatile() }
+    }
+
+    /// See [`Walk::general_registers`].
+    #[inline(always)]
+    fn copy_general<const GENERAL: usize>(self, walk: &mut Walk) {
+        for index in 0..GENERAL {
+            walk.general_registers[index] = self.get(index);
+        }
     }
 
     #[inline(always)]
@@ -79,7 +87,10 @@ fn introduce(walk: &mut Walk, slot: u32, config: &WalkConfig) {
 }
 
 #[inline(always)]
-fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Words) -> Registers) -> Option<()> {
+fn begin<const WORDS: usize, const GENERAL: usize>(
+    context: &PerfEventContext,
+    registers: impl Fn(Words) -> Registers,
+) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
     let (slot, config, lineage) = forks::config((id >> 32) as u32)?;
     // SAFETY: the helper has no preconditions.
@@ -92,6 +103,7 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
     introduce(walk, slot, config);
     forks::introduce(walk, (id >> 32) as u32, config, lineage);
     walk.registers = registers(Words(context.as_ptr().cast()));
+    Words(context.as_ptr().cast()).copy_general::<GENERAL>(walk);
 
     let mut kernel_frames = 0;
     if walk.registers.in_kernel() {
@@ -102,6 +114,7 @@ fn begin<const WORDS: usize>(context: &PerfEventContext, registers: impl Fn(Word
         let copy = maps::chunk(0)?.first_chunk_mut::<WORDS>()?;
         if memory::read_user_registers(copy).is_ok() {
             walk.registers = registers(Words(copy.as_ptr()));
+            Words(copy.as_ptr()).copy_general::<GENERAL>(walk);
         }
     }
     let first = walk.begin::<Current>(config, now, id as u32, kernel_frames);

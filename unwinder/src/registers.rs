@@ -33,6 +33,10 @@ pub struct Registers {
 pub const X86_64_WORDS: usize = 21;
 pub const AARCH64_WORDS: usize = 33;
 
+/// How many of the first of those words are general-purpose registers.
+pub const X86_64_GENERAL: usize = 15;
+pub const AARCH64_GENERAL: usize = 31;
+
 impl Registers {
     /// From arch/x86/include/uapi/asm/ptrace.h.
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use crate::memory::{WINDOW_WORDS, WORD};
 use crate::record::Record;
-use crate::registers::Registers;
+use crate::registers::{AARCH64_GENERAL, Registers};
 use crate::runtimes::VmCursors;
 use crate::{Memory, Step, Stop, WalkConfig, native};
 
@@ -27,6 +27,9 @@ pub struct Walk {
     pub(crate) cursors: VmCursors,
     /// A copy of the part of the target's memory that is being looked at.
     pub(crate) window: [u64; WINDOW_WORDS],
+    /// All general-purpose registers at the moment of the sample, in any order. They stay 0 in the walk of a probe,
+    /// which is only ever between two calls, and in a walk from user space.
+    pub general_registers: [u64; AARCH64_GENERAL],
     pub record: Record,
 }
 
@@ -44,6 +47,7 @@ impl Walk {
             native: Default::default(),
             cursors: Default::default(),
             window: [0; WINDOW_WORDS],
+            general_registers: [0; _],
             record: Record { header: Default::default(), words: [0; _] },
         }
     }

@@ -123,6 +123,7 @@ fn in_module(sp: u64) -> Registers {
 
 struct Kernel {
     config: Box<WalkConfig>,
+    general_register: u64,
     ranges: Box<Ranges>,
     fingerprints: Fingerprints,
 }
@@ -166,15 +167,16 @@ impl Kernel {
         config.mappings.count = 1;
         config.mappings.items[0] =
             Mapping { start: C_CODE, end: C_CODE + 0x900, origin: C_CODE, table: 0, index: 8, pages: 1 };
-        Self { config, ranges: Box::new(Ranges::EMPTY), fingerprints: Fingerprints::EMPTY }
+        Self { config, general_register: 0, ranges: Box::new(Ranges::EMPTY), fingerprints: Fingerprints::EMPTY }
     }
 
     /// The record's header, and its pointers in order from the leaf.
     fn walk(&mut self, machine: &Machine, registers: Registers) -> Walk {
         let mut walk = Walk::new();
         walk.registers = registers;
+        walk.general_registers[9] = self.general_register;
         let first = walk.begin::<Machine>(&self.config, 0, 0, 0);
-        let Self { config, ranges, fingerprints } = self;
+        let Self { config, ranges, fingerprints, .. } = self;
         let programs = Workspace { walk: &mut walk, chunk: &mut [0; _], config, code_cache: ranges, fingerprints }
             .finish(first, machine);
         assert!(programs <= MAX_PROGRAMS, "{programs} programs");
@@ -410,6 +412,32 @@ fn a_label_is_found_along_its_chain_even_while_a_collection_moves_it() {
 
         machine.write(at(11), &[list(10)]);
         assert_eq!(label(&machine), (vec![], true), "a chain that never ends");
+    });
+}
+
+#[test]
+fn a_term_that_a_register_points_into_during_a_collection_is_in_flight() {
+    with_room(|| {
+        let mut machine = Machine::new();
+        let (top, _) = machine.stack(&[1], None);
+        let at = |word: u64| HEAP.start + 8 * word;
+        let pair = 2 << 6;
+        machine.write(PROCESS_AT + 48, &[at(0)]);
+        machine.write(at(0), &[7 | 5 << 32, 8, 2, 0, 0, 0, at(30) + 2]);
+        machine.write(at(30), &[pair, LABEL_KEY, at(40) + 2]);
+        machine.write(at(40), &[pair, 11, TERM]);
+        let doubts = |machine: &Machine, register| {
+            let mut kernel = Kernel::new();
+            kernel.general_register = register;
+            let header = kernel.walk(machine, in_module(top)).record.header;
+            (header.has(flag::PARTLY_IDENTIFIED), header.has(flag::LABEL_IN_FLIGHT))
+        };
+        assert_eq!(doubts(&machine, at(41)), (false, false), "with no collection");
+
+        machine.write(PROCESS_AT + 40, &[2 << 32]);
+        assert_eq!([at(39), at(44)].map(|outside| doubts(&machine, outside)), [(false, false); 2]);
+        assert_eq!([at(40) + 2, at(41), at(43)].map(|inside| doubts(&machine, inside)), [(false, true); 3]);
+        assert_eq!(doubts(&machine, at(31)), (true, false), "the dictionary's own entry");
     });
 }
 

@@ -9,7 +9,7 @@ const MAX_CHARACTERS: usize = 200;
 const MAX_DEPTH: usize = 4;
 
 /// Stands for what was not copied, or is of a kind that has no short text.
-const ELIDED: &str = "...";
+pub(super) const ELIDED: &str = "...";
 /// In a shape, stands for any term that may be a user's data.
 const HIDDEN: &str = "_";
 

@@ -3,12 +3,15 @@
 %% Each kind of request runs under a function of its own, so a sample's stack tells which label is right.
 %% It prints each function's name and the text of its label.
 -module(requests).
--export([start/1, loop/1, serve/1, keep/0]).
+-export([start/1, loop/1, serve/1, keep/0, collect/1, moved/0]).
 -export([tuple/0, string/0, binary/0, large/0, part/0, nested/0]).
 
 -define(KINDS, [tuple, string, binary, large, part, nested]).
 
 -spec start([string()]) -> driver:started().
+start(["collected"]) ->
+    Text = lists:append(lists:duplicate(3, ",<<\"/a/long/path/a/long/path/a/long/path/a/long/path\">>")),
+    {[spawn(?MODULE, collect, [Which]) || Which <- [label, secret]], ["moved {req" ++ Text ++ "}"]};
 start([How]) ->
     Long = lists:append(lists:duplicate(10, "/a/long/path")),
     Lines = ["tuple {req,<<\"/index\">>,7}", "string /index.html", "binary /about", "large " ++ Long,
@@ -24,6 +27,32 @@ loop(How) ->
             end,
     _ = [{Serve(Kind), await(keep, [])} || Kind <- ?KINDS],
     loop(How).
+
+%% Two processes that do nothing but collect, so that samples find a term of the label half moved. The place that it
+%% is moved to has just held the other process's secret, laid out in the same way.
+-spec collect(label | secret) -> no_return().
+collect(Which) ->
+    {Key, Part} = case Which of
+                      label -> {'$process_label', <<"/a/long/path">>};
+                      secret -> {key, <<"secretsecret">>}
+                  end,
+    _ = put(Key, {req, binary:copy(Part, 4), binary:copy(Part, 4), binary:copy(Part, 4)}),
+    case Which of
+        label -> ?MODULE:moved();
+        secret -> collect_secret()
+    end.
+
+-spec moved() -> no_return().
+moved() ->
+    true = garbage_collect(),
+    true = erlang:yield(),
+    moved().
+
+-spec collect_secret() -> no_return().
+collect_secret() ->
+    true = garbage_collect(),
+    true = erlang:yield(),
+    collect_secret().
 
 -spec await(atom(), [atom()]) -> ok.
 await(Function, Arguments) ->

@@ -39,6 +39,8 @@ pub mod flag {
     pub const SIGNALS: u32 = 1 << 14;
     /// The stack was not where the process says, and was found where a collection has put it.
     pub const RELOCATED: u32 = 1 << 15;
+    /// A collection was moving a part of the label, so its copy may have words that were never the label's.
+    pub const LABEL_IN_FLIGHT: u32 = 1 << 16;
 }
 
 /// What the first pointers of a record are. The rest come from the Erlang stack.

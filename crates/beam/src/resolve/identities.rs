@@ -2,7 +2,7 @@
 
 use super::functions::Functions;
 use crate::attach::Attached;
-use crate::label::Label;
+use crate::label::{ELIDED, Label};
 use crate::record;
 use crate::structures::{Atoms, Mfa, atom_term};
 use crate::terms::Terms;
@@ -11,6 +11,7 @@ use beamsight_profile::{Process, printable};
 use beamsight_runtime::RawSample;
 use beamsight_unwinder::beam::Key;
 use beamsight_unwinder::beam::record::{Identity, flag};
+use beamsight_unwinder::record::Header;
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -112,14 +113,23 @@ impl Identities {
         if self.known.len() >= MAX_REMEMBERED {
             self.known.clear();
         }
-        // To resize a heap, a collection frees it before it mends the dictionary's pointers into it. Dirty schedulers
-        // share an allocator, and take long over that, so there the memory may be another's by the time of a sample.
-        // What was copied then is believed only if it is the label that the process is known to have had.
-        let may_be_freed = header.has(flag::COLLECTING) && header.has(flag::DIRTY_SCHEDULER);
-        if may_be_freed && label.len() > 1 {
+        // A doubtful copy is believed only if it is the label that the process is known to have had, as it is above.
+        if label.len() > 1 && is_label_in_doubt(header, process.label.as_deref()) {
             return process.without_label();
         }
         self.known.insert(identity.id, Known { identity, label: label.into(), process: process.clone() });
         process
     }
+}
+
+/// Whether the copy of a label that is on the heap, which reads as `text`, may have memory that is not the label's.
+/// That can only be while the process is being collected.
+fn is_label_in_doubt(header: &Header, text: Option<&str>) -> bool {
+    // A walk from user space has no thread id. It lacks the registers that show which term is being moved.
+    let may_be_in_flight = header.has(flag::LABEL_IN_FLIGHT) || header.thread == 0;
+    // To resize a heap, a collection frees it before it mends the dictionary's pointers into it. Dirty schedulers share
+    // an allocator, and take long over that, so there the memory may be another process's by the time of the sample.
+    // On a normal scheduler only the allocator has written to it, which makes a part of the label unreadable.
+    let may_be_freed = header.has(flag::DIRTY_SCHEDULER) || text.is_some_and(|text| text.contains(ELIDED));
+    header.has(flag::COLLECTING) && (may_be_in_flight || may_be_freed)
 }

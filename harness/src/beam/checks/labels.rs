@@ -7,13 +7,14 @@ use anyhow::Result;
 use beamsight_profile::{GroupBy, View};
 
 /// The initial calls of the processes that serve requests. One is a sample's root if it has no label.
-const UNLABELLED: [&str; 2] = ["requests:serve/1", "requests:loop/1"];
+const UNLABELLED: [&str; 3] = ["requests:serve/1", "requests:loop/1", "requests:collect/1"];
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     let mut view = View::default();
     (view.group_by, view.vm_frames_only) = (Some(GroupBy::Process), true);
     let mut checks = Vec::new();
-    for how in ["spawned", "reused"] {
+    // A label that is caught half moved is left out, which only a process that does nothing but collect notices.
+    for (how, bar) in [("spawned", 0.99), ("reused", 0.99), ("collected", 0.9)] {
         let printed = session.run(&format!("requests {how}"))?;
         let labels = Vec::from_iter(printed.iter().filter_map(|line| line.split_once(' ')));
         let true_label = |stack: &Stack| {
@@ -22,7 +23,7 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         let all = fold(&session.profile(session.wanted() / 4)?, view)?;
         let requests = all.filter(|stack| true_label(stack).is_some());
         let is_true = |stack: &Stack| true_label(stack) == Some(&stack.0[0]);
-        checks.push(Check::share(&format!("labels: {how} processes have theirs"), &requests, 0.99, is_true));
+        checks.push(Check::share(&format!("labels: {how} processes have theirs"), &requests, bar, is_true));
 
         let is_false =
             |stack: &Stack| true_label(stack).is_some() && !is_true(stack) && !UNLABELLED.contains(&&*stack.0[0]);

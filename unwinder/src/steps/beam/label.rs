@@ -1,5 +1,6 @@
 //! Copies a process's label into the record, in the form that [`crate::beam::label`] describes.
 
+use super::in_flight::is_in_flight;
 use crate::beam::Structures;
 use crate::beam::label::*;
 use crate::beam::record::flag;
@@ -81,9 +82,16 @@ fn keep<M: Memory>(walk: &mut Walk, words: u64) {
     walk.cursors.beam.label.next += 1;
 }
 
+/// Marks the record if the collector is moving this term of the label.
+#[inline(always)]
+fn note_in_flight<M: Memory>(walk: &mut Walk, address: u64, words: u64) {
+    walk.record.header.flags |= is_in_flight::<M>(walk, address, words) as u32 * flag::LABEL_IN_FLIGHT;
+}
+
 #[inline(always)]
 fn copy_cell<M: Memory>(walk: &mut Walk, memory: &M) -> Result<(), Fault> {
     let address = walk.cursors.beam.label.term - LIST;
+    note_in_flight::<M>(walk, address, 2);
     let cell = room::<M>(walk)?.first_chunk_mut::<2>().ok_or(Fault)?;
     memory.read_words(address, cell)?;
     match *cell {
@@ -98,13 +106,15 @@ fn copy_cell<M: Memory>(walk: &mut Walk, memory: &M) -> Result<(), Fault> {
 fn copy_boxed<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), Fault> {
     let address = walk.cursors.beam.label.term - BOXED;
     let header = memory.read_word(address)?;
+    // The header may not be there yet, but then the register is still at the start.
+    let words = 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS);
+    note_in_flight::<M>(walk, address, words);
     if header & 3 == BOXED {
         // A collection has moved the term, and left its new address in place of its header.
         replace_term::<M>(walk, header);
         return Ok(());
     }
     if matches!(header & TAG_MASK, TUPLE | FLOAT) {
-        let words = 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS);
         read_prefix(memory, address, room::<M>(walk)?, words)?;
         keep::<M>(walk, words);
         return Ok(());
@@ -162,6 +172,7 @@ fn find_binary<M: Memory>(walk: &mut Walk, mut address: u64, mut header: u64, me
             address = header - BOXED;
             header = memory.read_word(address)?;
         }
+        note_in_flight::<M>(walk, address, 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS));
     }
     let base = match header & TAG_MASK {
         HEAP_BINARY => address.wrapping_add(2 * WORD),

@@ -2,6 +2,7 @@
 //! in their modules. User space then drops the stale ones and names the rest.
 
 mod identify;
+mod in_flight;
 mod label;
 mod locate;
 mod place;
