@@ -430,7 +430,7 @@ fn a_term_that_a_register_points_into_during_a_collection_is_in_flight() {
             let mut kernel = Kernel::new();
             kernel.general_register = register;
             let header = kernel.walk(machine, in_module(top)).record.header;
-            (header.has(flag::PARTLY_IDENTIFIED), header.has(flag::LABEL_IN_FLIGHT))
+            (header.has(flag::ENTRY_IN_FLIGHT), header.has(flag::LABEL_IN_FLIGHT))
         };
         assert_eq!(doubts(&machine, at(41)), (false, false), "with no collection");
 

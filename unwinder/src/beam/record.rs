@@ -41,6 +41,8 @@ pub mod flag {
     pub const RELOCATED: u32 = 1 << 15;
     /// A collection was moving a part of the label, so its copy may have words that were never the label's.
     pub const LABEL_IN_FLIGHT: u32 = 1 << 16;
+    /// The same for an entry of the dictionary, which puts both the label and `$initial_call` in doubt.
+    pub const ENTRY_IN_FLIGHT: u32 = 1 << 17;
 }
 
 /// What the first pointers of a record are. The rest come from the Erlang stack.

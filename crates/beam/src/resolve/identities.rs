@@ -95,12 +95,16 @@ impl Identities {
         match before {
             Some(known) if header.has(flag::PARTLY_IDENTIFIED) => return known.process.clone().without_label(),
             Some(known) if known.identity == identity && *known.label == *label => return known.process.clone(),
+            Some(known) if header.has(flag::ENTRY_IN_FLIGHT) => return known.process.clone().without_label(),
             _ => {}
         }
 
         let (terms, shown) = (Terms { memory, vm }, |text: String| Arc::from(printable(&text)));
         let [module, function, arity] = identity.dictionary_call;
-        let initial_call = Mfa::new([module, function, arity >> 4]).or(Mfa::new(identity.initial));
+        let initial_call = match Mfa::new([module, function, arity >> 4]) {
+            Some(_) if header.has(flag::ENTRY_IN_FLIGHT) => None,
+            from_dictionary => from_dictionary.or(Mfa::new(identity.initial)),
+        };
         let atom_or_pid = |term| terms.atom_or_pid(term);
         let parsed = (identity.label != 0).then(|| Label::new(label, &atom_or_pid));
         let process = Process {
@@ -114,7 +118,7 @@ impl Identities {
             self.known.clear();
         }
         // A doubtful copy is believed only if it is the label that the process is known to have had, as it is above.
-        if label.len() > 1 && is_label_in_doubt(header, process.label.as_deref()) {
+        if header.has(flag::ENTRY_IN_FLIGHT) || label.len() > 1 && is_label_in_doubt(header, process.label.as_deref()) {
             return process.without_label();
         }
         self.known.insert(identity.id, Known { identity, label: label.into(), process: process.clone() });

@@ -13,17 +13,20 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     let mut view = View::default();
     (view.group_by, view.vm_frames_only) = (Some(GroupBy::Process), true);
     let mut checks = Vec::new();
-    // A label that is caught half moved is left out, which only a process that does nothing but collect notices.
-    for (how, bar) in [("spawned", 0.99), ("reused", 0.99), ("collected", 0.9)] {
+    // During a collection a label that may be half moved is left out. The last workload does little else than collect.
+    for (how, bar) in [("spawned", 0.95), ("reused", 0.95), ("collected", 0.8)] {
         let printed = session.run(&format!("requests {how}"))?;
         let labels = Vec::from_iter(printed.iter().filter_map(|line| line.split_once(' ')));
         let true_label = |stack: &Stack| {
             labels.iter().find(|(kind, _)| stack.has(&format!("requests:{kind}/0"))).map(|&(_, label)| label)
         };
-        let all = fold(&session.profile(session.wanted() / 4)?, view)?;
+        let all =
+            fold(&session.profile(if how == "collected" { session.wanted() } else { session.wanted() / 4 })?, view)?;
         let requests = all.filter(|stack| true_label(stack).is_some());
         let is_true = |stack: &Stack| true_label(stack) == Some(&stack.0[0]);
         checks.push(Check::share(&format!("labels: {how} processes have theirs"), &requests, bar, is_true));
+        let running = requests.filter(|stack| !stack.has("[gc]"));
+        checks.push(Check::share(&format!("labels: {how} processes, outside collections"), &running, 0.99, is_true));
 
         let is_false =
             |stack: &Stack| true_label(stack).is_some() && !is_true(stack) && !UNLABELLED.contains(&&*stack.0[0]);

@@ -1,6 +1,6 @@
 //! Who the running Erlang process is. Only the kernel can tell for one that lives under a millisecond.
 
-use super::in_flight::is_in_flight;
+use super::in_flight::note_if_in_flight;
 use crate::beam::record::flag;
 use crate::beam::terms::{ARITY_SHIFT, BOXED, DICTIONARY_SLOTS, HEADER, LIST};
 use crate::beam::{Key, Structures};
@@ -90,8 +90,6 @@ fn read_boxed<M: Memory, const N: usize>(walk: &mut Walk, term: u64, memory: &M)
 
 #[inline(always)]
 fn read_into<M: Memory, const N: usize>(walk: &mut Walk, address: u64, memory: &M) -> Result<(), Fault> {
-    if is_in_flight::<M>(walk, address, N as u64) != 0 {
-        return Err(Fault);
-    }
+    note_if_in_flight::<M>(walk, address, N as u64, flag::ENTRY_IN_FLIGHT);
     memory.read_words(address, walk.window.first_chunk_mut::<N>().ok_or(Fault)?)
 }

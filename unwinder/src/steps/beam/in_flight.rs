@@ -8,11 +8,11 @@ use crate::beam::record::flag;
 use crate::memory::WORD;
 use crate::{Memory, Walk};
 
-/// 1 if the term of `words` words at `address` may be only partly there, and otherwise 0.
+/// Sets `flag` in the record if the term of `words` words at `address` may be only partly there.
 #[inline(always)]
-pub(super) fn is_in_flight<M: Memory>(walk: &Walk, address: u64, words: u64) -> u64 {
+pub(super) fn note_if_in_flight<M: Memory>(walk: &mut Walk, address: u64, words: u64, flag: u32) {
     if !walk.record.header.has(flag::COLLECTING) {
-        return 0;
+        return;
     }
     let mut found = 0;
     for register in &walk.general_registers {
@@ -21,5 +21,5 @@ pub(super) fn is_in_flight<M: Memory>(walk: &Walk, address: u64, words: u64) -> 
         let distance = M::opaque(register.wrapping_sub(address));
         found |= !distance & distance.wrapping_sub(words * WORD + 1);
     }
-    M::opaque(found) >> 63
+    walk.record.header.flags |= (M::opaque(found) >> 63) as u32 * flag;
 }

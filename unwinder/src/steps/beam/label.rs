@@ -1,6 +1,6 @@
 //! Copies a process's label into the record, in the form that [`crate::beam::label`] describes.
 
-use super::in_flight::is_in_flight;
+use super::in_flight::note_if_in_flight;
 use crate::beam::Structures;
 use crate::beam::label::*;
 use crate::beam::record::flag;
@@ -82,16 +82,10 @@ fn keep<M: Memory>(walk: &mut Walk, words: u64) {
     walk.cursors.beam.label.next += 1;
 }
 
-/// Marks the record if the collector is moving this term of the label.
-#[inline(always)]
-fn note_in_flight<M: Memory>(walk: &mut Walk, address: u64, words: u64) {
-    walk.record.header.flags |= is_in_flight::<M>(walk, address, words) as u32 * flag::LABEL_IN_FLIGHT;
-}
-
 #[inline(always)]
 fn copy_cell<M: Memory>(walk: &mut Walk, memory: &M) -> Result<(), Fault> {
     let address = walk.cursors.beam.label.term - LIST;
-    note_in_flight::<M>(walk, address, 2);
+    note_if_in_flight::<M>(walk, address, 2, flag::LABEL_IN_FLIGHT);
     let cell = room::<M>(walk)?.first_chunk_mut::<2>().ok_or(Fault)?;
     memory.read_words(address, cell)?;
     match *cell {
@@ -108,7 +102,7 @@ fn copy_boxed<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result
     let header = memory.read_word(address)?;
     // The header may not be there yet, but then the register is still at the start.
     let words = 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS);
-    note_in_flight::<M>(walk, address, words);
+    note_if_in_flight::<M>(walk, address, words, flag::LABEL_IN_FLIGHT);
     if header & 3 == BOXED {
         // A collection has moved the term, and left its new address in place of its header.
         replace_term::<M>(walk, header);
@@ -172,7 +166,7 @@ fn find_binary<M: Memory>(walk: &mut Walk, mut address: u64, mut header: u64, me
             address = header - BOXED;
             header = memory.read_word(address)?;
         }
-        note_in_flight::<M>(walk, address, 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS));
+        note_if_in_flight::<M>(walk, address, 1 + (header >> ARITY_SHIFT).min(MAX_ELEMENTS), flag::LABEL_IN_FLIGHT);
     }
     let base = match header & TAG_MASK {
         HEAP_BINARY => address.wrapping_add(2 * WORD),
