@@ -5,17 +5,20 @@ use beamsight_native::NativeCode;
 use beamsight_process::{Mappings, Memory, Target};
 use beamsight_unwinder::WalkConfig;
 
+/// A VM's identity, and the configuration by which eBPF walks its stacks.
 pub trait Describe {
     fn info(&self) -> &'static RuntimeInfo;
 
-    /// Its runtime and release, such as `OTP 27` or `Ruby 3.4`.
+    /// The VM's runtime and release, such as `OTP 27` or `Ruby 3.4`.
     fn title(&self) -> String;
 
-    /// The name by which its peers know it.
+    /// The name by which the VM's peers know it, such as an Erlang node name. The engine asks again every few seconds,
+    /// since a VM can get its name late.
     fn node(&self, _target: &dyn Target) -> Option<String> {
         None
     }
 
+    /// What `beamsight info --pid` prints.
     fn details(&self, target: &dyn Target) -> VmDetails;
 
     /// What attaching found that the user should know. Each notice is returned once.
@@ -26,12 +29,14 @@ pub trait Describe {
     /// Tells the walk where the VM's structures are. The shared parts of `config` have been filled in.
     fn configure(&self, _config: &mut WalkConfig, _native: &NativeCode, _mappings: &Mappings) {}
 
-    /// Looks for what the VM did not have yet when it was attached to. Says whether to [configure](Self::configure) again.
+    /// Looks for the structures that the VM had not yet made when it was attached to. The engine calls this at each
+    /// poll. Returns true if it found any, so that the walk must be [configured](Self::configure) again.
     fn catch_up(&mut self, _memory: &dyn Memory) -> bool {
         false
     }
 
-    /// A number that changes whenever it may have unloaded a native library.
+    /// A number that changes whenever the VM may have unloaded a native library. The engine then reads the mappings
+    /// again, even if the size of the code is the same. `None` if the VM has no such number.
     fn unloads(&self, _memory: &dyn Memory) -> Option<u64> {
         None
     }
@@ -41,6 +46,6 @@ pub trait Describe {
 pub struct VmDetails {
     /// An object, for `--json`.
     pub json: serde_json::Value,
-    /// The same for people: each line's heading and value.
+    /// The same facts as text: each line's heading and value.
     pub rows: Vec<(&'static str, String)>,
 }

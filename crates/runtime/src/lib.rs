@@ -1,7 +1,19 @@
 //! What beamsight needs from a virtual machine, as a few small traits.
 //!
 //! A [`Runtime`] recognises one kind of VM and attaches to it. The result is a [`Vm`], which has one trait for each
-//! job: [`Describe`], [`Symbolize`], [`Inspect`] and [`Trace`]. Nothing here or in the engine knows a particular VM.
+//! job:
+//!
+//! - [`Describe`] tells the user what the VM is, and tells the walk where its structures are.
+//! - [`Symbolize`] turns the addresses in a sample into frames.
+//! - [`Inspect`] reads the processes that are not running, for `dump`.
+//! - [`Trace`] says where probes go.
+//!
+//! Most methods have a default, so a new runtime can start small. Nothing here or in the engine knows a particular VM.
+//! In these traits a *process* is the VM's own unit of work, such as an Erlang process or a Ruby thread. The operating
+//! system's process is the *target*.
+//!
+//! The crate also has the code that runtimes and the engine share: [`Symbolizer`] joins a VM's frames with native ones,
+//! [`Walker`] runs the stack walk in user space, and [`ProbeTarget`] finds places for uprobes.
 
 mod describe;
 mod info;

@@ -1,36 +1,45 @@
-//! Probes in C code.
+//! Finds the addresses in a VM's C code at which uprobes go: the entries and exits of functions, and their calls.
 
 use beamsight_native::NativeCode;
 use beamsight_native::exits::{Body, Transfer, body, next_instruction, transfers};
 use beamsight_offsets::Arch;
-use beamsight_process::{Error, ErrorKind, ReadError, Result};
-use beamsight_process::{Mappings, Memory, Target};
+use beamsight_process::{Error, ErrorKind, Mappings, Memory, ReadError, Result, Target};
 use beamsight_unwinder::probe::{MAX_FUNCTIONS, NO_ARGUMENT, Point, action};
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-/// The kernel takes tens of milliseconds to remove each.
+/// The limit for one VM. The kernel takes tens of milliseconds to remove each uprobe.
 const MAX_UPROBES: usize = 256;
 
-/// The C library's: its name, the arguments whose product is the size, and one that is 0 when it only calls `malloc`.
-const ALLOCATORS: [(&str, [u64; 2], u64); 6] = [
-    ("malloc", [0, NO_ARGUMENT], NO_ARGUMENT),
-    ("calloc", [0, 1], NO_ARGUMENT),
-    ("realloc", [1, NO_ARGUMENT], 0),
-    ("posix_memalign", [2, NO_ARGUMENT], NO_ARGUMENT),
-    ("aligned_alloc", [1, NO_ARGUMENT], NO_ARGUMENT),
-    ("memalign", [1, NO_ARGUMENT], NO_ARGUMENT),
+/// A function of the C library that allocates memory. Arguments are numbered from 0.
+struct Allocator {
+    name: &'static str,
+    /// The arguments whose product is the size. [`NO_ARGUMENT`] counts as 1.
+    size_factors: [u64; 2],
+    /// A call is not reported if this argument is 0. The function then only calls `malloc`, which reports it.
+    required: u64,
+}
+
+const ALLOCATORS: [Allocator; 6] = [
+    Allocator { name: "malloc", size_factors: [0, NO_ARGUMENT], required: NO_ARGUMENT },
+    Allocator { name: "calloc", size_factors: [0, 1], required: NO_ARGUMENT },
+    Allocator { name: "realloc", size_factors: [1, NO_ARGUMENT], required: 0 },
+    Allocator { name: "posix_memalign", size_factors: [2, NO_ARGUMENT], required: NO_ARGUMENT },
+    Allocator { name: "aligned_alloc", size_factors: [1, NO_ARGUMENT], required: NO_ARGUMENT },
+    Allocator { name: "memalign", size_factors: [1, NO_ARGUMENT], required: NO_ARGUMENT },
 ];
 
-/// An address that gets a uprobe. Its point's function is filled in later, from the name.
+/// An address that gets a uprobe.
 pub struct Uprobe {
     pub address: u64,
+    /// The function under which its hits are counted.
     pub name: String,
+    /// What eBPF does at a hit. The tracer fills in [`Point::function`] from `name`.
     pub point: Point,
 }
 
-/// A VM's native code.
+/// A VM's native code, as the place in which to look for functions to probe.
 #[derive(Clone, Copy)]
 pub struct ProbeTarget<'a> {
     pub target: &'a dyn Target,
@@ -38,7 +47,7 @@ pub struct ProbeTarget<'a> {
     pub mappings: &'a Mappings,
 }
 
-/// It is read from its files, since in memory it may have another tracer's uprobes.
+/// Reads code from the mapped files. In memory, instructions may have been replaced by another tracer's uprobes.
 impl Memory for ProbeTarget<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
         let region = self.mappings.find(address).ok_or(ReadError::NotCopied)?;
@@ -52,16 +61,18 @@ impl<'a> ProbeTarget<'a> {
         Self { target, native, mappings }
     }
 
+    /// The error for a VM that lacks what was to be traced. `what` completes "cannot trace that in process N: ".
     pub fn missing(self, what: impl Into<String>) -> Error {
         let text = format!("cannot trace that in process {}: {}", self.target.pid(), what.into());
         Error::new(ErrorKind::Untraceable, text)
     }
 
+    /// The addresses of the C function whose symbol is `name`.
     pub fn find(self, name: &str) -> Option<Range<u64>> {
         self.native.functions(&|own| own == name).pop().map(|(_, function)| function)
     }
 
-    /// The functions that `function` calls or jumps to.
+    /// The entry addresses of the functions that `function` calls or jumps to.
     pub fn callees(self, function: &Range<u64>) -> BTreeSet<u64> {
         let target =
             |(_, transfer)| if let Transfer::Call(to) | Transfer::Jump(to) = transfer { Some(to) } else { None };
@@ -78,7 +89,7 @@ impl<'a> ProbeTarget<'a> {
         calls.filter_map(|(address, _)| Some((address, next_instruction(Arch::HOST, &self, address)?))).collect()
     }
 
-    /// The instructions of `function` that follow its calls of `callee`.
+    /// The return address of each call of `callee` in `function`.
     pub fn return_addresses(self, function: &Range<u64>, callee: u64) -> Vec<u64> {
         self.calls_of(function, callee).into_iter().map(|(_, after)| after).collect()
     }
@@ -87,13 +98,15 @@ impl<'a> ProbeTarget<'a> {
         body(Arch::HOST, &self, function, traced, &|address| self.native.function(address))
     }
 
-    /// Where a call of the function of this name may be running, after any tail calls.
+    /// The ranges of code in which a call of the function `name` may be running: its own, and those that it reaches by
+    /// tail calls.
     pub fn parts(self, name: &str) -> Vec<Range<u64>> {
         let function = self.find(name).or_else(|| self.native.unnamed_function(name));
         function.map(|function| self.body(&function, &BTreeSet::new()).parts).unwrap_or_default()
     }
 
-    /// `entry` at the start of each function, and `exit` at each of its exits.
+    /// Uprobes that time `functions`: the point `entry` at the start of each, and the point `exit` at each of its
+    /// exits.
     pub fn around(self, functions: &[(String, Range<u64>)], entry: Point, exit: Point) -> Result<Vec<Uprobe>> {
         let traced = functions.iter().map(|(_, function)| function.start).collect();
         let mut all = Vec::new();
@@ -101,7 +114,8 @@ impl<'a> ProbeTarget<'a> {
             let uprobe = |address, point| Uprobe { address, name: name.clone(), point };
             let exits = self.body(function, &traced).exits;
             all.push(uprobe(function.start, entry));
-            // An address takes one probe, so a function that is nothing but an exit is only counted.
+            // An address can have only one probe. So if a function's first instruction is also its exit, its calls are
+            // counted and not timed.
             all.extend(exits.into_iter().filter(|exit| !traced.contains(exit)).map(|address| uprobe(address, exit)));
         }
         all.sort_by_key(|uprobe| uprobe.address);
@@ -115,11 +129,12 @@ impl<'a> ProbeTarget<'a> {
         Ok(all)
     }
 
+    /// Uprobes that time the C functions whose names match any of the globs in `patterns`.
     pub fn calls(self, patterns: &[String]) -> Result<Vec<Uprobe>> {
         let mut functions = Vec::new();
         for pattern in patterns {
             let glob = wildmatch::WildMatch::new(pattern);
-            // A cold part is jumped to, and not called.
+            // A symbol such as `f.cold` is a rarely run part of `f`, which is jumped to and never called.
             let mut found = self.native.functions(&|name| glob.matches(name) && !name.contains(".cold"));
             found.extend(self.native.unnamed_function(pattern).map(|function| (pattern.clone(), function)));
             if found.is_empty() {
@@ -138,20 +153,14 @@ impl<'a> ProbeTarget<'a> {
         self.around(&functions, Point::new(action::ENTER, 0), Point::new(action::LEAVE, 0))
     }
 
-    /// In the C library, and in any allocator that takes its place.
+    /// Uprobes on `malloc` and its relatives, in the C library and in any allocator that takes its place.
     pub fn allocators(self) -> Vec<Uprobe> {
+        let allocator = |name: &str| ALLOCATORS.iter().find(|allocator| allocator.name == name);
         let uprobe = |(name, function): (String, Range<u64>)| {
-            let &(_, arguments, required) = ALLOCATORS.iter().find(|(own, ..)| *own == name)?;
-            Some(Uprobe {
-                address: function.start,
-                name,
-                point: Point { arguments, required, ..Point::new(action::EVENT, 0) },
-            })
+            let &Allocator { size_factors, required, .. } = allocator(&name)?;
+            let point = Point { arguments: size_factors, required, ..Point::new(action::EVENT, 0) };
+            Some(Uprobe { address: function.start, name, point })
         };
-        self.native
-            .functions(&|name| ALLOCATORS.iter().any(|(own, ..)| *own == name))
-            .into_iter()
-            .filter_map(uprobe)
-            .collect()
+        self.native.functions(&|name| allocator(name).is_some()).into_iter().filter_map(uprobe).collect()
     }
 }

@@ -7,11 +7,13 @@ use beamsight_profile::{FrameId, Frames, Process};
 use beamsight_unwinder::Stop;
 use std::time::Duration;
 
+/// How a VM names its frames, and how it manages what it has cached for that.
 pub trait Symbolize {
     /// Turns the addresses that the walk found on the VM's stack into frames.
     fn resolve(&mut self, raw: &RawSample, context: &mut Context) -> VmStack;
 
-    /// The process, or the thread of the VM's language, that was running.
+    /// Identifies the process that was running: an Erlang process, say, or a Ruby thread. The engine asks only if
+    /// [`VmStack::in_process`] is set, or if `raw` is the saved state of a process.
     fn process(&mut self, raw: &RawSample, memory: &dyn Memory) -> Process;
 
     /// How long samples may sit in the kernel's buffer, for a VM of this age. Naming a sample reads the VM, so it must
@@ -20,13 +22,14 @@ pub trait Symbolize {
         Duration::from_secs(1)
     }
 
-    /// Whether `address` is in its JIT's code. The walk through C ended there, in no file that is known.
+    /// Whether `address` is in code that the VM's own JIT has generated. The engine asks when the walk through C ended
+    /// at an address in no known file. If the answer is no, it reads the mappings again to look for a new library.
     fn has_compiled(&self, _address: u64, _mappings: &Mappings) -> bool {
         false
     }
 
-    /// For a sample of one of its forks: reads the code that only the fork has, and returns the sample to resolve.
-    /// `open` gives the fork, unless that has exited.
+    /// Prepares a sample that was taken in one of this VM's forks: reads the code that only the fork has, and returns
+    /// the sample to pass to [`Self::resolve`]. `open` opens the fork, and gives `None` if that has exited.
     fn read_fork(
         &mut self,
         raw: &RawSample,
@@ -36,11 +39,11 @@ pub trait Symbolize {
         raw.clone()
     }
 
-    /// Drops what it has cached of code that is gone. It is called every few seconds.
+    /// Drops what is cached of code that the VM no longer has. The engine calls this every few seconds.
     fn tidy(&mut self, _memory: &dyn Memory) {}
 
-    /// Drops every [`FrameId`], since frames are about to be numbered anew, and the names that have been out of use
-    /// since the last call.
+    /// Drops every cached [`FrameId`], since frames are about to be numbered anew. Also drops the names that have not
+    /// been used since the last call.
     fn forget_frames(&mut self) {}
 }
 
@@ -49,18 +52,20 @@ pub struct Context<'a> {
     pub memory: &'a dyn Memory,
     pub mappings: &'a Mappings,
     pub native: &'a NativeCode,
+    /// Where new frames are interned.
     pub frames: &'a mut Frames,
 }
 
 /// The VM's part of one sample's stack.
 #[derive(Clone)]
 pub struct VmStack {
-    /// Leaf first. They go at the root of the whole stack, under the native frames.
+    /// The VM's frames, leaf first. They go at the root of the whole stack, under the native frames.
     pub frames: Vec<FrameId>,
-    /// How many of the native frames, from the leaf, go on top of them. The others only start the thread.
+    /// How many of the sample's native frames to keep, counted from the leaf. The others, such as the thread's start
+    /// routine and the VM's main loop, are dropped.
     pub native_frames: usize,
-    /// Why it is less than whole.
+    /// Why the stack is incomplete, if it is.
     pub stop: Option<Stop>,
-    /// Whether it is the work of a [`Process`], and not the VM's own.
+    /// Whether the sample is the work of a [`Process`], as opposed to the VM's own work, such as scheduling.
     pub in_process: bool,
 }

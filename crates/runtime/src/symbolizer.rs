@@ -1,36 +1,41 @@
-//! From a raw record to its stack in user space: the VM's frames, and then native ones.
+//! Turns a raw record into its stack in user space: the VM's frames at the root, and native frames on top of them.
 
-use crate::{Context, Vm, VmStack};
-use crate::{RawSample, Walker};
+use crate::{Context, RawSample, Vm, VmStack, Walker};
 use beamsight_native::{Libraries, NativeCode};
 use beamsight_process::{BlockedThread, Mappings, Memory};
 use beamsight_profile::{FrameId, Frames, Kind, TRUNCATED};
 use beamsight_unwinder::registers::FRAME;
 use beamsight_unwinder::{Stop, WalkConfig};
 
+/// All that it takes to name the user-space addresses of one VM.
 pub struct Symbolizer {
     pub vm: Box<dyn Vm>,
+    /// The files that the VM has mapped as code, with their symbols and unwind tables.
     pub native: NativeCode,
+    /// The VM's address space, as it was last read.
     pub mappings: Mappings,
 }
 
+/// A sample's stack, with names.
 #[derive(Clone)]
 pub struct Stack {
     /// Root first.
     pub frames: Vec<FrameId>,
+    /// Why the walk ended early, if it did.
     pub stop: Option<Stop>,
-    /// Whether it is the work of an Erlang process or a Ruby thread.
+    /// See [`VmStack::in_process`].
     pub in_process: bool,
 }
 
 impl Symbolizer {
+    /// The result knows no native code until [`NativeCode::update`] has been called.
     pub fn new(vm: Box<dyn Vm>, mappings: Mappings) -> Self {
         let mut native = NativeCode::default();
         native.foreign.is_vms_own = vm.info().is_own_perf_map_entry;
         Self { vm, native, mappings }
     }
 
-    /// All that the walk needs to know.
+    /// What the walk needs to know of this VM. The caller fills in the serial number.
     pub fn walk_config(&self) -> Box<WalkConfig> {
         let mut config = Box::<WalkConfig>::default();
         config.kind = self.vm.info().walk;
@@ -40,11 +45,12 @@ impl Symbolizer {
         config
     }
 
-    /// The record of a thread that is blocked or stopped.
+    /// Walks the stack of a thread that is blocked or stopped.
     ///
-    /// `/proc` shows only its program counter and stack pointer. The unwind rules of code that is built with
-    /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one that
-    /// it called saved the register. That function's code then gives the value, and the walk is run again.
+    /// `/proc` shows only the thread's program counter and stack pointer. The unwind rules of code that is built with
+    /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one of its
+    /// callees saved that register. The frame pointer is then worked out from that function's code, and the walk is run
+    /// again.
     pub fn blocked_sample(
         &self,
         walker: &mut Walker,
@@ -63,7 +69,7 @@ impl Symbolizer {
             let mut registers = thread.registers;
             registers.tracked[FRAME] = frame_pointer;
             let again = walker.thread(memory, libraries, registers, thread.thread_pointer);
-            // A value that leads nowhere may be wrong, and so may the frames that it gave.
+            // If the second walk also ends early, the frame pointer may be wrong, and so may the frames that it gave.
             if again.header.native_stop == 0 {
                 return again;
             }
@@ -74,17 +80,19 @@ impl Symbolizer {
         raw
     }
 
+    /// Names the VM's frames and the native frames of `raw`, and interns them in `frames`. The caller adds the
+    /// kernel's.
     pub fn resolve(&mut self, raw: &RawSample, memory: &dyn Memory, frames: &mut Frames) -> Stack {
         let context = &mut Context { memory, mappings: &self.mappings, native: &self.native, frames };
         let VmStack { frames: mut stack, native_frames, stop, in_process } = self.vm.resolve(raw, context);
         stack.reverse();
-        // A gap among the frames that only start the thread is no loss.
+        // If the VM drops the outermost native frames anyway, it does not matter that the walk failed among them.
         let native_stop = Stop::from_code(raw.header.native_stop).filter(|_| native_frames == raw.native.len());
         if native_stop.is_some() && stack.last().is_none_or(|&last| &*frames.get(last).name != TRUNCATED) {
             stack.push(frames.named(Kind::NativeMarker, TRUNCATED));
         }
         stack.extend(raw.native[..native_frames].iter().rev().map(|&address| self.native.frame(address, frames)));
-        // Failing to unwind C is the cause when the Erlang stack is lost too.
+        // The VM's stack pointer comes from unwinding C. So if both failed, the failure in C is the cause to report.
         let stop = if stop == Some(Stop::StackPointerUnproved) { native_stop.or(stop) } else { stop.or(native_stop) };
         Stack { frames: stack, stop, in_process }
     }

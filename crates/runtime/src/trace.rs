@@ -5,9 +5,10 @@ use beamsight_process::{Memory, Result};
 use beamsight_profile::Measure;
 use beamsight_unwinder::probe::{Owner, Pending};
 
-/// By default only C functions, system calls and the C library's allocations can be traced, which need nothing from it.
+/// A VM's part in tracing. With the defaults, a VM supports only the probes that need no knowledge of it: C functions,
+/// system calls and the C library's allocations.
 pub trait Trace {
-    /// The uprobes in the VM's own C code that `probe` takes.
+    /// The uprobes that `probe` needs in the VM's own C code. Fails if the VM has no such probe.
     fn uprobes(&self, probe: &Probe, code: ProbeTarget) -> Result<Vec<Uprobe>> {
         match probe {
             Probe::Allocations => Ok(Vec::new()),
@@ -15,27 +16,30 @@ pub trait Trace {
         }
     }
 
-    /// The functions of its own language that `name` stands for.
+    /// The loaded functions of the VM's language that match `name`, an argument of `trace calls`.
     fn callees(&mut self, _name: &str, code: ProbeTarget) -> Result<Vec<Callee>> {
         Err(code.missing("in its runtime, `calls` takes only C functions"))
     }
 
-    /// How the function `callee` is reached from the call that returns to `address`, if that can be told.
+    /// Classifies the call instruction whose return address is `address`, which has been seen to reach the function
+    /// named `callee`. `None` if the code does not show how the call gets there.
     fn caller(&mut self, _address: u64, _callee: &str, _memory: &dyn Memory) -> Option<Caller> {
         None
     }
 
-    /// Whether a process is still in a call that the kernel keeps under `key`.
+    /// Reads the stack of the process that began `call`, and says whether the call is still under way. `key` is the
+    /// call's key in the kernel's map of pending calls.
     fn call_state(&self, _key: [u64; 2], _call: &Pending, _memory: &dyn Memory) -> CallState {
         CallState::Unknown
     }
 
-    /// Whether it has loaded or dropped any function since the last call, so that probes may have to move.
+    /// Whether the VM has loaded or dropped any function since this was last asked, so that breakpoints may have to
+    /// move.
     fn has_new_code(&mut self, _memory: &dyn Memory) -> bool {
         false
     }
 
-    /// The text of `term`, which a probe found as the sender or the receiver of a message.
+    /// The text of `term`, a word that a probe found as the sender or the receiver of a message.
     fn receiver(&self, _term: u64, _memory: &dyn Memory) -> Option<String> {
         None
     }
@@ -48,17 +52,22 @@ pub enum Probe {
     Calls(Vec<String>),
     /// C functions, by name or glob.
     NativeCalls(Vec<String>),
+    /// Messages, with their sizes.
     Sends,
+    /// Terms that the VM copies, with their sizes.
     Copies,
+    /// Garbage collections.
     Collections,
+    /// The stretches for which a process runs without being scheduled out.
     Schedules,
-    /// Each with its number.
+    /// System calls: the name of each, and its number on this architecture.
     Syscalls(Vec<(String, u64)>),
+    /// Calls of the VM's allocators and of the C library's.
     Allocations,
 }
 
 impl Probe {
-    /// As the command line spells it.
+    /// The probe's name on the command line.
     pub fn name(&self) -> &'static str {
         match self {
             Probe::Calls(_) | Probe::NativeCalls(_) => "calls",
@@ -71,6 +80,7 @@ impl Probe {
         }
     }
 
+    /// What the value of each of this probe's events means.
     pub fn measure(&self) -> Measure {
         match self {
             Probe::Calls(_) | Probe::NativeCalls(_) | Probe::Collections | Probe::Schedules => Measure::Duration,
@@ -80,43 +90,50 @@ impl Probe {
     }
 }
 
-/// One loaded instance of a function.
+/// One loaded instance of a function that is to be traced. A function has two while its old code is still loaded.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Callee {
     pub name: String,
+    /// The address of its first instruction.
     pub entry: u64,
+    /// Lets eBPF check that `entry` still belongs to this function when the breakpoint is hit.
     pub owner: Owner,
-    /// A BIF, which runs on the C stack.
+    /// Whether the VM implements the function in C, so that it runs on the C stack, as an Erlang BIF does.
     pub is_native: bool,
-    /// Instructions that each call passes as it returns. `None` if it can end in a tail call.
+    /// The addresses of the instructions by which it returns. `None` if it can end in a tail call, which passes none of
+    /// them.
     pub exits: Option<Vec<u64>>,
-    /// Whether it may end by jumping to its own entry, which needs no exit.
+    /// Whether the function may end by jumping to its own entry. Such a tail call needs no exit.
     pub calls_itself_last: bool,
-    /// Return addresses that are known before any call.
+    /// The return addresses of the calls to it that are known from the code, before any call has been seen.
     pub callers: Vec<u64>,
 }
 
-/// How a function came to be called with some return address.
+/// How a call site reaches a traced function. This decides which breakpoints it takes to see those calls return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
-    /// Whatever returns there has been through the function.
+    /// The site calls only this function, so one breakpoint at its return address is enough.
     Direct,
-    /// The call instruction at this address may also lead elsewhere, so it needs a breakpoint too.
+    /// The site may also call other functions. The call instruction, at this address, needs a breakpoint too.
     Any(u64),
-    /// One that BIFs share, each of which does return there.
+    /// The return address is in code through which the VM calls all of its native functions, and each call returns
+    /// there.
     Shared,
 }
 
-/// What a process's memory says of a call that it began.
+/// What a process's memory says of a call that the process was seen to begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallState {
-    /// The call's return address is still on the stack. The stack can be walked if the process is parked, and is the
-    /// same for as long as its reductions are.
+    /// The call's return address is still on the stack.
     Open {
+        /// A count of the work that the process has done. Its stack is unchanged for as long as this is.
         reductions: u64,
+        /// Whether the process is scheduled out, so that its stack can be walked from its saved state.
         is_parked: bool,
     },
+    /// The process lives, and the return address is no longer on its stack.
     Over,
     ProcessGone,
+    /// The memory does not show it at this moment.
     Unknown,
 }

@@ -1,4 +1,7 @@
-//! The walk that eBPF runs, run from outside on a thread, an Erlang process or a Ruby thread that is not running.
+//! Runs the same stack walk as eBPF does, from user space.
+//!
+//! No event reports a stack that is not running: that of a blocked thread, or of a process that its VM has scheduled
+//! out. This walks such stacks through [`Memory`], and gives the record that the kernel would have sent.
 
 use crate::RawSample;
 use beamsight_native::Libraries;
@@ -8,6 +11,7 @@ use beamsight_unwinder::native::TableChunk;
 use beamsight_unwinder::registers::Registers;
 use beamsight_unwinder::{Chunk, CodeCache, Fault, Fingerprints, Walk, WalkConfig, Workspace};
 
+/// The state of a walk, which eBPF keeps in its maps. It is large, so callers use one walker for many stacks of a VM.
 pub struct Walker {
     config: Box<WalkConfig>,
     walk: Box<Walk>,
@@ -19,12 +23,18 @@ pub struct Walker {
 impl Walker {
     pub fn new(config: Box<WalkConfig>) -> Self {
         let mut walk = Box::new(Walk::new());
-        (walk.record.header.serial, walk.record.header.time_ns) = (config.serial, now_ns());
-        let (code_cache, fingerprints) = (Box::new(CodeCache::EMPTY), Box::new(Fingerprints::EMPTY));
-        Self { config, walk, chunk: Box::new([0; _]), code_cache, fingerprints }
+        walk.record.header.serial = config.serial;
+        walk.record.header.time_ns = now_ns();
+        Self {
+            config,
+            walk,
+            chunk: Box::new([0; _]),
+            code_cache: Box::new(CodeCache::EMPTY),
+            fingerprints: Box::new(Fingerprints::EMPTY),
+        }
     }
 
-    /// What the kernel would send for a thread with these registers. Those that are not known are 0.
+    /// Walks the stack of a native thread that has these registers. A register that is not known must be 0.
     pub fn thread(
         &mut self,
         memory: &dyn Memory,
@@ -39,10 +49,11 @@ impl Walker {
     }
 
     /// The registers of the frame at which the last walk through C code ended.
-    pub fn last_registers(&self) -> Registers {
+    pub(crate) fn last_registers(&self) -> Registers {
         self.walk.registers
     }
 
+    /// Walks the stack of the process whose structure is at `address`, from the state that the VM saved for it.
     pub fn process(&mut self, memory: &dyn Memory, address: u64) -> RawSample {
         self.workspace().walk_suspended(address, &WalkMemory::new(memory));
         self.record()
@@ -58,7 +69,7 @@ impl Walker {
     }
 }
 
-/// A target's memory, as the walk takes it.
+/// Adapts a target's [`Memory`] to the trait through which the unwinder reads.
 pub struct WalkMemory<'a> {
     memory: &'a dyn Memory,
     libraries: Option<&'a Libraries>,
@@ -66,7 +77,7 @@ pub struct WalkMemory<'a> {
 }
 
 impl<'a> WalkMemory<'a> {
-    /// For what needs only memory.
+    /// With no unwind tables and no thread pointer. That is enough for any part of the walk that does not unwind C.
     pub fn new(memory: &'a dyn Memory) -> Self {
         Self { memory, libraries: None, thread_pointer: 0 }
     }
@@ -75,7 +86,7 @@ impl<'a> WalkMemory<'a> {
 impl beamsight_unwinder::Memory for WalkMemory<'_> {
     fn read_words(&self, address: u64, into: &mut [u64]) -> Result<(), Fault> {
         self.memory.read(address, object::pod::bytes_of_slice_mut(into)).map_err(|_| {
-            // As the kernel's helper does.
+            // The kernel's helper also zeroes the buffer when it fails.
             into.fill(0);
             Fault
         })
