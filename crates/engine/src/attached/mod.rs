@@ -6,9 +6,7 @@ mod unmapped_code;
 use beamsight_native::{KernelSymbols, Libraries};
 use beamsight_process::{BlockedThread, LiveProcess, Target};
 use beamsight_profile::{Frames, Origin, OsProcess, printable};
-use beamsight_runtime::Vm;
-use beamsight_runtime::{RawSample, Walker};
-use beamsight_runtime::{Stack, Symbolizer};
+use beamsight_runtime::{ProbeTarget, RawSample, Stack, Symbolizer, Vm, Walker};
 use beamsight_unwinder::{Stop, WalkConfig};
 use forks::Forks;
 use std::sync::Arc;
@@ -111,6 +109,11 @@ impl<T: Target> AttachedVm<T> {
         let mut config = self.symbolizer.walk_config();
         config.serial = self.serial;
         config
+    }
+
+    /// The VM's native code, for finding places for probes.
+    pub(crate) fn probe_target(&self) -> ProbeTarget<'_> {
+        ProbeTarget::of(&self.target, &self.symbolizer.native, &self.symbolizer.mappings)
     }
 
     /// Says whether its native code has changed.

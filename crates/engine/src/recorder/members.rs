@@ -140,7 +140,7 @@ impl Recorder {
         if let Some(tracer) = &mut self.tracer {
             let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns));
             events.iter().for_each(|event| event.add_to(&mut self.profile, None));
-            tracer.leave(&mut self.sampler);
+            tracer.disarm_all(&mut self.sampler);
         }
         self.count_lost();
     }

@@ -16,6 +16,7 @@ pub use buffers::Transport;
 pub use configs::sees_global_ids;
 pub use error::{UnknownLayout, verifier_log};
 pub use object::skip_kernel_btf;
+pub(crate) use probes::CallsFromSite;
 pub use probes::Hook;
 pub use timers::Timers;
 

@@ -43,6 +43,13 @@ impl Hook {
     }
 }
 
+/// How many calls of one function the kernel has counted from one call site.
+pub(crate) struct CallsFromSite {
+    pub return_address: u64,
+    pub function: u64,
+    pub count: u64,
+}
+
 #[derive(Clone)]
 enum Place {
     File {
@@ -155,8 +162,10 @@ impl Sampler {
     /// `code` has the instruction at `address`, as its file does.
     pub fn probe_file(
         &mut self,
-        (target, serial): (&LiveProcess, u64),
-        (region, code): (&Region, &dyn Memory),
+        target: &LiveProcess,
+        serial: u64,
+        region: &Region,
+        code: &dyn Memory,
         address: u64,
         point: Point,
     ) -> Result<()> {
@@ -269,13 +278,14 @@ impl Sampler {
         (0..).zip(taken).map_while(take).collect()
     }
 
-    /// For a VM whose probes are out: each return address with its function, and how many calls came from there.
-    pub fn take_callers(&mut self, serial: u64) -> Vec<([u64; 2], u64)> {
+    /// Removes and returns the kernel's counts of one VM's callers. That VM's probes must have been removed.
+    pub(crate) fn take_callers(&mut self, serial: u64) -> Vec<CallsFromSite> {
+        // An entry's key is the return address, with the serial number in its high bits, and the function's number.
         let is_own = |([key, _], _): &([u64; 2], _)| key >> ADDRESS_BITS == serial;
         let own = Vec::from_iter(self.probes.callers.iter().flatten().filter(is_own));
         let take = |(entry @ [key, function], counts): ([u64; 2], PerCpuValues<u64>)| {
             let _ = self.probes.callers.remove(&entry);
-            ([key % (1 << ADDRESS_BITS), function], counts.iter().sum())
+            CallsFromSite { return_address: key % (1 << ADDRESS_BITS), function, count: counts.iter().sum() }
         };
         own.into_iter().map(take).collect()
     }

@@ -1,7 +1,10 @@
 //! The breakpoints of `trace calls` in one VM, as its code changes and its functions take turns.
+//!
+//! A thread has four hardware breakpoints, which is enough for two functions. If more are traced, they are divided into
+//! groups, and each group has the breakpoints for a *turn*.
 
 use super::breakpoints::{Breakpoints, FUNCTIONS_PER_TURN};
-use super::open_calls::Cover;
+use super::open_calls::CallProbes;
 use crate::attached::AttachedVm;
 use crate::sampler::Sampler;
 use beamsight_process::Result;
@@ -12,44 +15,92 @@ use beamsight_unwinder::probe::{Pending, Point};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Each after its address.
+/// The address of each breakpoint, and what eBPF does there.
 type Points = Vec<(u64, Point)>;
 
-/// The kernel has seen a first call of `function` that will return to `address`.
+/// Identifies the calls of one function from one place.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct SiteKey {
+    pub return_address: u64,
+    pub function: u64,
+}
+
+/// The functions of the VM's language that are traced in one VM, and whose turn it is.
+#[derive(Default)]
+pub(super) struct Calls {
+    /// The matching functions that the VM had loaded when it was last asked.
+    pub loaded: Vec<Callee>,
+    /// The groups that take turns. See [`turns`].
+    pub turns: Vec<Vec<Callee>>,
+    /// The index of the present group, modulo the number of groups.
+    pub round: usize,
+    /// `None` while no breakpoint is set.
+    pub turn: Option<Turn>,
+    /// The sites that have been seen since code was last loaded or purged. A new turn starts with these, so that it
+    /// measures even the first calls from them.
+    pub sites: Vec<Site>,
+}
+
+impl Calls {
+    /// Notes a call site that the kernel has announced.
+    pub fn learn(&mut self, site: Site) {
+        if let Some(turn) = &mut self.turn {
+            turn.learn(site);
+        }
+        if !self.sites.contains(&site) {
+            self.sites.push(site);
+        }
+    }
+
+    /// If a function is [crowded out](Turn::crowded_out) of the present turn, moves it to a group of its own, which
+    /// comes next. Returns true if it did, and the caller must then end the present turn.
+    pub fn split_turn(&mut self) -> bool {
+        let Some(callee) = self.turn.as_ref().and_then(Turn::crowded_out) else { return false };
+        self.round %= self.turns.len();
+        self.turns[self.round].retain(|other| other != callee);
+        self.turns.insert(self.round, vec![callee.clone()]);
+        true
+    }
+}
+
+/// A call site, as the kernel announces it at the first call of `function` that will return to `address`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Site {
     pub function: u64,
     pub address: u64,
+    /// `None` if the VM cannot tell how the site reaches the function. It then gets no breakpoint.
     pub caller: Option<Caller>,
+    /// The calling function.
     pub frame: Option<FrameId>,
 }
 
 /// How the calls from a [`Site`] are watched in one turn.
-pub(super) struct CallSite {
+pub(super) struct WatchedSite {
     pub frame: Option<FrameId>,
-    /// Whether the calls that return there are measured.
+    /// Whether the calls from the site are measured.
     pub is_covered: bool,
-    /// Whether all that return there are calls of the function.
+    /// Whether the site calls no other function.
     is_direct: bool,
-    /// Since when it has had its own breakpoints. `None` if it has none, or until they are set.
+    /// Since when the site has had its own breakpoints. `None` if it gets none, or until they are set.
     watched_since_ns: Option<u64>,
 }
 
-/// The functions whose turn it is.
+/// One stretch of time in which a group of functions has the breakpoints.
 pub(super) struct Turn {
-    /// Each after its number.
+    /// Each function's number, and the function.
     pub callees: Vec<(u64, Callee)>,
     pub since_ns: u64,
     breakpoints: Breakpoints,
-    /// By return address and function.
-    pub sites: HashMap<[u64; 2], CallSite>,
-    /// Sites that are to get breakpoints, each with its points. Without a time, a point counts from when it is set.
-    wanted: Vec<([u64; 2], Points)>,
+    pub sites: HashMap<SiteKey, WatchedSite>,
+    /// The sites whose breakpoints have been chosen and not yet set. A point whose `since_ns` is 0 counts from the
+    /// moment that it is set.
+    unset: Vec<(SiteKey, Points)>,
 }
 
-/// Divides functions into turns. `before` are those that were loaded at the last look.
+/// Divides `callees` into the groups that take turns. `before` are the functions that were loaded when the VM was last
+/// asked. They show which instance of a reloaded function is the old one.
 pub(super) fn turns(callees: &[Callee], before: &[Callee]) -> Vec<Vec<Callee>> {
-    // Old code gives way, unless all fit in one turn.
+    // The old instance of a reloaded function is left out, unless all instances fit in one turn.
     let is_replaced =
         |old: &Callee| before.contains(old) && callees.iter().any(|it| it.name == old.name && !before.contains(it));
     let chosen = callees.iter().filter(|callee| callees.len() <= FUNCTIONS_PER_TURN || !is_replaced(callee));
@@ -57,41 +108,52 @@ pub(super) fn turns(callees: &[Callee], before: &[Callee]) -> Vec<Vec<Callee>> {
 }
 
 impl Turn {
+    /// Sets the first breakpoints of `callees`.
     pub fn begin(callees: Vec<(u64, Callee)>, vm: &AttachedVm, sampler: &mut Sampler) -> Result<Self> {
-        let ((breakpoints, points), since_ns) = (Breakpoints::share(&callees), now_ns());
-        // What ends a call is set first, so that whatever is seen to begin is seen to end.
+        let (breakpoints, points) = Breakpoints::share(&callees);
+        let since_ns = now_ns();
+        // The entries are set last, so that every call that is seen to begin is also seen to end.
         for (address, point) in points.into_iter().rev() {
             sampler.probe_breakpoint(&vm.target, vm.serial, address, Point { since_ns, ..point })?;
         }
-        Ok(Self { callees, since_ns, breakpoints, sites: HashMap::new(), wanted: Vec::new() })
+        Ok(Self { callees, since_ns, breakpoints, sites: HashMap::new(), unset: Vec::new() })
     }
 
+    /// Chooses breakpoints for a call site, if its function is of this turn. [`Self::watch_new_sites`] sets them.
     pub fn learn(&mut self, Site { function, address, caller, frame }: Site) {
         if self.callees.iter().all(|&(own, _)| own != function) {
             return;
         }
         let is_direct = caller == Some(Caller::Direct);
+        // A return to a direct site can only end a call of this function, so it may end one that began earlier in the turn.
         let since_ns = if is_direct { self.since_ns } else { 0 };
         let points = caller.map(|it| self.breakpoints.add_caller(function, address, it)).unwrap_or_default();
         let watched_since_ns = (points.is_empty() && self.breakpoints.has(address)).then_some(self.since_ns);
         let is_covered = self.breakpoints.covers(function, address);
-        self.sites.entry([address, function]).or_insert(CallSite { frame, is_covered, is_direct, watched_since_ns });
-        let points = Vec::from_iter(points.into_iter().map(|(at, point)| (at, Point { since_ns, ..point })));
-        self.wanted.extend((!points.is_empty()).then_some(([address, function], points)));
+        let key = SiteKey { return_address: address, function };
+        self.sites.entry(key).or_insert(WatchedSite { frame, is_covered, is_direct, watched_since_ns });
+        if !points.is_empty() {
+            let points = points.into_iter().map(|(at, point)| (at, Point { since_ns, ..point })).collect();
+            self.unset.push((key, points));
+        }
     }
 
-    /// A function that is called, and of whose calls none is measured since it shares the breakpoints.
+    /// A function that is being called, but none of whose calls is measured, because the turn's other function has
+    /// taken the breakpoints that it needs.
     pub fn crowded_out(&self) -> Option<&Callee> {
-        let is_it = |function: u64| {
-            let mut sites = self.sites.iter().filter(|([_, own], _)| *own == function).peekable();
+        let is_unmeasured = |function: u64| {
+            let mut sites = self.sites.iter().filter(|(key, _)| key.function == function).peekable();
             sites.peek().is_some() && sites.all(|(_, site)| !site.is_covered)
         };
-        self.callees.iter().find(|&&(function, _)| self.callees.len() > 1 && is_it(function)).map(|(_, callee)| callee)
+        self.callees
+            .iter()
+            .find(|&&(function, _)| self.callees.len() > 1 && is_unmeasured(function))
+            .map(|(_, callee)| callee)
     }
 
-    /// Sets the breakpoints of the sites that have been learnt.
+    /// Sets the breakpoints that [`Self::learn`] has chosen.
     pub fn watch_new_sites(&mut self, vm: &AttachedVm, sampler: &mut Sampler) -> Result<()> {
-        for (site, points) in std::mem::take(&mut self.wanted) {
+        for (site, points) in std::mem::take(&mut self.unset) {
             for (address, point) in points {
                 sampler.probe_breakpoint(&vm.target, vm.serial, address, point)?;
             }
@@ -100,13 +162,13 @@ impl Turn {
         Ok(())
     }
 
-    /// `None` if the call is not one of this turn's.
-    pub fn cover(&self, call: &Pending, function: Arc<str>, is_in_window: bool) -> Option<Cover> {
+    /// What this turn's breakpoints can show about `call`. `None` if the call is not one of this turn's.
+    pub fn probes_of(&self, call: &Pending, function: Arc<str>, is_in_window: bool) -> Option<CallProbes> {
         let (_, callee) =
             self.callees.iter().find(|(own, _)| *own == call.function && self.since_ns <= call.began_ns)?;
-        let site = self.sites.get(&[call.return_address, call.function]);
+        let site = self.sites.get(&SiteKey { return_address: call.return_address, function: call.function });
         let is_watched = site.and_then(|site| site.watched_since_ns).is_some_and(|since_ns| since_ns <= call.began_ns);
-        Some(Cover {
+        Some(CallProbes {
             function,
             is_traced: is_in_window,
             sees_return: is_watched || self.breakpoints.has_exits(call.function),

@@ -1,7 +1,8 @@
-//! A message, from what the kernel noted of it.
+//! A message that was sent, made from what the probe recorded of it.
 //!
-//! Both parties arrive as terms of one word: pids, or a registered name. A pid's text follows from its bits, and an
-//! atom's text never changes, so nothing is read here that could have passed to another process since the send.
+//! The sender and the receiver arrive as terms of one word: pids, or a registered name. A pid's text follows from its
+//! bits, and an atom's text never changes, so nothing is read here that could have passed to another process since the
+//! send.
 
 use beamsight_profile::{Origin, Process};
 use beamsight_unwinder::messages::{accuracy, is_pid, via};
@@ -18,25 +19,28 @@ pub enum Inexact {
     LowerBound,
 }
 
-/// The field names are those of `--json`.
+/// One message of `trace sends`. The field names are those of `--json`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Message {
-    /// Those that were copied.
+    /// The bytes that the send copied.
     pub bytes: u64,
-    /// Those of its off-heap binaries.
+    /// The bytes of the off-heap binaries that the message refers to, which are not copied.
     pub referenced_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inexact: Option<Inexact>,
+    /// The receiver, if it can be named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
+    /// What caused the message: [`Self::PLAIN`], or a word such as `timer` or `monitor`.
     pub via: &'static str,
 }
 
 impl Message {
+    /// The `via` of a message that a process sent itself.
     pub const PLAIN: &str = "send";
 
-    /// `text` prints a pid or an atom. `origin` comes as the process that the thread was running, and leaves as the
-    /// sender: a port, for one, may send while it runs on behalf of a process.
+    /// `text` prints a pid or an atom. `origin` starts as the process that the thread was running, and is changed to
+    /// the sender, which can differ: a port, for example, may send while it runs on behalf of a process.
     pub(super) fn new(event: &Event, origin: &mut Origin, text: impl Fn(u64) -> Option<String>) -> Self {
         let details = event.message;
         if !is_pid(details.sender) {
@@ -67,7 +71,7 @@ impl Message {
         }
     }
 
-    /// What it weighs in a profile.
+    /// The message's weight in a profile.
     pub(super) fn total_bytes(&self) -> u64 {
         self.bytes.saturating_add(self.referenced_bytes)
     }
@@ -82,7 +86,7 @@ impl Message {
         [format!("{copied_mark}{}", self.bytes), format!("{referenced_mark}{}", self.referenced_bytes)]
     }
 
-    /// Such as `to <0.84.0>` or `by timer to logger`.
+    /// The receiver and the cause as text, such as `to <0.84.0>` or `by timer to logger`.
     pub fn route(&self) -> String {
         let to = self.to.as_deref().unwrap_or(beamsight_profile::UNKNOWN);
         if self.via == Self::PLAIN { format!("to {to}") } else { format!("by {} to {to}", self.via) }

@@ -4,28 +4,32 @@ use beamsight_profile::FrameId;
 use std::ops::Range;
 use std::sync::Arc;
 
+/// The counts for one traced function, over all VMs. They include the calls that were below the threshold.
 #[derive(Clone)]
 pub struct Totals {
     pub function: Arc<str>,
+    /// How many calls were seen to begin.
     pub began: u64,
-    /// See [`beamsight_unwinder::probe::Tally::buckets`].
+    /// The durations of the calls that were seen to end. See [`beamsight_unwinder::probe::Tally::buckets`].
     pub buckets: [u64; 64],
     /// How many calls were reported with only a lower bound on their duration.
     pub unfinished: u64,
     pub callers: Vec<CallerCount>,
     /// Whether there were too many functions for all to have breakpoints at once.
     pub took_turns: bool,
-    /// When it had breakpoints. The recorder makes these nanoseconds from the start of the trace.
+    /// When the function had breakpoints. These are times of the monotonic clock until the recorder hands the totals
+    /// over, and nanoseconds from the start of the trace afterwards.
     pub spans: Vec<Range<u64>>,
 }
 
-/// A place that a function was called from.
+/// One call site of a function, and how many calls came from there.
 #[derive(Clone)]
 pub struct CallerCount {
     pub(super) return_address: u64,
+    /// The calling function, if it is known.
     pub frame: Option<FrameId>,
     pub count: u64,
-    /// Whether those calls could be measured.
+    /// Whether a breakpoint could see the calls from this site end, so that they were measured.
     pub is_covered: bool,
 }
 
@@ -52,11 +56,12 @@ impl Totals {
         }
     }
 
+    /// How many calls were seen both to begin and to end.
     pub fn measured(&self) -> u64 {
         self.buckets.iter().sum()
     }
 
-    /// Ranges of nanoseconds with their counts, from the first that has any to the last.
+    /// Ranges of nanoseconds with their counts of calls, from the first range that has any to the last.
     pub fn histogram(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
         let end = self.buckets.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
         (0..end)
