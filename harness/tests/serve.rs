@@ -117,11 +117,11 @@ fn a_stack_that_pyroscope_would_cut_keeps_both_ends() {
 
 #[test]
 #[ignore = "needs root and downloads"]
-fn clients_share_one_sampler_and_each_gets_its_own_stretch() {
+fn clients_share_one_sampler_and_each_gets_its_own_interval() {
     let mut node = node("stripped-29", "deep narrow 250");
     let serving = serve(&node, "-F 499");
     let (alone, long) = (Footprint::of(serving.pid()).unwrap().maps, serving.ask(LONG).unwrap());
-    // One that has finished sending is still served.
+    // A client that has shut down its sending side is still served.
     long.shutdown(Shutdown::Write).unwrap();
     until(&serving, "profiles_under_way", |count| count == 1.0);
     let first = serving.profile(1.0).unwrap();
@@ -153,11 +153,12 @@ fn a_bad_request_is_told_why() {
     );
     let cases = [
         ("GET /debug/pprof/profile?seconds=soon HTTP/1.1\r\n\r\n", 400, "`seconds` must be"),
-        ("GET /debug/pprof/heap HTTP/1.0\n\n", 404, "/metrics"),
+        ("GET /debug/pprof/heap HTTP/1.1\n\n", 404, "/metrics"),
         ("POST /metrics HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", 405, "only GET"),
         ("GET /debug/pprof/profile?group_by=pid HTTP/1.1\r\n\r\n", 400, "`group_by` must be"),
         ("GET /debug/pprof/profile HTTP/1.1\r\nHost: shop.example:7071\r\n\r\n", 403, "local Host"),
         ("GET /metrics HTTP/1.1\r\nHost: localhost\r\nhost: shop.example\r\n\r\n", 403, "local Host"),
+        ("GET http://shop.example/metrics HTTP/1.1\r\nHost: localhost\r\n\r\n", 403, "local Host"),
         ("\x16\x03\x01", 400, "not HTTP"),
         (&huge, 431, "8192 bytes"),
         (&many, 431, "64 headers"),
@@ -167,7 +168,10 @@ fn a_bad_request_is_told_why() {
         let (status, text) = response(serving.send(request.as_bytes()).unwrap()).unwrap();
         assert!(status == expected && String::from_utf8_lossy(&text).contains(cause), "{status} for {expected}");
     }
-    assert_eq!(serving.metrics().unwrap()["beamsight_requests_refused_total"], 10.0);
+    // A client of HTTP/1.0 is answered in its own version.
+    let text = std::io::read_to_string(serving.send(b"GET /debug/pprof/heap HTTP/1.0\n\n").unwrap()).unwrap();
+    assert!(text.starts_with("HTTP/1.0 404 ") && text.contains("/metrics"), "{text}");
+    assert_eq!(serving.metrics().unwrap()["beamsight_requests_refused_total"], 12.0);
     let taken = fails(&mut beamsight(&format!("serve --pid {} --listen {}", node.pid(), serving.address)));
     assert!(taken.contains("Address already in use") && taken.contains("--listen"), "{taken}");
 }

@@ -12,7 +12,7 @@ pub(super) struct Metrics {
     /// How many of those were too large for a store.
     pub resampled: u64,
     /// Samples of which a profile kept only the leaf.
-    pub beyond_room: u64,
+    pub leaf_only_samples: u64,
     /// A sample that is under way counts as lost for a moment, and a counter must never fall.
     lost: u64,
 }
@@ -43,7 +43,7 @@ impl Metrics {
         }
         let reason = |stop: &Stop| {
             let labels = format!("{{reason=\"{}\"}}", format!("{stop:?}").to_snake_case());
-            let in_profiles = if *stop == Stop::ProfileFull { self.beyond_room } else { 0 };
+            let in_profiles = if *stop == Stop::ProfileFull { self.leaf_only_samples } else { 0 };
             (labels, (profile.cut_short.get(stop).unwrap_or(&0) + in_profiles) as f64)
         };
         let reasons = Vec::from_iter(Stop::ALL.iter().map(reason));

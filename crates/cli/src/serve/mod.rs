@@ -1,9 +1,13 @@
-//! `beamsight serve`: one sampler that runs all the time, and clients that each get a stretch of its samples.
+//! `beamsight serve`: one sampler that runs all the time, and HTTP clients that each get the samples of an interval.
+//!
+//! The main thread runs the sampler, in [`sample_and_answer`], and copies each batch of samples into every profile that
+//! is under way. A second thread runs the server ([`http`] and [`routes`]), and sends the main thread [`requests`].
 
 mod address;
 mod http;
 mod labels;
 mod metrics;
+mod requests;
 mod routes;
 mod stores;
 
@@ -14,20 +18,20 @@ use address::{Address, is_loopback};
 use beamsight_engine::discovery::ScanPolicy;
 use beamsight_engine::recorder::Mode;
 use beamsight_engine::registry::Registry;
-use beamsight_profile::Profile;
-use beamsight_profile::{Excerpt, printable};
+use beamsight_profile::{Excerpt, Profile, printable};
+use http::{Client, Request, Server, Timeouts};
 use labels::Labels;
 use metrics::Metrics;
-use routes::{Job, Router};
+use requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest, TooManyProfiles};
+use routes::Router;
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
 
-/// Profiles that may be under way at once.
-const MAX_PROFILES: usize = 8;
+const CLIENT_TIMEOUTS: Timeouts = Timeouts { request: Duration::from_secs(5), response: Duration::from_secs(30) };
 
-/// How often names that are no longer in use are let go.
-const RENEWAL: Duration = Duration::from_secs(60);
+/// How often the recorder's table of frames is emptied, so that names which are no longer in use do not pile up.
+const FORGET_FRAMES_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,17 +51,8 @@ pub(crate) struct Arguments {
     host: Option<String>,
 }
 
-/// A profile that is under way.
-struct Window {
-    excerpt: Excerpt,
-    opened: Instant,
-    job: routes::ProfileJob,
-}
-
-pub(crate) fn run(
-    Arguments { targets, rate, listen, labels, host }: Arguments,
-    registry: &Registry,
-) -> Outcome<ExitCode> {
+pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
+    let Arguments { targets, rate, listen, labels, host } = arguments;
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
@@ -66,74 +61,110 @@ pub(crate) fn run(
     profile.keeps_timeline = false;
     profile.heading.host = printable(host.as_ref().unwrap_or(&profile.heading.host));
     session.recorder.set_scan_policy(ScanPolicy::BACKGROUND);
-    let ((jobs, inbox), address) = (channel(), listener.local_addr()?);
+
+    let address = listener.local_addr()?;
     if !is_loopback(address.ip()) {
         say(format!("note: anyone who can connect to {address} can read the names of functions, files and processes"));
     }
-    let loopback = is_loopback(address.ip()).then_some(listen);
-    let router = Router { jobs, waker: session.recorder.waker()?, loopback, label_sets: Default::default() };
-    let server = http::Server::start(listener, move |request, client| router.answer(request, client))?;
+    let (sender, requests) = channel();
+    let router = Router {
+        sampler: SamplerHandle { requests: sender, waker: session.recorder.waker()? },
+        loopback: is_loopback(address.ip()).then_some(listen),
+        label_sets: Default::default(),
+    };
+    let answer = async move |request: &Request, client: &Client<'_>| router.answer(request, client).await;
+    let server = Server::start(listener, CLIENT_TIMEOUTS, answer)?;
     say(format!("Serving {} at {} Hz on http://{address}", session.subject, rate.frequency));
 
-    let mut windows = Vec::new();
-    let ending = serve(&mut session, labels, &inbox, &mut windows, &server);
-    // Each gets what there is so far.
-    windows.into_iter().for_each(Window::close);
-    drop(inbox);
-    let finished = session.finish().1;
+    let mut pending = Vec::new();
+    let outcome = sample_and_answer(&mut session, labels, &requests, &mut pending, &server);
+    // Clients that are waiting get the samples so far. Any request from now on is told that beamsight is stopping.
+    pending.into_iter().for_each(PendingProfile::finish);
+    drop(requests);
+    let (_, finished) = session.finish();
     server.finish();
-    ending.and(Ok(finished.settle_as_service()))
+    outcome.and(Ok(finished.settle_as_service()))
 }
 
-fn serve(
+/// Runs until the session ends. The profiles that are then still under way are left in `pending`.
+fn sample_and_answer(
     session: &mut Session,
     labels: Labels,
-    inbox: &Receiver<Job>,
-    windows: &mut Vec<Window>,
-    server: &http::Server,
+    requests: &Receiver<SamplerRequest>,
+    pending: &mut Vec<PendingProfile>,
+    server: &Server,
 ) -> Outcome {
-    let (mut metrics, mut renewed) = (Metrics::default(), Instant::now());
+    let mut metrics = Metrics::default();
+    let mut frames_forgotten_at = Instant::now();
     loop {
-        let goes_on = session.poll(windows.iter().map(Window::left).min().unwrap_or(Duration::MAX));
+        let until_next_is_due = pending.iter().map(PendingProfile::time_left).min().unwrap_or(Duration::MAX);
+        let goes_on = session.poll(until_next_is_due);
         let recorder = &mut session.recorder;
         recorder.take_messages().into_iter().for_each(say);
-        windows.retain(|window| window.job.is_wanted());
-        windows.iter_mut().for_each(|window| window.excerpt.add(&recorder.profile, |origin| labels.apply(origin)));
+
+        pending.retain(|profile| !profile.is_cancelled());
+        for profile in pending.iter_mut() {
+            profile.excerpt.add(&recorder.profile, |origin| labels.apply(origin));
+        }
         recorder.profile.forget_samples();
         if !goes_on? {
             return Ok(());
         }
-        for window in windows.extract_if(.., |window| window.left().is_zero()) {
+
+        for profile in pending.extract_if(.., |profile| profile.time_left().is_zero()) {
             metrics.profiles += 1;
-            metrics.beyond_room += window.excerpt.beyond_room();
-            window.close();
+            metrics.leaf_only_samples += profile.excerpt.beyond_room();
+            profile.finish();
         }
-        if renewed.elapsed() >= RENEWAL {
+        if frames_forgotten_at.elapsed() >= FORGET_FRAMES_INTERVAL {
             recorder.forget_frames();
-            windows.iter_mut().for_each(|window| window.excerpt.forget_frames());
-            renewed = Instant::now();
+            for profile in pending.iter_mut() {
+                profile.excerpt.forget_frames();
+            }
+            frames_forgotten_at = Instant::now();
         }
-        for job in inbox.try_iter() {
-            match job {
-                Job::Metrics(reply) => _ = reply.send(metrics.text(recorder, windows.len(), server.refused())),
-                Job::CountResampled => metrics.resampled += 1,
-                Job::Profile(job) if windows.len() >= MAX_PROFILES => job.answer(None),
-                Job::Profile(job) => windows.push(Window::open(&recorder.profile, job)),
+
+        // A reply fails only if its client has left.
+        for request in requests.try_iter() {
+            match request {
+                SamplerRequest::Metrics(reply) => {
+                    let _ = reply.send(metrics.text(recorder, pending.len(), server.refused()));
+                }
+                SamplerRequest::CountResampled => metrics.resampled += 1,
+                SamplerRequest::Profile(request) if pending.len() >= MAX_PROFILES => {
+                    let _ = request.reply.send(Err(TooManyProfiles));
+                }
+                SamplerRequest::Profile(request) => pending.push(PendingProfile::start(&recorder.profile, request)),
             }
         }
     }
 }
 
-impl Window {
-    fn open(source: &Profile, job: routes::ProfileJob) -> Self {
-        Self { excerpt: Excerpt::new(source, SystemTime::now()), opened: Instant::now(), job }
+/// A profile that is being recorded for one client.
+struct PendingProfile {
+    /// The samples since `started`.
+    excerpt: Excerpt,
+    started: Instant,
+    request: ProfileRequest,
+}
+
+impl PendingProfile {
+    /// `source` is the recorder's profile, from which the samples will be copied.
+    fn start(source: &Profile, request: ProfileRequest) -> Self {
+        Self { excerpt: Excerpt::new(source, SystemTime::now()), started: Instant::now(), request }
     }
 
-    fn left(&self) -> Duration {
-        self.job.duration.saturating_sub(self.opened.elapsed())
+    fn time_left(&self) -> Duration {
+        self.request.duration.saturating_sub(self.started.elapsed())
     }
 
-    fn close(self) {
-        self.job.answer(Some(self.excerpt.finish(self.opened.elapsed())));
+    /// Whether the client has left.
+    fn is_cancelled(&self) -> bool {
+        self.request.reply.is_closed()
+    }
+
+    /// Hands the profile to the HTTP thread.
+    fn finish(self) {
+        let _ = self.request.reply.send(Ok(self.excerpt.finish(self.started.elapsed())));
     }
 }

@@ -1,133 +1,137 @@
-//! What each path answers. This runs on a client's thread, so that no client holds up the sampler.
+//! What each path answers.
+//!
+//! This runs on the HTTP thread, which all clients share. It gets its data from the sampler's thread, and has each
+//! profile encoded on a thread of tokio's blocking pool, so that no client holds up the sampler or another client.
 
-use super::MAX_PROFILES;
 use super::address::Address;
-use super::http::{Client, Request, Response};
+use super::http::{Client, Headers, Request, Response};
 use super::labels::LabelSets;
-use super::stores::{self, PYROSCOPE, Roots};
+use super::requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest, TooManyProfiles};
+use super::stores::{self, Encoded, PYROSCOPE, RootFrames};
 use crate::quantities;
-use beamsight_engine::recorder::Waker;
 use beamsight_profile::Profile;
-use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use hyper::header::HOST;
+use hyper::{Method, StatusCode};
+use std::borrow::Cow;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
+use tokio::sync::oneshot;
 
-/// The default is Go's.
+/// The same default as in Go's `net/http/pprof`.
 const DEFAULT_SECONDS: u64 = 30;
 const MAX_SECONDS: u64 = 300;
-
-/// How often a client that waits for its profile is looked at.
-const WATCHING: Duration = Duration::from_millis(500);
 
 const INDEX: &str = "/debug/pprof/profile?seconds=30  a CPU profile, in pprof's format
 /metrics                         samples, losses and stop reasons, for Prometheus";
 
 const NOT_LOCAL: &str = "on loopback only a local Host is answered, such as localhost or 127.0.0.1";
 
-/// What a client asks of the sampler's thread.
-pub(super) enum Job {
-    Profile(ProfileJob),
-    Metrics(Sender<String>),
-    /// A profile had to be resampled.
-    CountResampled,
-}
-
-pub(super) struct ProfileJob {
-    pub duration: Duration,
-    /// The client's thread holds it for as long as it waits.
-    reply: Weak<Sender<Option<Profile>>>,
-}
-
-impl ProfileJob {
-    pub fn is_wanted(&self) -> bool {
-        self.reply.strong_count() > 0
-    }
-
-    /// `None` refuses it.
-    pub fn answer(self, profile: Option<Profile>) {
-        if let Some(reply) = self.reply.upgrade() {
-            let _ = reply.send(profile);
-        }
-    }
-}
+const METRICS_HEADERS: &Headers = &[("Content-Type", "text/plain; version=0.0.4; charset=utf-8")];
+const PROFILE_HEADERS: &Headers =
+    &[("Content-Type", "application/octet-stream"), ("Content-Disposition", "attachment; filename=\"profile.pb.gz\"")];
 
 pub(super) struct Router {
-    pub jobs: Sender<Job>,
-    pub waker: Waker,
-    /// The address, if it is on loopback.
+    pub sampler: SamplerHandle,
+    /// The address that was given to `--listen`, if it is on loopback. Only then is a request's host checked.
     pub loopback: Option<Address>,
-    pub label_sets: Mutex<LabelSets>,
+    pub label_sets: Arc<Mutex<LabelSets>>,
 }
 
 impl Router {
-    pub fn answer(&self, request: &Request, client: &mut Client) -> Response {
-        let is_foreign = |address: &Address| !request.hosts.iter().all(|host| address.is_local_host(host));
-        let answer = match request.path.trim_end_matches('/') {
-            _ if self.loopback.as_ref().is_some_and(is_foreign) => Some(Response::text("403 Forbidden", NOT_LOCAL)),
-            _ if request.method != "GET" => Some(Response::text("405 Method Not Allowed", "only GET is answered")),
-            "/debug/pprof/profile" => match (duration(request.query), roots(request.query)) {
-                (Ok(duration), Ok(roots)) => self.profile(duration, roots, client),
-                (Err(why), _) | (_, Err(why)) => Some(Response::text("400 Bad Request", &why)),
-            },
-            "/metrics" => self.metrics(),
-            "" | "/debug/pprof" => Some(Response::text("200 OK", INDEX)),
-            _ => Some(Response::text("404 Not Found", &format!("there are only these:\n{INDEX}"))),
-        };
-        answer.unwrap_or_else(|| Response::unavailable("beamsight is stopping"))
-    }
-
-    fn job(&self, job: Job) -> Option<()> {
-        self.jobs.send(job).ok().map(|()| self.waker.wake())
-    }
-
-    fn metrics(&self) -> Option<Response> {
-        let (reply, replies) = channel();
-        self.job(Job::Metrics(reply))?;
-        let headers = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n";
-        Some(Response { status: "200 OK", headers, body: replies.recv().ok()?.into() })
-    }
-
-    fn profile(&self, duration: Duration, roots: Roots, client: &mut Client) -> Option<Response> {
-        let (reply, replies) = channel();
-        let reply = Arc::new(reply);
-        self.job(Job::Profile(ProfileJob { duration, reply: Arc::downgrade(&reply) }))?;
-        let profile = loop {
-            // Looked at first, since the job may be answered and dropped at any moment.
-            let is_dropped = Arc::weak_count(&reply) == 0;
-            match replies.recv_timeout(WATCHING) {
-                Err(RecvTimeoutError::Timeout) if !is_dropped && !client.has_left() => {}
-                other => break other.ok()?,
-            }
-        };
-        let Some(profile) = profile else {
-            return Some(Response::unavailable(&format!("the limit is {MAX_PROFILES} profiles at once")));
-        };
-        let served = self.label_sets.lock().unwrap_or_else(PoisonError::into_inner).admit(&profile, Instant::now());
-        let stores::Encoded { body, is_resampled } = match stores::encode(&profile, &served, roots, PYROSCOPE) {
-            Ok(encoded) => encoded,
-            Err(why) => return Some(Response::text("500 Internal Server Error", &format!("cannot serve it: {why}"))),
-        };
-        if is_resampled {
-            self.job(Job::CountResampled);
+    pub async fn answer(&self, request: &Request, client: &Client<'_>) -> Response {
+        if !self.is_host_allowed(request) {
+            return Response::text(StatusCode::FORBIDDEN, NOT_LOCAL);
         }
-        let headers =
-            "Content-Type: application/octet-stream\r\nContent-Disposition: attachment; filename=\"profile.pb.gz\"\r\n";
-        Some(Response { status: "200 OK", headers, body })
+        if request.method != Method::GET {
+            return Response::text(StatusCode::METHOD_NOT_ALLOWED, "only GET is answered");
+        }
+        match request.uri.path().trim_end_matches('/') {
+            "/debug/pprof/profile" => self.profile(request.uri.query().unwrap_or_default(), client).await,
+            "/metrics" => self.metrics().await,
+            "" | "/debug/pprof" => Response::text(StatusCode::OK, INDEX),
+            _ => Response::text(StatusCode::NOT_FOUND, &format!("there are only these:\n{INDEX}")),
+        }
+    }
+
+    /// On loopback, every host that a request names must be local: each `Host` header, and the host of a whole URL in
+    /// the request line. A request may name none, as in HTTP/1.0.
+    fn is_host_allowed(&self, request: &Request) -> bool {
+        let Some(address) = &self.loopback else { return true };
+        let in_headers = request.headers.get_all(HOST).iter().map(|host| String::from_utf8_lossy(host.as_bytes()));
+        let in_url = request.uri.host().map(Cow::from);
+        in_headers.chain(in_url).all(|host| address.is_local_host(&host))
+    }
+
+    async fn metrics(&self) -> Response {
+        let (reply, text) = oneshot::channel();
+        self.sampler.send(SamplerRequest::Metrics(reply));
+        match text.await {
+            Ok(text) => Response { status: StatusCode::OK, headers: METRICS_HEADERS, body: text.into() },
+            Err(_) => stopping(),
+        }
+    }
+
+    async fn profile(&self, query: &str, client: &Client<'_>) -> Response {
+        let (duration, roots) = match (parse_seconds(query), parse_group_by(query)) {
+            (Ok(duration), Ok(roots)) => (duration, roots),
+            (Err(reason), _) | (_, Err(reason)) => return Response::text(StatusCode::BAD_REQUEST, &reason),
+        };
+        let (reply, profile) = oneshot::channel();
+        self.sampler.send(SamplerRequest::Profile(ProfileRequest { duration, reply }));
+        let profile = match client.wait_for(profile).await {
+            Some(Ok(Ok(profile))) => profile,
+            Some(Ok(Err(TooManyProfiles))) => {
+                return Response::unavailable(&format!("the limit is {MAX_PROFILES} profiles at once"));
+            }
+            // Sampling has ended, or the client has left and will read no response.
+            Some(Err(_)) | None => return stopping(),
+        };
+        match self.encode(profile, roots).await {
+            Ok(Encoded { body, is_resampled }) => {
+                if is_resampled {
+                    self.sampler.send(SamplerRequest::CountResampled);
+                }
+                Response { status: StatusCode::OK, headers: PROFILE_HEADERS, body }
+            }
+            Err(error) => Response::text(StatusCode::INTERNAL_SERVER_ERROR, &format!("cannot serve it: {error}")),
+        }
+    }
+
+    /// The client keeps its slot until this returns, even if it leaves. So the limit on clients also bounds the number
+    /// of threads that encode.
+    async fn encode(&self, profile: Profile, roots: RootFrames) -> io::Result<Encoded> {
+        let label_sets = self.label_sets.clone();
+        let encode = move || {
+            let served = label_sets.lock().unwrap_or_else(PoisonError::into_inner).admit(&profile, Instant::now());
+            stores::encode(&profile, &served, roots, PYROSCOPE)
+        };
+        tokio::task::spawn_blocking(encode).await?
     }
 }
 
-fn duration(query: &str) -> Result<Duration, String> {
-    let given = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "seconds");
-    let duration = given.map_or(Ok(Duration::from_secs(DEFAULT_SECONDS)), |(_, it)| quantities::duration(&it));
-    (duration.ok().filter(|&duration| duration <= Duration::from_secs(MAX_SECONDS)))
-        .ok_or_else(|| format!("`seconds` must be a number above 0 and at most {MAX_SECONDS}"))
+fn stopping() -> Response {
+    Response::unavailable("beamsight is stopping")
 }
 
-/// `group_by` has the words of `--group-by`. Both frames are the default, since Parca has no other way to tell.
-fn roots(query: &str) -> Result<Roots, String> {
-    let given = form_urlencoded::parse(query.as_bytes()).find(|(name, _)| name == "group_by");
-    let Some((_, words)) = given else { return Ok(Roots { vm: true, process: true }) };
-    let mut roots = Roots { vm: false, process: false };
+/// The first value of `name` in a query string.
+fn parameter<'a>(query: &'a str, name: &str) -> Option<Cow<'a, str>> {
+    form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value)
+}
+
+fn parse_seconds(query: &str) -> Result<Duration, String> {
+    let Some(text) = parameter(query, "seconds") else { return Ok(Duration::from_secs(DEFAULT_SECONDS)) };
+    match quantities::duration(&text) {
+        Ok(duration) if duration <= Duration::from_secs(MAX_SECONDS) => Ok(duration),
+        _ => Err(format!("`seconds` must be a number above 0 and at most {MAX_SECONDS}")),
+    }
+}
+
+/// `group_by` takes the same words as `--group-by`. By default a stack gets both root frames, since Parca drops labels
+/// and has no other way to tell which VM and process a sample is from.
+fn parse_group_by(query: &str) -> Result<RootFrames, String> {
+    let Some(words) = parameter(query, "group_by") else { return Ok(RootFrames { vm: true, process: true }) };
+    let mut roots = RootFrames { vm: false, process: false };
     for word in words.split(',') {
         match word.trim() {
             "os-process" => roots.vm = true,
@@ -143,7 +147,7 @@ fn roots(query: &str) -> Result<Roots, String> {
 mod tests {
     #[test]
     fn seconds_are_read_as_scrapers_and_people_send_them() {
-        let read = |query| super::duration(query).ok().map(|duration| duration.as_millis());
+        let read = |query| super::parse_seconds(query).ok().map(|duration| duration.as_millis());
         let good = ["", "debug=0", "gc=1&seconds=14", "seconds=300", "seconds=0.5", "seconds=%35", "seconds=2s"];
         assert_eq!(good.map(read), [30_000, 30_000, 14_000, 300_000, 500, 5000, 2000].map(Some));
         assert_eq!(["seconds=", "seconds=0", "seconds=-1", "seconds=301", "seconds=1e99"].map(read), [None; 5]);

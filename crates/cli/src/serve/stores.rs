@@ -27,7 +27,7 @@ const ROOT_SHARE: usize = 10;
 
 /// Which frames to put at the root of each stack.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Roots {
+pub(super) struct RootFrames {
     pub vm: bool,
     pub process: bool,
 }
@@ -40,7 +40,7 @@ pub(super) struct Encoded {
 }
 
 /// `served` has what takes the place of each of the profile's origins.
-pub(super) fn encode(profile: &Profile, served: &[Origin], roots: Roots, limits: Limits) -> io::Result<Encoded> {
+pub(super) fn encode(profile: &Profile, served: &[Origin], roots: RootFrames, limits: Limits) -> io::Result<Encoded> {
     let mut depth = limits.depth;
     let mut whole = rewrite(profile, served, roots, depth);
     let mut least_count = 1;
@@ -87,7 +87,7 @@ fn empty_like<'a>(profile: &Profile, origins: impl IntoIterator<Item = &'a Origi
 }
 
 /// Gives each sample its served origin and its root frames, and keeps both ends of a stack that is deeper than `depth`.
-fn rewrite(profile: &Profile, served: &[Origin], roots: Roots, depth: usize) -> Profile {
+fn rewrite(profile: &Profile, served: &[Origin], roots: RootFrames, depth: usize) -> Profile {
     let mut result = empty_like(profile, served);
     let gap = result.frames.named(Kind::Marker, TRUNCATED);
     let root_frames = |origin: &Origin| {
@@ -164,7 +164,7 @@ mod tests {
     use super::*;
     use std::io::Read;
 
-    const BOTH: Roots = Roots { vm: true, process: true };
+    const BOTH: RootFrames = RootFrames { vm: true, process: true };
 
     fn origins(profile: &Profile) -> Vec<Origin> {
         profile.origins.iter().cloned().collect()
