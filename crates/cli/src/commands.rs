@@ -24,7 +24,7 @@ enum Command {
     Record(record::Arguments),
     /// Write a capture in another format or view
     Report(report::Arguments),
-    /// Discovery the hottest functions and processes, live
+    /// Watch the hottest functions and processes, live
     Top(top::Arguments),
     /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
     Dump(dump::Arguments),
@@ -39,25 +39,22 @@ enum Command {
     Offsets(offsets::Arguments),
 }
 
-/// What man pages and completions are made from.
+/// The definition of the command line, from which man pages and shell completions are generated.
 pub fn command() -> clap::Command {
     Arguments::command()
 }
 
-/// Runs the command that the process's arguments name.
+/// Runs the command that the process's arguments name, for the runtimes in `registry`.
+///
+/// It changes process-wide settings, so it must be called before any other thread is started.
 pub fn main(registry: Registry) -> ExitCode {
-    // What attaching frees goes back to the system, and each thread does not get a heap of its own.
-    #[cfg(target_env = "gnu")]
-    for (setting, value) in [(libc::M_MMAP_THRESHOLD, 64 << 10), (libc::M_ARENA_MAX, 1)] {
-        // SAFETY: no other thread has been started.
-        unsafe { libc::mallopt(setting, value) };
-    }
+    tune_allocator();
     beamsight_engine::sampler::skip_kernel_btf();
-    // Past `ulimit -f` a write then fails, and the profile can be saved, where the signal would kill us.
+    // By default, a write past `ulimit -f` kills the process. With a handler the write fails, which can be dealt with.
     let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Default::default());
-    let done = |()| ExitCode::SUCCESS;
     let Arguments { command, verbose } = Arguments::parse_from(pids::join_words(std::env::args_os()));
     logging::start(verbose);
+    let done = |()| ExitCode::SUCCESS;
     let outcome = match command {
         _ if beamsight_process::user_rights::has_borrowed_identity() => {
             Err("beamsight must not be setuid or setgid, since it runs commands and writes files: use sudo or setcap"
@@ -81,4 +78,14 @@ pub fn main(registry: Registry) -> ExitCode {
         say(format!("error: {error}"));
         ExitCode::FAILURE
     })
+}
+
+/// Keeps resident memory low under glibc. Large blocks are mapped one by one, so that those which attaching frees go
+/// back to the system, and all threads share one heap.
+fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_MMAP_THRESHOLD, 64 << 10), (libc::M_ARENA_MAX, 1)] {
+        // SAFETY: no other thread has been started, so none can be using the allocator.
+        unsafe { libc::mallopt(setting, value) };
+    }
 }

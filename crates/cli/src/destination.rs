@@ -2,7 +2,7 @@
 
 use crate::console::{io_cause, say};
 use crate::output::OutputPath;
-use crate::output_file::{self, Content, ORDINARY, PRIVATE, fill};
+use crate::output_file::{self, Content, ORDINARY_MODE, PRIVATE_MODE, write_buffered};
 use beamsight_process::user_rights::as_user;
 use beamsight_profile::Format;
 use std::fs::{self, File};
@@ -17,9 +17,9 @@ pub(crate) enum Destination {
     Stream(PathBuf, File),
     File {
         path: PathBuf,
-        /// For a file that is not there yet.
+        /// The permissions to give the file if it does not exist yet.
         mode: u32,
-        /// What was there before. The descriptor keeps its content after it is replaced.
+        /// The file that was at `path` before. Holding it open keeps its content readable after it is replaced.
         earlier: Option<File>,
         /// The file, once [`Self::append`] has made it.
         growing: Option<File>,
@@ -27,22 +27,20 @@ pub(crate) enum Destination {
 }
 
 impl Destination {
-    /// Finds out now whether the path can be written, and changes nothing there.
+    /// Finds out whether the path can be written, and changes nothing there. Commands call this before they record, so
+    /// that a bad path does not waste the recording.
     pub fn check(OutputPath { path, format }: OutputPath) -> Result<Self, String> {
         if path == Path::new("-") {
             return Ok(Self::StandardOutput);
         }
-        // A capture has every label and name, whatever the view.
-        let mode = if format == Format::Capture { PRIVATE } else { ORDINARY };
+        // A capture has every label and name, whatever the view, so only its owner may read it.
+        let mode = if format == Format::Capture { PRIVATE_MODE } else { ORDINARY_MODE };
         let file = |path: PathBuf| {
-            output_file::check(&path).map(|()| Self::File {
-                earlier: File::open(&path).ok(),
-                path,
-                mode,
-                growing: None,
-            })
+            output_file::check(&path)?;
+            let earlier = File::open(&path).ok();
+            Ok(Self::File { path, mode, earlier, growing: None })
         };
-        let probe = || match fs::metadata(&path) {
+        let open = || match fs::metadata(&path) {
             Ok(metadata) if !metadata.is_file() => {
                 Ok(Self::Stream(path.clone(), File::options().write(true).open(&path)?))
             }
@@ -52,10 +50,10 @@ impl Destination {
             Err(_) if path.file_name().is_none() || path.as_os_str().as_bytes().ends_with(b"/") => {
                 Err(ErrorKind::IsADirectory.into())
             }
-            Err(_) if path.is_symlink() => Err(std::io::Error::other("it is a link to a file that does not exist")),
+            Err(_) if path.is_symlink() => Err(io::Error::other("it is a link to a file that does not exist")),
             Err(_) => file(path.clone()),
         };
-        as_user(probe).map_err(|error| failure(&path, &error))
+        as_user(open).map_err(|error| write_error(&path, &error))
     }
 
     /// The file whose content would be lost by writing now.
@@ -81,10 +79,10 @@ impl Destination {
         }
     }
 
-    /// For a capture, which grows where it is to stay. An earlier file is replaced by the first call that succeeds.
+    /// Appends to a capture, which grows at its final path. The first call that succeeds replaces any earlier file.
     pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         match self {
-            Self::StandardOutput => fill(io::stdout().lock(), &|out| out.write_all(bytes)),
+            Self::StandardOutput => write_buffered(io::stdout().lock(), &|out| out.write_all(bytes)),
             Self::Stream(_, file) | Self::File { growing: Some(file), .. } => file.write_all(bytes),
             Self::File { path, mode, growing, .. } => {
                 *growing = Some(as_user(|| output_file::create(path, *mode, &|out| out.write_all(bytes)))?);
@@ -93,17 +91,19 @@ impl Destination {
         }
     }
 
+    /// Writes the whole output, and tells the user how that went.
     pub fn write(self, content: Content) -> Result<(), String> {
         let result = match &self {
-            Self::StandardOutput => fill(io::stdout().lock(), content),
-            Self::Stream(_, file) => fill(file, content),
+            Self::StandardOutput => write_buffered(io::stdout().lock(), content),
+            Self::Stream(_, file) => write_buffered(file, content),
             Self::File { path, mode, .. } => as_user(|| output_file::create(path, *mode, content)).map(drop),
         };
-        self.conclude(result, content)
+        self.report_result(result, content)
     }
 
-    /// Says how writing went. If it failed, `content` is saved elsewhere: the moment will not come again.
-    pub fn conclude(self, result: io::Result<()>, content: Content) -> Result<(), String> {
+    /// Tells the user how writing went. If it failed, `content` is saved in the temporary folder, since a recording
+    /// cannot be made again.
+    pub fn report_result(self, result: io::Result<()>, content: Content) -> Result<(), String> {
         let (path, error) = match (self, result) {
             (Self::File { path, .. }, Ok(())) => {
                 say(format!("Wrote {}", path.display()));
@@ -115,12 +115,14 @@ impl Destination {
             (Self::StandardOutput, Err(error)) => ("standard output".into(), error),
             (Self::Stream(path, _) | Self::File { path, .. }, Err(error)) => (path, error),
         };
-        let rescued = as_user(|| output_file::rescue(content));
-        let rescue = rescued.map(|path| format!("; it is all in {} instead", path.display()));
-        Err(failure(&path, &error) + &rescue.unwrap_or_default())
+        let mut message = write_error(&path, &error);
+        if let Ok(copy) = as_user(|| output_file::rescue(content)) {
+            message += &format!("; it is all in {} instead", copy.display());
+        }
+        Err(message)
     }
 }
 
-fn failure(path: &Path, error: &io::Error) -> String {
+fn write_error(path: &Path, error: &io::Error) -> String {
     format!("cannot write {}: {}", path.display(), io_cause(error))
 }

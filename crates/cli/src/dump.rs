@@ -1,4 +1,4 @@
-//! `beamsight dump`
+//! `beamsight dump`: prints every process or thread of one VM with its stack, as text or as JSON.
 
 use crate::console::{Outcome, say};
 use crate::destination::Destination;
@@ -28,6 +28,7 @@ pub(crate) struct Arguments {
     offsets: Option<PathBuf>,
 }
 
+/// The output of `--json`.
 #[derive(Serialize)]
 struct Document<'a> {
     os_pid: u32,
@@ -36,6 +37,7 @@ struct Document<'a> {
     processes: Vec<Entry<'a>>,
 }
 
+/// One Erlang process or Ruby thread in a [`Document`].
 #[derive(Serialize)]
 struct Entry<'a> {
     #[serde(flatten)]
@@ -47,13 +49,13 @@ struct Entry<'a> {
     /// `holds` or `waits`, for a Ruby thread that does either.
     #[serde(skip_serializing_if = "Option::is_none")]
     gvl: Option<&'static str>,
-    /// For one that waits, the thread that holds the GVL.
+    /// For a thread that waits, the thread that holds the GVL.
     #[serde(skip_serializing_if = "Option::is_none")]
     gvl_holder: Option<&'a Process>,
     stack: Vec<&'a str>,
 }
 
-/// The Ruby threads that others wait for, by pid.
+/// The Ruby threads that hold a GVL for which another thread waits, by pid. `None` is a holder that is not in the dump.
 struct GvlHolders<'a>(HashMap<&'a str, Option<&'a Process>>);
 
 impl<'a> GvlHolders<'a> {
@@ -67,28 +69,33 @@ impl<'a> GvlHolders<'a> {
         Self(holders)
     }
 
+    /// The pid of the thread that holds the GVL for which `row` waits.
     fn awaited(row: &Row) -> Option<&str> {
         if let Some(GvlUse::Waits(pid)) = &row.gvl { pid.as_deref() } else { None }
     }
 
-    fn of(&self, row: &Row) -> Option<&'a Process> {
+    /// The thread for which `row` waits.
+    fn blocking(&self, row: &Row) -> Option<&'a Process> {
         *self.0.get(Self::awaited(row)?)?
     }
 }
 
-/// Its pid, and whichever names it has.
+/// A process's pid, name and label, as far as it has them.
 fn names(process: &Process) -> String {
     Vec::from_iter([&process.pid, &process.name, &process.label].into_iter().flatten().map(|name| &**name)).join(" ")
 }
 
 pub(crate) fn run(Arguments { pid, json, lines, offsets }: Arguments, registry: &Registry) -> Outcome {
     let dump = dump::of_process(pid, &registry.with_table_file(offsets.as_deref())?)?;
-    dump.notices.iter().for_each(|notice| say(format!("note: {notice}")));
+    for notice in &dump.notices {
+        say(format!("note: {notice}"));
+    }
     let labels: Vec<String> = dump.frames.0.iter().map(|frame| frame.label(lines || !json)).collect();
     let write = if json { write_json } else { write_text };
     Ok(Destination::StandardOutput.write(&|out| write(&dump, &labels, out))?)
 }
 
+/// `labels` has the text of each of the dump's frames, by its id.
 fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result<()> {
     let holders = GvlHolders::new(dump);
     let processes = dump.rows.iter().map(|row @ Row { process, status, gvl, stack, .. }| Entry {
@@ -98,7 +105,7 @@ fn write_json(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
         memory: status.memory,
         memory_is_estimate: status.memory_is_estimate,
         gvl: gvl.as_ref().map(|gvl| if matches!(gvl, GvlUse::Holds) { "holds" } else { "waits" }),
-        gvl_holder: holders.of(row),
+        gvl_holder: holders.blocking(row),
         stack: stack.iter().map(|frame| &*labels[frame.0 as usize]).collect(),
     });
     let vm = &dump.os_process;
@@ -115,15 +122,22 @@ fn write_text(dump: &Dump, labels: &[String], out: &mut dyn Write) -> io::Result
     for row @ Row { process, status, stack, .. } in &dump.rows {
         write!(out, "\n{}: {}", names(process), status.state)?;
         let about = if status.memory_is_estimate { "about " } else { "" };
-        status.memory.map(|bytes| write!(out, ", {about}{}", HumanBytes(bytes))).transpose()?;
-        status.message_queue_len.map(|count| write!(out, ", {count} queued")).transpose()?;
-        process.initial_call.as_ref().map(|call| write!(out, ", started as {call}")).transpose()?;
-        match (&row.gvl, holders.of(row)) {
+        if let Some(bytes) = status.memory {
+            write!(out, ", {about}{}", HumanBytes(bytes))?;
+        }
+        if let Some(count) = status.message_queue_len {
+            write!(out, ", {count} queued")?;
+        }
+        if let Some(call) = &process.initial_call {
+            write!(out, ", started as {call}")?;
+        }
+        match (&row.gvl, holders.blocking(row)) {
             (Some(GvlUse::Holds), _) => writeln!(out, ", holds the GVL"),
             (Some(_), Some(holder)) => writeln!(out, ", waits for the GVL, held by {}", names(holder)),
             (Some(_), None) => writeln!(out, ", waits for the GVL"),
             (None, _) => writeln!(out),
         }?;
+        // Leaf first, with one line for each run of a recursive frame.
         for run in stack.chunk_by(FrameId::eq).rev() {
             let repeats = if run.len() > 1 { format!(", {} times", run.len()) } else { String::new() };
             writeln!(out, "    {}{repeats}", labels[run[0].0 as usize])?;

@@ -1,31 +1,41 @@
-//! The signals that end a recording, and telling a key at the terminal from a signal that was sent to us.
+//! Catches the signals that end a recording, and tells a key at the terminal from a signal that a process sent.
 //!
-//! The terminal sends Ctrl-C to a launched command too, and a shell such as `iex` or `irb` goes on after it.
+//! The two differ when there is a launched command. The terminal sends Ctrl-C to that command too, and a shell such as
+//! `iex` or `irb` goes on after it, so its recording must go on as well.
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+/// Flags that the signal handlers set, and the `take_` methods clear.
 #[derive(Default)]
 pub(crate) struct Interrupts {
+    /// Another process has signalled us, or the terminal has hung up.
     signal: AtomicBool,
-    /// Ctrl-C or Ctrl-\.
+    /// Ctrl-C or Ctrl-\ was pressed.
     key: AtomicBool,
 }
 
 impl Interrupts {
+    /// Installs the handlers, for the rest of the process's life.
     pub fn catch() -> io::Result<Arc<Self>> {
         let interrupts = Arc::new(Self::default());
+        let mut signals = vec![SIGINT, SIGQUIT, SIGTERM];
         // Under `nohup`, a hangup is not meant to end anything.
-        for signal in [SIGINT, SIGQUIT, SIGTERM].into_iter().chain((!is_ignored(SIGHUP)).then_some(SIGHUP)) {
-            let (own, has_a_key) = (interrupts.clone(), matches!(signal, SIGINT | SIGQUIT));
-            let note = move |info: &libc::siginfo_t| {
-                let flag = if has_a_key && info.si_code == libc::SI_KERNEL { &own.key } else { &own.signal };
+        if !is_ignored(SIGHUP) {
+            signals.push(SIGHUP);
+        }
+        for signal in signals {
+            let flags = interrupts.clone();
+            let handler = move |info: &libc::siginfo_t| {
+                // The signal for a key comes from the kernel's terminal driver, and not from a process.
+                let is_key = matches!(signal, SIGINT | SIGQUIT) && info.si_code == libc::SI_KERNEL;
+                let flag = if is_key { &flags.key } else { &flags.signal };
                 flag.store(true, Ordering::Relaxed);
             };
             // SAFETY: the handler only stores to an atomic, which is safe in a signal handler.
-            unsafe { signal_hook_registry::register_sigaction(signal, note) }?;
+            unsafe { signal_hook_registry::register_sigaction(signal, handler) }?;
         }
         Ok(interrupts)
     }
@@ -40,16 +50,18 @@ impl Interrupts {
         self.signal.swap(false, Ordering::Relaxed)
     }
 
-    /// Whether there is a signal to be taken, or `with_keys` a key.
+    /// Whether a signal has come, without clearing its flag. A key counts only if `with_keys` is set.
     pub fn is_pending(&self, with_keys: bool) -> bool {
         self.signal.load(Ordering::Relaxed) || with_keys && self.key.load(Ordering::Relaxed)
     }
 
+    /// Whether a key or a signal has come since the last call. Clears both flags.
     pub fn take_any(&self) -> bool {
         self.take_key() | self.take_signal()
     }
 }
 
+/// Whether this process ignores `signal`. Bit 0 of the mask in `/proc` stands for signal 1.
 fn is_ignored(signal: i32) -> bool {
     let status = procfs::process::Process::myself().and_then(|process| process.status());
     status.is_ok_and(|status| status.sigign >> (signal - 1) & 1 == 1)

@@ -1,66 +1,118 @@
-//! Takes the probes out before this process is stopped, since the thread that keeps their budget stops with it.
+//! Takes the probes out before this process is stopped.
 //!
-//! Ctrl-Z can be caught. SIGSTOP cannot, so a timer is kept a little ahead that sends SIGCONT. If the process is
-//! stopped, the timer wakes it, and it removes its probes and stops itself again. A frozen cgroup or a debugger cannot
-//! be woken from. There a second timer sends SIGKILL, which closes the probes: the node matters more than the trace.
+//! Probes slow the target down, and one of our threads keeps that cost within `--max-overhead`. If this process is
+//! stopped, so is that thread, and the probes would stay in with no limit. A watchdog thread handles three cases:
+//!
+//! - **Ctrl-Z** sends SIGTSTP, which can be caught. The watchdog takes the probes out, and then stops the process.
+//! - **SIGSTOP** cannot be caught. So the watchdog keeps pushing back a timer that sends SIGCONT. Once the process is
+//!   stopped, the timer fires and wakes it. The watchdog then takes the probes out, and stops the process again.
+//! - **A frozen cgroup or a debugger** does not yield to SIGCONT. A second timer then sends SIGKILL, which closes the
+//!   probes: the target's health matters more than the trace.
 
 use crate::console::say;
 use beamsight_engine::sampler::Control;
 use rustix::event::{Timespec, epoll};
 use signal_hook::consts::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
 use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+/// How often the watchdog pushes back its timers.
 const TICK: Duration = Duration::from_millis(10);
+/// How long after the last tick the timer sends SIGCONT.
 const WAKE_AFTER: Duration = Duration::from_millis(30);
-/// If it takes longer than this to run again, the timer was not what woke it: it was frozen, or held by a debugger.
+/// If a tick takes longer than this, the timer was not what woke the process: it was frozen, or held by a debugger.
 const WOKEN_WITHIN: Duration = Duration::from_millis(80);
+/// How long after the last tick the process is killed, if it has probes set.
 const KILL_AFTER: Duration = Duration::from_secs(5);
+/// The highest priority, so that a busy machine does not make the watchdog miss its own timers.
+const WATCHDOG_NICENESS: i32 = -20;
 
-/// Watches for the rest of the process's life.
-pub(crate) fn watch(control: Arc<Control>) -> io::Result<()> {
-    let (asked_to_stop, continues) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
-    signal_hook::flag::register(SIGTSTP, asked_to_stop.clone())?;
-    let counter = continues.clone();
-    // SAFETY: the handler only adds to an atomic.
+/// Starts the watchdog thread, which runs for the rest of the process's life.
+pub(crate) fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
+    let got_sigtstp = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register(SIGTSTP, got_sigtstp.clone())?;
+    let sigcont_count = Arc::new(AtomicUsize::new(0));
+    let counter = sigcont_count.clone();
+    // SAFETY: the handler only adds to an atomic, which is safe in a signal handler.
     unsafe { signal_hook::low_level::register(SIGCONT, move || _ = counter.fetch_add(1, SeqCst)) }?;
-    let (wake, kill) = (Timer::new(SIGCONT)?, Timer::new(SIGKILL)?);
-    let nothing = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-
-    let keep_watch = move || {
-        block_signals();
-        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
-        loop {
-            let (start, continued) = (Instant::now(), continues.load(SeqCst));
-            wake.set(WAKE_AFTER);
-            kill.set(if control.has_probes() { KILL_AFTER } else { Duration::ZERO });
-            // With all signals blocked, this fails only if the process was stopped meanwhile: see signal(7).
-            let mut events = [std::mem::MaybeUninit::<epoll::Event>::uninit()];
-            let was_stopped = epoll::wait(&nothing, &mut events, Timespec::try_from(TICK).ok().as_ref()).is_err();
-            let was_woken = was_stopped && (WAKE_AFTER..WOKEN_WITHIN).contains(&start.elapsed());
-            if asked_to_stop.swap(false, SeqCst) || was_woken {
-                wake.set(Duration::ZERO);
-                kill.set(Duration::ZERO);
-                control.without_probes(|| {
-                    // A freeze that is as short as the timer looks just like a SIGSTOP.
-                    if was_woken {
-                        say(format!("Stopped, with no probe left. To go on: kill -CONT {}", std::process::id()));
-                    }
-                    // Any SIGCONT but the timer's is from someone who wants it to go on.
-                    if continues.load(SeqCst) <= continued + usize::from(was_woken) {
-                        let _ = signal_hook::low_level::raise(SIGSTOP);
-                    }
-                });
-            }
-        }
+    let watchdog = Watchdog {
+        control,
+        got_sigtstp,
+        sigcont_count,
+        wake_timer: SignalTimer::new(SIGCONT)?,
+        kill_timer: SignalTimer::new(SIGKILL)?,
+        empty_epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
     };
-    std::thread::Builder::new().name("job control".into()).spawn(keep_watch).map(drop)
+    std::thread::Builder::new().name("job control".into()).spawn(move || watchdog.run())?;
+    Ok(())
 }
 
+struct Watchdog {
+    control: Arc<Control>,
+    got_sigtstp: Arc<AtomicBool>,
+    /// How often SIGCONT has arrived, from `wake_timer` or from anyone else.
+    sigcont_count: Arc<AtomicUsize>,
+    wake_timer: SignalTimer,
+    kill_timer: SignalTimer,
+    /// Has no descriptors in it. See [`Self::sleep_one_tick`].
+    empty_epoll: OwnedFd,
+}
+
+impl Watchdog {
+    fn run(self) {
+        block_signals();
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), WATCHDOG_NICENESS);
+        loop {
+            let tick_start = Instant::now();
+            let sigconts_before = self.sigcont_count.load(SeqCst);
+            self.wake_timer.arm(WAKE_AFTER);
+            if self.control.has_probes() {
+                self.kill_timer.arm(KILL_AFTER);
+            } else {
+                self.kill_timer.disarm();
+            }
+            let was_stopped = self.sleep_one_tick();
+            let was_woken_by_timer = was_stopped && (WAKE_AFTER..WOKEN_WITHIN).contains(&tick_start.elapsed());
+            if self.got_sigtstp.swap(false, SeqCst) || was_woken_by_timer {
+                self.stop_without_probes(was_woken_by_timer, sigconts_before);
+            }
+        }
+    }
+
+    /// Returns whether the process was stopped during the sleep.
+    ///
+    /// `epoll_wait` is one of the few calls that fail with EINTR after a stop and a SIGCONT: see signal(7). This thread
+    /// blocks all signals, so nothing else makes it fail.
+    fn sleep_one_tick(&self) -> bool {
+        let mut events = [MaybeUninit::<epoll::Event>::uninit()];
+        epoll::wait(&self.empty_epoll, &mut events, Timespec::try_from(TICK).ok().as_ref()).is_err()
+    }
+
+    /// Takes the probes out and stops the process. Returns once the process has been continued.
+    fn stop_without_probes(&self, was_woken_by_timer: bool, sigconts_before: usize) {
+        self.wake_timer.disarm();
+        self.kill_timer.disarm();
+        self.control.without_probes(|| {
+            // A freeze that lasts about as long as the timer looks just like a SIGSTOP. The user then expects no stop,
+            // and needs to be told how to go on.
+            if was_woken_by_timer {
+                say(format!("Stopped, with no probe left. To go on: kill -CONT {}", std::process::id()));
+            }
+            // Any SIGCONT but the timer's is from someone who already wants the process to go on.
+            if self.sigcont_count.load(SeqCst) <= sigconts_before + usize::from(was_woken_by_timer) {
+                let _ = signal_hook::low_level::raise(SIGSTOP);
+            }
+        });
+    }
+}
+
+/// Blocks every signal for the calling thread.
 fn block_signals() {
-    let mut all = std::mem::MaybeUninit::uninit();
+    let mut all = MaybeUninit::uninit();
     // SAFETY: the first call fills the set, and the second only reads it.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
@@ -69,24 +121,29 @@ fn block_signals() {
 }
 
 /// A POSIX timer that sends a signal to this process.
-struct Timer(libc::timer_t);
+struct SignalTimer(libc::timer_t);
 
 // SAFETY: a timer belongs to the process, and its id is only a number.
-unsafe impl Send for Timer {}
+unsafe impl Send for SignalTimer {}
 
-impl Timer {
+impl SignalTimer {
     fn new(signal: i32) -> io::Result<Self> {
-        // SAFETY: it holds only integers and pointers, for which zeros are valid.
+        // SAFETY: a `sigevent` holds only integers and pointers, for which zeros are valid.
         let mut event: libc::sigevent = unsafe { std::mem::zeroed() };
-        (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, signal);
+        event.sigev_notify = libc::SIGEV_SIGNAL;
+        event.sigev_signo = signal;
         let mut id = std::ptr::null_mut();
         // SAFETY: both pointers are to live values of the right types.
         let result = unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut id) };
         if result == 0 { Ok(Self(id)) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// It fires once, after `time`. A time of zero switches it off.
-    fn set(&self, time: Duration) {
+    fn disarm(&self) {
+        self.arm(Duration::ZERO);
+    }
+
+    /// Makes the timer fire once, after `time`, in place of any earlier setting. A time of zero disarms it.
+    fn arm(&self, time: Duration) {
         let it_value = libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() };
         let setting = libc::itimerspec { it_interval: libc::timespec { tv_sec: 0, tv_nsec: 0 }, it_value };
         // SAFETY: the timer is never deleted, and the call only reads the setting.

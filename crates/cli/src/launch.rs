@@ -1,4 +1,4 @@
-//! The command after `--`: started as whoever ran `sudo`, and ended with the recording.
+//! Runs the command after `--`. It is started as the user who ran `sudo`, and is ended when the recording ends.
 
 use crate::console::{io_cause, say};
 use crate::interrupts::Interrupts;
@@ -15,45 +15,58 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 /// How long a command has to exit after SIGTERM.
-const GRACE: Duration = Duration::from_secs(10);
-/// No longer, since `epmd` stays for good.
-const DAEMON_START: Duration = Duration::from_millis(1500);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For how long after the command's exit a daemon that it left behind may still become a VM. It is not possible to wait
+/// for all such daemons to exit, since `epmd` never does.
+const DAEMON_START_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A command that exits this soon after Ctrl-C is taken to have been ended by it.
-const KEY_TO_EXIT: Duration = Duration::from_secs(2);
+const KEY_EXIT_WINDOW: Duration = Duration::from_secs(2);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A shell reports a command that a signal ended with this status, plus the signal's number.
+const SIGNAL_STATUS_BASE: i32 = 128;
 
-/// What the command gets of our standard streams.
+/// Which of our standard streams the command inherits.
 #[derive(Clone, Copy)]
 pub(crate) enum Streams {
     All,
-    /// Its output goes to standard error, since ours is the profile.
+    /// The command's output goes to standard error, since our standard output carries the profile or the trace.
     ButOutput,
+    /// All three are `/dev/null`, since `top` has the terminal.
     None,
 }
 
-pub(crate) struct Launched {
+pub(crate) struct LaunchedCommand {
     pid: Pid,
-    /// Tells which of its descendants are VMs.
+    /// Tells which of the command's descendants are VMs.
     registry: Registry,
-    /// With the time at which it was found to have exited.
-    status: Option<(WaitStatus, Instant)>,
+    /// `None` until the command has been reaped.
+    exit: Option<Exit>,
     /// When Ctrl-C was last pressed.
     last_key: Option<Instant>,
 }
 
-impl Launched {
+#[derive(Clone, Copy)]
+struct Exit {
+    status: WaitStatus,
+    reaped_at: Instant,
+}
+
+impl LaunchedCommand {
+    /// `words` has the program and then its arguments, and must not be empty.
     pub fn start(words: &[OsString], streams: Streams, registry: Registry) -> Result<Self, String> {
         let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         match streams {
-            Streams::All => command.args(&words[1..]),
-            Streams::ButOutput => command.args(&words[1..]).stdout(std::io::stderr()),
-            Streams::None => command.args(&words[1..]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
+            Streams::All => &mut command,
+            Streams::ButOutput => command.stdout(std::io::stderr()),
+            Streams::None => command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()),
         };
         if let Some(user) = sudo_user() {
             become_user(&mut command, user);
         }
         // SAFETY: the function only makes system calls, which is safe between fork and exec.
         unsafe { command.pre_exec(give_up_capabilities) };
-        // What a release script leaves running as a daemon then stays below us.
+        // As a subreaper we inherit orphans, so a VM that a release script leaves as a daemon stays our descendant.
         let child = rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
             .map_err(Into::into)
             .and_then(|()| command.spawn());
@@ -63,84 +76,102 @@ impl Launched {
             ""
         };
         let child = child.map_err(|error| format!("cannot run {}: {}{hint}", words[0].display(), io_cause(&error)))?;
-        Ok(Self { pid: Pid::from_child(&child), registry, status: None, last_key: None })
+        Ok(Self { pid: Pid::from_child(&child), registry, exit: None, last_key: None })
     }
 
-    /// Reaps it, and the orphans that have come to us. Says whether any child is left.
+    /// Reaps the command, and any orphans that we have inherited. Returns whether any child is left.
     fn reap(&mut self) -> bool {
         loop {
             match wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) => {
-                    self.status = self.status.or((pid == self.pid).then(|| (status, Instant::now())))
+                    if pid == self.pid && self.exit.is_none() {
+                        self.exit = Some(Exit { status, reaped_at: Instant::now() });
+                    }
                 }
-                other => return other.is_ok(),
+                Ok(None) => return true,
+                Err(_) => return false,
             }
         }
     }
 
     fn is_running(&mut self) -> bool {
-        self.reap() && self.status.is_none()
+        self.reap() && self.exit.is_none()
     }
 
-    /// Whether it is running, or has just left a daemon that may become a VM.
+    /// Whether the command is running, or has just left a daemon that may become a VM.
     pub fn may_start_vms(&mut self) -> bool {
-        self.reap() && self.status.is_none_or(|(_, exited)| exited.elapsed() < DAEMON_START)
+        self.reap() && self.exit.is_none_or(|exit| exit.reaped_at.elapsed() < DAEMON_START_TIMEOUT)
     }
 
-    /// Whether it has exited with a status other than 0.
+    /// Whether the command has ended, other than with a status of 0.
     pub fn has_failed(&mut self) -> bool {
         self.reap();
-        self.status.is_some_and(|(status, _)| status.exit_status() != Some(0))
+        self.exit.is_some_and(|exit| exit.status.exit_status() != Some(0))
     }
 
     /// Whether Ctrl-C has ended the recording. `is_pressed` says whether it has been pressed since the last call.
     ///
-    /// While the command gets the key too, the command decides: a shell goes on, and so does its recording.
+    /// If the command gets the key too, the command decides: the recording ends only if the command exits soon after.
+    /// An interactive shell goes on, and so does its recording.
     pub fn is_ended_by_key(&mut self, is_pressed: bool) -> bool {
         if is_pressed {
             self.last_key = Some(Instant::now());
         }
         let Some(pressed) = self.last_key else { return false };
         if self.is_running() {
-            // The terminal signals one process group.
+            // The terminal signals only our process group. A command in another group never sees the key.
             return is_pressed && getpgid(Some(self.pid)) != Ok(getpgrp());
         }
-        self.status.is_none_or(|(_, exited)| exited.saturating_duration_since(pressed) < KEY_TO_EXIT)
+        self.exit.is_none_or(|exit| exit.reaped_at.saturating_duration_since(pressed) < KEY_EXIT_WINDOW)
     }
 
-    /// Ends it and the VMs that it started, unless they have exited. Returns its status, as a shell gives it.
-    /// An interruption cuts the wait short.
+    /// Ends the command and the VMs that it started, first with SIGTERM and then with SIGKILL. `vms` are those that
+    /// were attached. An interrupt cuts the wait after each signal short.
+    ///
+    /// Returns the command's status as a shell gives it, except that being ended by our own signal counts as success.
     pub fn end(mut self, mut vms: Vec<LiveProcess>, interrupts: &Interrupts) -> ExitCode {
         let was_running = self.is_running();
-        // Those that are still starting, or were left out.
-        let below = LiveProcess::open(std::process::id()).map(|own| own.descendants()).unwrap_or_default();
-        let others = below
-            .into_iter()
-            .filter(|&pid| vms.iter().all(|vm| vm.pid != pid) && self.registry.detect_process(pid).is_some());
-        let others = Vec::from_iter(others.filter_map(|pid| LiveProcess::open(pid).ok()));
-        vms.extend(others);
+        vms.extend(self.unattached_vms(&vms));
         if was_running || !vms.is_empty() {
             say("Ending the command");
         }
         for signal in [Signal::TERM, Signal::KILL] {
-            // Until it is reaped, its pid is nobody else's.
-            let _ = self.is_running().then(|| kill_process(self.pid, signal));
-            vms.iter().for_each(|vm| _ = pidfd_send_signal(vm.exit_signal(), signal));
+            // Until the command is reaped, its pid cannot be reused.
+            if self.is_running() {
+                let _ = kill_process(self.pid, signal);
+            }
+            for vm in &vms {
+                let _ = pidfd_send_signal(vm.exit_signal(), signal);
+            }
             let start = Instant::now();
+            // Only an interrupt from now on ends the wait.
             interrupts.take_any();
-            let is_patient = || start.elapsed() < GRACE && !interrupts.take_any();
-            while (self.is_running() || !vms.iter().all(LiveProcess::has_exited)) && is_patient() {
-                std::thread::sleep(Duration::from_millis(10));
+            let may_wait = || start.elapsed() < EXIT_TIMEOUT && !interrupts.take_any();
+            while (self.is_running() || !vms.iter().all(LiveProcess::has_exited)) && may_wait() {
+                std::thread::sleep(EXIT_POLL_INTERVAL);
             }
         }
-        let by_signal = |signal| if was_running { 0 } else { 128 + signal };
-        let code =
-            self.status.and_then(|(status, _)| status.exit_status().or(status.terminating_signal().map(by_signal)));
+        let for_signal = |signal| if was_running { 0 } else { SIGNAL_STATUS_BASE + signal };
+        let code = self
+            .exit
+            .and_then(|Exit { status, .. }| status.exit_status().or(status.terminating_signal().map(for_signal)));
         ExitCode::from(code.unwrap_or(1) as u8)
+    }
+
+    /// The VMs below us that are not among `attached`, because they are still starting or were left out.
+    fn unattached_vms(&self, attached: &[LiveProcess]) -> Vec<LiveProcess> {
+        let descendants = LiveProcess::open(std::process::id()).map(|own| own.descendants()).unwrap_or_default();
+        descendants
+            .into_iter()
+            .filter(|&pid| attached.iter().all(|vm| vm.pid != pid) && self.registry.detect_process(pid).is_some())
+            .filter_map(|pid| LiveProcess::open(pid).ok())
+            .collect()
     }
 }
 
-/// A static program cannot load the system's name services, so it asks the system's own programs.
+/// Makes `command` run as the user who ran `sudo`, with that user's groups and home.
+///
+/// A statically linked beamsight cannot load the system's name services, so this asks `getent` and `id`.
 fn become_user(command: &mut Command, SudoUser { uid, gid }: SudoUser) {
     let ask = |program, arguments: [&str; 2]| {
         let output = Command::new(program).args(arguments).output().map(|output| output.stdout).unwrap_or_default();

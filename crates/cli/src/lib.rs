@@ -1,4 +1,7 @@
 //! The `beamsight` command line: arguments, the terminal, output files and HTTP.
+//!
+//! `commands` parses the arguments, and calls `run` in the module that is named after the command. The commands that
+//! sample (`record`, `top`, `trace` and `serve`) each drive a `session::Session`.
 
 mod commands;
 mod console;
@@ -20,6 +23,7 @@ mod report;
 mod serve;
 mod session;
 mod summary;
+mod targets;
 mod top;
 mod trace;
 

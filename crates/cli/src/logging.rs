@@ -1,14 +1,14 @@
 //! The log on standard error, which `-v` and `RUST_LOG` turn on.
 //!
-//! It tells what beamsight does, and why a step failed. It never has anything from a target's memory or command line,
-//! so that a user can attach it to a bug report.
+//! The log tells what beamsight does, and why a step failed. It never has anything from a target's memory or command
+//! line, so that a user can attach it to a bug report.
 
 use crate::console::say;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// `verbosity` is how often `-v` was given. It overrides `RUST_LOG`.
+/// Installs the logger, if one is asked for. `verbosity` is how often `-v` was given, which overrides `RUST_LOG`.
 pub(crate) fn start(verbosity: u8) {
     let filter = match (verbosity, std::env::var("RUST_LOG")) {
         (0, Ok(directives)) if !directives.is_empty() => match directives.parse() {
@@ -19,7 +19,7 @@ pub(crate) fn start(verbosity: u8) {
         (1, _) => Targets::new().with_target("beamsight", Level::DEBUG),
         _ => Targets::new().with_target("beamsight", Level::TRACE).with_default(Level::DEBUG),
     };
-    // A write that fails would otherwise be reported on standard error, which panics if that is what failed.
+    // By default the layer reports a failed write with `eprintln!`, which panics if standard error is what failed.
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let format = format.with_timer(tracing_subscriber::fmt::time::uptime());
     tracing_subscriber::registry().with(filter).with(format).init();

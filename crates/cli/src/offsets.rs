@@ -1,4 +1,4 @@
-//! `beamsight offsets`
+//! `beamsight offsets`: infers the offset table of a running VM, and prints it in the form that `--offsets` reads.
 
 use crate::console::{Outcome, say};
 use crate::pids;
@@ -22,6 +22,8 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(Arguments { pid, purger_reductions, source }: Arguments, registry: &Registry) -> Outcome {
     let table = registry.infer_table(&mut LiveProcess::open(pid)?, &InferenceHints { source, purger_reductions })?;
-    table.notices.iter().for_each(|notice| say(format!("note: {notice}")));
+    for notice in &table.notices {
+        say(format!("note: {notice}"));
+    }
     Ok(std::io::stdout().write_all(table.json.as_bytes())?)
 }

@@ -1,5 +1,6 @@
 //! The options that say what to write, and where.
 
+use crate::console::wrong_usage;
 use beamsight_profile::{Format, GroupBy, View};
 use clap::ValueEnum;
 use std::path::{Path, PathBuf};
@@ -38,22 +39,21 @@ pub(crate) struct OutputPath {
 }
 
 impl Output {
+    /// The format that `--format` or else the file's name asks for. Exits if the name has an unknown ending.
     pub fn format(&self) -> Format {
         let format = self.format.or_else(|| self.output.as_deref().map_or(Some(Format::Svg), format_of));
         format.unwrap_or_else(|| {
             let endings = Vec::from_iter(Format::value_variants().iter().map(|format| format.endings()[0])).join(", ");
-            crate::console::wrong_usage(&format!(
-                "no format goes with that name: end it in one of {endings}, or give --format"
-            ))
+            wrong_usage(&format!("no format goes with that name: end it in one of {endings}, or give --format"))
         })
     }
 
-    /// `None` if no file was asked for.
+    /// Like [`Self::format`], but `None` if neither `--output` nor `--format` was given. `trace` then writes no file.
     pub fn chosen_format(&self) -> Option<Format> {
         (self.output.is_some() || self.format.is_some()).then(|| self.format())
     }
 
-    /// `stem` starts the default name.
+    /// Without `--output`, the file's name is `stem` and the format's usual ending.
     pub fn path(&self, stem: &str) -> OutputPath {
         let format = self.format();
         let path = self.output.clone().unwrap_or_else(|| format!("{stem}{}", format.endings()[0]).into());
@@ -69,12 +69,14 @@ impl Output {
     }
 }
 
+/// The format that a file's name asks for: SVG if it has no ending, and `None` if the ending is unknown.
 fn format_of(path: &Path) -> Option<Format> {
     let name = path.to_string_lossy().to_lowercase();
     let fits = |format: &Format| format.endings().iter().any(|ending| name.ends_with(ending));
-    // Any other ending, such as `.png`, asks for a format that there is not. A number, such as a pid, asks for none.
+    // An ending such as `.png` asks for a format that we lack. A number, such as a pid, does not count as an ending.
     let asks_for_another = path.extension().is_some_and(|it| it.to_string_lossy().contains(char::is_alphabetic));
-    Format::value_variants().iter().copied().find(fits).or((!asks_for_another).then_some(Format::Svg))
+    let default = if asks_for_another { None } else { Some(Format::Svg) };
+    Format::value_variants().iter().copied().find(fits).or(default)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The option `--max-overhead`.
+//! The option `--max-overhead`, which `trace` and `record --off-cpu` share.
 
 use beamsight_engine::sampler::DEFAULT_MAX_OVERHEAD;
 
@@ -9,11 +9,12 @@ pub(crate) struct Overhead {
     max_overhead: Option<Limit>,
 }
 
-/// A share of the time. `None` is no limit.
+/// A share of a thread's time, from 0 to 1. `None` is no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Limit(Option<f64>);
 
 impl Overhead {
+    /// The share that was given, or else the default. `None` is no limit.
     pub fn max(&self) -> Option<f64> {
         self.max_overhead.map_or(Some(DEFAULT_MAX_OVERHEAD), |Limit(share)| share)
     }
@@ -30,9 +31,10 @@ fn limit(text: &str) -> Result<Limit, String> {
         return Ok(Limit(None));
     }
     let least = if text.ends_with('%') { 0.01 } else { 1.0 };
-    let percent = text.trim_end_matches('%').trim().parse().ok().filter(|it| (least..=100.0).contains(it));
-    let expected = "expected a percentage from 0.01% to 100%, such as 5% or 0.5%, or `none`";
-    percent.map(|percent: f64| Limit(Some(percent / 100.0))).ok_or_else(|| expected.into())
+    match text.trim_end_matches('%').trim().parse::<f64>() {
+        Ok(percent) if (least..=100.0).contains(&percent) => Ok(Limit(Some(percent / 100.0))),
+        _ => Err("expected a percentage from 0.01% to 100%, such as 5% or 0.5%, or `none`".into()),
+    }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ fn is_separator(character: char) -> bool {
     character == ',' || character.is_whitespace()
 }
 
-/// One or more, with commas, spaces or newlines between them.
+/// Parses one or more pids, with commas, spaces or newlines between them.
 pub(crate) fn several(text: &str) -> Result<Pids, String> {
     let read = |word: &str| {
         word.parse().map_err(|_| match word.contains('<') || word.split('.').count() == 3 {
@@ -26,7 +26,7 @@ pub(crate) fn several(text: &str) -> Result<Pids, String> {
     Ok(Pids(pids))
 }
 
-/// For a command that reads one VM.
+/// Parses the `--pid` of a command that reads only one VM.
 pub(crate) fn one(text: &str) -> Result<u32, String> {
     match without_profilers(several(text)?.0)[..] {
         [pid] => Ok(pid),
@@ -34,16 +34,18 @@ pub(crate) fn one(text: &str) -> Result<u32, String> {
     }
 }
 
-/// `pgrep beam` also finds every running beamsight. Those are dropped, unless nothing else is left.
+/// Drops the pids of running beamsights, which `pgrep beam` also finds, unless no other pid would be left.
 pub(crate) fn without_profilers(pids: Vec<u32>) -> Vec<u32> {
     let is_profiler = |pid: &u32| std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"beamsight\n");
     let others = Vec::from_iter(pids.iter().copied().filter(|pid| !is_profiler(pid)));
     if others.is_empty() { pids } else { others }
 }
 
-/// Makes one word of the ids that the shell has split, as in `--pid $(pgrep beam)`.
+/// Rewrites the arguments before clap sees them, joining the pids that the shell has split, as in
+/// `--pid $(pgrep beam)`, into one word.
 ///
-/// An option that took any number of words would also take the function in `trace calls --pid 1 m:f/1`.
+/// clap could let the option take any number of words, but it would then also take the function in
+/// `trace calls --pid 1 m:f/1`.
 pub(crate) fn join_words(words: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
     let is_ids = |text: &str| text.chars().all(|character| character.is_ascii_digit() || is_separator(character));
     let mut words = words.into_iter().peekable();
@@ -57,6 +59,7 @@ pub(crate) fn join_words(words: impl IntoIterator<Item = OsString>) -> Vec<OsStr
             let ids = std::iter::from_fn(|| words.next_if(|next| next.to_str().is_some_and(is_ids)));
             for (index, id) in ids.enumerate() {
                 if index == 0 && !has_value {
+                    // The option stays a word of its own, and the first pid starts the next.
                     joined.push(std::mem::take(&mut word));
                 } else {
                     word.push(" ");
@@ -70,7 +73,7 @@ pub(crate) fn join_words(words: impl IntoIterator<Item = OsString>) -> Vec<OsStr
     joined
 }
 
-/// If `word` is `--pid` or `-p`, what follows that in the same word. `-p` may come after `-s`, as in `-sp`.
+/// If `word` starts the option `--pid` or `-p`, returns the rest of the word. `-p` may come after `-s`, as in `-sp`.
 fn attached_value(word: &str) -> Option<&str> {
     match word.strip_prefix("--pid") {
         Some(rest) => Some(rest).filter(|rest| rest.is_empty() || rest.starts_with('=')),

@@ -13,7 +13,7 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected a time above zero, such as 30s, 500ms or 5m".into())
 }
 
-/// A time that events are compared with. Only 0 may be bare: any other number could be meant in several units.
+/// A time that events are compared with. Only 0 needs no unit: any other number could be meant in several units.
 pub(crate) fn threshold(text: &str) -> Result<Duration, String> {
     let parsed = if text.trim().parse() == Ok(0.0) { Some(Duration::ZERO) } else { time_with_unit(text) };
     parsed.ok_or_else(|| "expected a time with its unit, such as 500us or 20ms".into())
@@ -22,7 +22,7 @@ pub(crate) fn threshold(text: &str) -> Result<Duration, String> {
 /// Units may be in either case. That makes `5M` five minutes, where `humantime` alone reads five months.
 fn time_with_unit(text: &str) -> Option<Duration> {
     let mut text = text.trim().to_lowercase();
-    // The spellings that `humantime` lacks. The last is the Greek letter, which looks like the micro sign.
+    // Rewrites the spellings that `humantime` lacks. U+03BC is the Greek mu, which looks just like the micro sign.
     for (typed, known) in [("milli", "m"), ("micro", "u"), ("nano", "n"), ("\u{3bc}", "u")] {
         for second in ["seconds", "second", "secs", "sec", "s"] {
             text = text.replace(&format!("{typed}{second}"), &format!("{known}s"));

@@ -1,15 +1,15 @@
-//! `beamsight record`
+//! `beamsight record`: samples the targets, prints a summary, and writes their profile.
 
-use crate::console::{Outcome, say};
+use crate::console::{Outcome, say, wrong_usage};
 use crate::destination::Destination;
 use crate::launch::Streams;
 use crate::output::Output;
 use crate::overhead::Overhead;
 use crate::quantities::duration;
-use crate::session::{Rate, Session, Targets};
+use crate::session::Session;
 use crate::summary;
-use beamsight_engine::recorder::Mode;
-use beamsight_engine::recorder::Recorder;
+use crate::targets::{Rate, Targets};
+use beamsight_engine::recorder::{Mode, Recorder};
 use beamsight_engine::registry::Registry;
 use beamsight_profile::formats::capture::Writer;
 use beamsight_profile::{Format, Profile};
@@ -18,8 +18,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-/// The most that a capture lags behind its recording.
+/// How often new samples are appended to a capture, and so how far the file lags behind the recording.
 const CAPTURE_INTERVAL: Duration = Duration::from_millis(200);
+/// The longest wait for samples while there is a capture or a progress bar to keep up to date.
+const UPDATE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -40,11 +42,12 @@ pub(crate) struct Arguments {
     output: Output,
 }
 
-/// A capture that is written as its recording goes.
+/// A capture file that is written during the recording. Every other format is written at the end.
 #[derive(Default)]
 struct GrowingCapture {
     /// `None` until the first bytes are written.
     writer: Option<Writer<Vec<u8>>>,
+    /// A failed write, which ends the recording.
     error: Option<io::Error>,
 }
 
@@ -69,7 +72,8 @@ impl GrowingCapture {
         profile.fold_timeline();
     }
 
-    /// `None` if nothing has been written, so that the capture is still to be written whole.
+    /// Writes the last samples and the end of the file. Returns `None` if the file was never begun, in which case the
+    /// caller writes it whole, like any other format.
     fn finish(self, profile: &Profile, destination: &mut Destination) -> Option<io::Result<()>> {
         if let Some(error) = self.error {
             return Some(Err(error));
@@ -78,27 +82,26 @@ impl GrowingCapture {
     }
 }
 
-pub(crate) fn run(
-    Arguments { targets, rate, duration, off_cpu, overhead, output }: Arguments,
-    registry: &Registry,
-) -> Outcome<ExitCode> {
-    let (format, view) = (output.format(), output.view());
+pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
+    let Arguments { targets, rate, duration, off_cpu, overhead, output } = arguments;
+    let format = output.format();
+    let view = output.view();
     if overhead.is_given() && !off_cpu {
-        crate::console::wrong_usage(
-            "--max-overhead goes with --off-cpu: what sampling the CPU costs is set by --frequency",
-        );
+        wrong_usage("--max-overhead goes with --off-cpu: what sampling the CPU costs is set by --frequency");
     }
     if format == Format::Chrome {
-        crate::console::wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
+        wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
     }
-    let mut destination = Destination::check(output.path(&targets.stem()))?;
+    let mut destination = Destination::check(output.path(&targets.file_stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
     let mut session =
         Session::start(&targets, registry, Mode::sampling(rate.frequency, off_cpu, overhead.max()), streams)?;
     session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.shows_time();
     let mut capture = (format == Format::Capture).then(GrowingCapture::default);
-    capture.iter_mut().for_each(|capture| capture.append(&mut session.recorder, &mut destination));
+    if let Some(capture) = &mut capture {
+        capture.append(&mut session.recorder, &mut destination);
+    }
 
     let how = if off_cpu { "off CPU".into() } else { format!("at {} Hz", rate.frequency) };
     let until = match duration {
@@ -107,9 +110,9 @@ pub(crate) fn run(
         None => "until Ctrl-C".into(),
     };
     say(format!("Recording {} {how} {until}", session.subject));
-    // A command may be using the terminal.
+    // A launched command may be using the terminal, which a progress bar would draw over.
     let bar = if session.has_command() { ProgressBar::hidden() } else { progress_bar(duration) };
-    let ending = sample(&mut session, duration.unwrap_or(Duration::MAX), &bar, &mut capture, &mut destination);
+    let outcome = sample(&mut session, duration.unwrap_or(Duration::MAX), &bar, &mut capture, &mut destination);
     bar.finish_and_clear();
 
     let (profile, finished) = session.finish();
@@ -123,14 +126,17 @@ pub(crate) fn run(
             if finished.has_failed {
                 destination.save_earlier_file();
             }
-            destination.conclude(result, &content)
+            destination.report_result(result, &content)
         }
         None => finished.write(destination, &content),
     };
-    let status = finished.settle();
-    written.map_err(Into::into).and(ending).and(status)
+    let status = finished.exit_status();
+    written?;
+    outcome?;
+    status
 }
 
+/// Takes in samples until `duration` has passed, the session ends, or the capture cannot be written.
 fn sample(
     session: &mut Session,
     duration: Duration,
@@ -138,17 +144,21 @@ fn sample(
     capture: &mut Option<GrowingCapture>,
     destination: &mut Destination,
 ) -> Outcome {
-    let mut appended = Instant::now();
+    let mut appended_at = Instant::now();
     while session.elapsed() < duration && capture.as_ref().is_none_or(|capture| capture.error.is_none()) {
-        let longest = if capture.is_some() || !bar.is_hidden() { CAPTURE_INTERVAL / 4 } else { Duration::MAX };
-        let goes_on = session.poll(duration.saturating_sub(session.elapsed()).min(longest));
-        session.recorder.take_messages().into_iter().for_each(|line| bar.suspend(|| say(line)));
+        let longest_wait = if capture.is_some() || !bar.is_hidden() { UPDATE_INTERVAL } else { Duration::MAX };
+        let goes_on = session.poll(duration.saturating_sub(session.elapsed()).min(longest_wait));
+        for message in session.recorder.take_messages() {
+            bar.suspend(|| say(message));
+        }
         if !goes_on? {
             break;
         }
-        if let Some(capture) = capture.as_mut().filter(|_| appended.elapsed() >= CAPTURE_INTERVAL) {
+        if let Some(capture) = capture
+            && appended_at.elapsed() >= CAPTURE_INTERVAL
+        {
             capture.append(&mut session.recorder, destination);
-            appended = Instant::now();
+            appended_at = Instant::now();
         }
         bar.set_message(format!("{} samples", session.recorder.profile.samples));
         bar.set_position(session.elapsed().as_millis() as u64);
@@ -156,7 +166,7 @@ fn sample(
     Ok(())
 }
 
-/// Off a terminal it draws nothing.
+/// A bar, or a spinner if there is no duration. Neither draws anything unless standard error is a terminal.
 fn progress_bar(duration: Option<Duration>) -> ProgressBar {
     let (bar, template) = match duration {
         Some(duration) => (ProgressBar::new(duration.as_millis() as u64), "{bar:40} {elapsed} · {msg}"),

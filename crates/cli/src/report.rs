@@ -1,4 +1,4 @@
-//! `beamsight report`
+//! `beamsight report`: reads a capture, and writes it in another format or view.
 
 use crate::console::{Outcome, say};
 use crate::destination::Destination;
@@ -24,10 +24,9 @@ pub(crate) struct Arguments {
 pub(crate) fn run(Arguments { capture, output }: Arguments) -> Outcome {
     let is_piped = capture == Path::new("-");
     let source = if is_piped { Path::new("/dev/stdin") } else { &capture };
-    let (format, target) = (output.format(), output.path(&source.file_stem().unwrap_or_default().to_string_lossy()));
-    let identity =
-        |path: &Path| as_user(|| path.metadata()).ok().filter(|it| it.is_file()).map(|it| (it.dev(), it.ino()));
-    if identity(&target.path).is_some_and(|output| Some(output) == identity(source)) {
+    let format = output.format();
+    let target = output.path(&source.file_stem().unwrap_or_default().to_string_lossy());
+    if is_same_file(&target.path, source) {
         let path = target.path.display();
         return Err(format!("{path} is the capture itself: give another name with --output").into());
     }
@@ -44,4 +43,13 @@ pub(crate) fn run(Arguments { capture, output }: Arguments) -> Outcome {
     }
     summary::lines(&profile).iter().for_each(say);
     Ok(destination.write(&|out| profile.write(format, output.view(), out))?)
+}
+
+/// Whether both paths lead to the same regular file.
+fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity = |path: &Path| {
+        let metadata = as_user(|| path.metadata()).ok()?;
+        metadata.is_file().then(|| (metadata.dev(), metadata.ino()))
+    };
+    identity(first).is_some_and(|first| Some(first) == identity(second))
 }

@@ -1,147 +1,104 @@
-//! What `record`, `top`, `trace` and `serve` share: choosing targets, and sampling them until something ends that.
+//! The life of a recording, which `record`, `top`, `trace` and `serve` share.
+//!
+//! A command calls [`Session::start`], which attaches to the targets and launches the command after `--`, if any. It
+//! calls [`Session::poll`] in a loop, and then [`Session::finish`] for the profile. Once the profile is written,
+//! [`FinishedSession::exit_status`] ends the launched command and decides how beamsight exits.
 
 use crate::console::{Outcome, say};
 use crate::destination::Destination;
 use crate::interrupts::Interrupts;
-use crate::launch::{Launched, Streams};
+use crate::job_control;
+use crate::launch::{LaunchedCommand, Streams};
 use crate::output_file::Content;
-use crate::pids::{self, Pids};
-use crate::{job_control, quantities};
+use crate::targets::Targets;
 use beamsight_engine::attached::AttachedVm;
-use beamsight_engine::recorder::{DEFAULT_FREQUENCY, Recorder};
-use beamsight_engine::recorder::{Mode, Scope};
+use beamsight_engine::recorder::{Mode, Recorder, Scope};
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::{Control, Transport};
 use beamsight_process::LiveProcess;
-use beamsight_profile::Profile;
-use beamsight_profile::{Measure, Unwalked};
+use beamsight_profile::{Measure, Profile, Unwalked};
 use beamsight_unwinder::Stop;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
-
-#[derive(clap::Args)]
-#[group(skip)]
-#[command(group(clap::ArgGroup::new("target").required(true).args(["pid", "all", "command"])))]
-pub(crate) struct Targets {
-    /// The process ids of VMs, with commas or spaces between them
-    #[arg(short, long, value_name = "PID[,PID...]", value_parser = pids::several)]
-    pid: Vec<Pids>,
-    /// Take every VM that is or comes to be below these processes, which need not be VMs
-    #[arg(short, long, conflicts_with = "all")]
-    subprocesses: bool,
-    /// Take every VM, also those that start later
-    #[arg(short, long)]
-    all: bool,
-    /// Use this offset table in place of the built-in ones
-    #[arg(long, value_name = "FILE")]
-    offsets: Option<PathBuf>,
-    /// Run this command, and take every VM that it starts
-    #[arg(last = true)]
-    command: Vec<OsString>,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Rate {
-    /// Samples for each second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_FREQUENCY, value_parser = quantities::frequency)]
-    pub frequency: u32,
-}
-
-impl Targets {
-    fn pids(&self) -> Vec<u32> {
-        pids::without_profilers(self.pid.iter().flat_map(|pids| &pids.0).copied().collect())
-    }
-
-    /// How the name of a new file starts.
-    pub fn stem(&self) -> String {
-        let program = self.command.first().and_then(|program| std::path::Path::new(program).file_name());
-        let own = self
-            .pids()
-            .first()
-            .map_or_else(|| program.map_or("all".into(), |name| name.display().to_string()), u32::to_string);
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-        format!("beamsight-{own}-{time}")
-    }
-}
+use std::time::{Duration, Instant};
 
 pub(crate) struct Session {
     pub recorder: Recorder,
-    /// What is sampled, in words.
+    /// What is sampled, in words for the user, such as `every VM`.
     pub subject: String,
-    command: Option<Launched>,
+    command: Option<LaunchedCommand>,
     interrupts: Arc<Interrupts>,
-    /// What to say if no VM was found.
-    none_found: String,
+    /// What to say at the end if no VM was found.
+    none_found_message: String,
+    /// Whether a signal or a key has ended the recording.
     is_interrupted: bool,
-    /// See [`Self::elapsed`].
+    /// The zero of [`Self::elapsed`].
     started: Instant,
-    /// Over the probes of a trace or of `--off-cpu`.
-    control: Option<Arc<Control>>,
-    /// See [`Self::remove_probes_after`].
-    duration: Option<Duration>,
+    /// Takes out the probes of a trace or of `--off-cpu`. Sampling the CPU sets no probes, and has `None`.
+    probe_control: Option<Arc<Control>>,
+    /// What was given to [`Self::remove_probes_after`].
+    probe_duration: Option<Duration>,
 }
 
 impl Session {
+    /// `streams` says which of our standard streams a launched command gets.
     pub fn start(targets: &Targets, registry: &Registry, mode: Mode, streams: Streams) -> Outcome<Self> {
         let interrupts = Interrupts::catch()?;
-        let (Targets { subprocesses, all, offsets, command, .. }, pids) = (targets, targets.pids());
-        let listed = Vec::from_iter(pids.iter().map(u32::to_string)).join(", ");
-        let (scope, subject) = match command.first() {
-            Some(program) => {
-                (Scope::Below(vec![std::process::id()]), Some(format!("the VMs of {}", program.display())))
-            }
-            None if *all => (Scope::All, Some("every VM".into())),
-            None if *subprocesses => (Scope::Below(pids.clone()), Some(format!("the VMs at and below pid {listed}"))),
-            None => (Scope::Pids(pids.clone()), None),
-        };
-        // A command is to keep its own limit.
-        if command.is_empty() {
-            allow_more_files();
+        let (scope, subject) = targets.scope();
+        let has_command = !targets.command.is_empty();
+        // A command would inherit the raised limit, so with one the limit is raised only after the launch.
+        if !has_command {
+            raise_open_file_limit();
         }
-        let control = mode.budget().map(|budget| budget.control.clone());
-        if let Some(control) = &control {
-            // Whether a key ends a command's recording depends on the command, which only `poll` asks.
-            let (interrupts, takes_keys) = (interrupts.clone(), command.is_empty());
-            control.end_when(move || interrupts.is_pending(takes_keys));
-            job_control::watch(control.clone())?;
+
+        let probe_control = mode.budget().map(|budget| budget.control.clone());
+        if let Some(control) = &probe_control {
+            // Whether Ctrl-C ends the recording of a command depends on the command, and is decided in `poll`.
+            let key_ends_recording = !has_command;
+            let interrupts = interrupts.clone();
+            control.end_when(move || interrupts.is_pending(key_ends_recording));
+            job_control::start_watchdog(control.clone())?;
         }
-        let recorder = Recorder::start(&scope, mode, registry.with_table_file(offsets.as_deref())?, Transport::Best)?;
+
+        let with_offsets = registry.with_table_file(targets.offsets.as_deref())?;
+        let recorder = Recorder::start(&scope, mode, with_offsets, Transport::Best)?;
         let started = Instant::now();
-        if matches!(scope, Scope::Pids(_)) {
-            recorder.vms.iter().for_each(|vm| mention_workers(vm, registry, &pids));
+        if let Scope::Pids(pids) = &scope {
+            for vm in &recorder.vms {
+                mention_workers(vm, registry, pids);
+            }
         }
-        let each = recorder.vms.iter().map(|vm| format!("{} ({})", vm.os_process.runtime, vm.os_process.details()));
-        let subject = subject.unwrap_or_else(|| Vec::from_iter(each).join(", "));
+        let subject = subject.unwrap_or_else(|| describe_vms(&recorder));
+
         let is_interrupted = interrupts.take_any();
-        let is_wanted = !command.is_empty() && !is_interrupted;
-        let command = is_wanted.then(|| Launched::start(command, streams, registry.clone())).transpose()?;
-        allow_more_files();
-        let mut names = registry.infos().map(|info| info.name);
-        let none_found = format!("No {} was found", names.next().unwrap_or("VM"));
-        let none_found = names.fold(none_found, |text, name| format!("{text}, and no {name}"));
+        let command = if has_command && !is_interrupted {
+            Some(LaunchedCommand::start(&targets.command, streams, registry.clone())?)
+        } else {
+            None
+        };
+        raise_open_file_limit();
         Ok(Self {
             recorder,
             subject,
             command,
             interrupts,
+            none_found_message: none_found_message(registry),
             is_interrupted,
             started,
-            control,
-            duration: None,
-            none_found,
+            probe_control,
+            probe_duration: None,
         })
     }
 
-    /// Once [`Self::elapsed`] has come to this, the probes go, even if this thread is stuck in a write.
+    /// Has the probes taken out when [`Self::elapsed`] reaches `duration`. Another thread does that, so it happens on
+    /// time even if this thread is stuck in a write.
     pub fn remove_probes_after(&mut self, duration: Option<Duration>) {
-        self.duration = duration;
-        // The clock of a command starts with its first VM.
-        let has_begun = !self.has_command() || self.recorder.attached > 0;
-        if let Some((control, duration)) = self.control.as_ref().zip(duration).filter(|_| has_begun) {
+        self.probe_duration = duration;
+        // The clock of a command starts with its first VM, and `poll` then calls this again.
+        if let (Some(control), Some(duration)) = (&self.probe_control, duration)
+            && !self.awaits_first_vm()
+        {
             control.end_after(duration.saturating_sub(self.elapsed()));
         }
     }
@@ -150,67 +107,92 @@ impl Session {
         self.command.is_some()
     }
 
-    /// For how long it has been sampling. With a command, this starts again from zero when its first VM is attached.
-    pub fn elapsed(&self) -> Duration {
-        let is_attaching = self.has_command() && self.recorder.attached == 0 && self.recorder.is_attaching();
-        if is_attaching { Duration::ZERO } else { self.started.elapsed() }
+    /// Whether a command was launched, and none of its VMs has been attached yet.
+    fn awaits_first_vm(&self) -> bool {
+        self.has_command() && self.recorder.attached == 0
     }
 
-    /// Takes in samples for at most `limit`, and says whether to go on.
-    pub fn poll(&mut self, limit: Duration) -> Outcome<bool> {
-        let may_start_vms = self.command.as_mut().is_some_and(Launched::may_start_vms);
-        let awaits_first_vm = self.has_command() && self.recorder.attached == 0;
-        let has_targets = self.recorder.poll(limit)?;
-        if awaits_first_vm && self.recorder.attached > 0 {
+    /// For how long the session has been sampling. With a command, this is zero while the first VM is being attached,
+    /// and starts again from there.
+    pub fn elapsed(&self) -> Duration {
+        if self.awaits_first_vm() && self.recorder.is_attaching() { Duration::ZERO } else { self.started.elapsed() }
+    }
+
+    /// Takes in samples, waiting for at most `timeout`. Returns `false` once the recording is over: it was interrupted,
+    /// or no target is left and the command can start no more.
+    pub fn poll(&mut self, timeout: Duration) -> Outcome<bool> {
+        let may_start_vms = self.command.as_mut().is_some_and(LaunchedCommand::may_start_vms);
+        let awaited_first_vm = self.awaits_first_vm();
+        let has_targets = self.recorder.poll(timeout)?;
+        if awaited_first_vm && !self.awaits_first_vm() {
             self.started = Instant::now();
             self.recorder.restart_clock();
-            self.remove_probes_after(self.duration);
+            self.remove_probes_after(self.probe_duration);
         }
-        let key = self.interrupts.take_key();
-        let by_key = self.command.as_mut().map_or(key, |command| command.is_ended_by_key(key));
-        self.is_interrupted |= by_key | self.interrupts.take_signal();
+
+        let is_key_pressed = self.interrupts.take_key();
+        self.is_interrupted |= match &mut self.command {
+            Some(command) => command.is_ended_by_key(is_key_pressed),
+            None => is_key_pressed,
+        };
+        self.is_interrupted |= self.interrupts.take_signal();
         Ok((has_targets || may_start_vms) && !self.is_interrupted)
     }
 
+    /// Stops sampling. A launched command is left running until the [`FinishedSession`] ends it.
     pub fn finish(self) -> (Profile, FinishedSession) {
-        let Self { recorder, mut command, interrupts, none_found, .. } = self;
-        let (attached, left_out) = (recorder.attached, recorder.left_out);
+        let Self { recorder, mut command, interrupts, none_found_message, .. } = self;
+        let attached = recorder.attached;
+        let left_out = recorder.left_out;
         let kernel_limit = recorder.sampler.support.saved_registers.err().map(|why| why.to_string());
-        let untraced = recorder.trace_failure().map(|why| format!("no probe was set in any VM: {why}"));
+        let trace_error = recorder.trace_failure().map(|why| format!("no probe was set in any VM: {why}"));
         let (profile, vms) = recorder.into_parts();
+
         let period = (profile.heading.measure == Measure::Cpu).then(|| Duration::from_nanos(profile.heading.period_ns));
-        let unwalked = profile.walks.failure(period).map(|failure| explain(&failure, kernel_limit.as_deref()));
-        let error = untraced.or(unwalked);
-        let has_failed = attached == 0 || error.is_some() || command.as_mut().is_some_and(Launched::has_failed);
-        let is_empty = profile.samples == 0;
-        (
-            profile,
-            FinishedSession { attached, left_out, has_failed, is_empty, error, vms, command, interrupts, none_found },
-        )
+        let walk_error = profile.walks.failure(period).map(|it| explain_failed_walks(&it, kernel_limit.as_deref()));
+        let error = trace_error.or(walk_error);
+        let has_failed = attached == 0 || error.is_some() || command.as_mut().is_some_and(LaunchedCommand::has_failed);
+        let finished = FinishedSession {
+            attached,
+            left_out,
+            has_failed,
+            is_empty: profile.samples == 0,
+            error,
+            vms,
+            command,
+            interrupts,
+            none_found_message,
+        };
+        (profile, finished)
     }
 }
 
-/// What is left to do once sampling has stopped.
+/// How a recording went, and what is left to do once sampling has stopped.
 pub(crate) struct FinishedSession {
     /// How many VMs were sampled.
     pub attached: u64,
+    /// How many VMs were found that could not be sampled.
     left_out: u64,
-    /// No VM was attached, there is an error, or the command failed.
+    /// No VM was attached, `error` is set, or the launched command failed.
     pub has_failed: bool,
+    /// The profile has no samples.
     is_empty: bool,
-    /// No probe could be set, or next to no stack could be walked.
+    /// Why the profile is useless: no probe could be set, or next to no stack could be walked.
     error: Option<String>,
+    /// The VMs that were still attached. If a command started them, they are ended with it.
     vms: Vec<LiveProcess>,
-    command: Option<Launched>,
+    command: Option<LaunchedCommand>,
     interrupts: Arc<Interrupts>,
-    /// What to say if no VM was found.
-    none_found: String,
+    none_found_message: String,
 }
 
 impl FinishedSession {
-    /// Writes the profile. If the recording failed, an earlier file is not lost to it.
+    /// Writes the profile. A failed recording never costs the user the file that was there before: with no samples
+    /// nothing is written, and otherwise a copy of the earlier file is saved first.
     pub fn write(&self, destination: Destination, content: Content) -> Result<(), String> {
-        if let Some(path) = destination.earlier_file().filter(|_| self.has_failed) {
+        if let Some(path) = destination.earlier_file()
+            && self.has_failed
+        {
             if self.is_empty {
                 say(format!("Nothing was recorded, so {} is left as it was", path.display()));
                 return Ok(());
@@ -220,23 +202,27 @@ impl FinishedSession {
         destination.write(content)
     }
 
-    /// Whether the user has asked it to end since the recording did.
+    /// Whether a signal or a key has come since the recording ended, or since the last call.
     pub fn is_interrupted_again(&self) -> bool {
         self.interrupts.take_any()
     }
 
-    /// For a service, which has not failed when it is stopped, whatever it found.
-    pub fn settle_as_service(self) -> ExitCode {
+    /// Ends the launched command and returns its status, or success if there is none.
+    ///
+    /// `serve` calls this in place of [`Self::exit_status`]: a service that is stopped has not failed, whatever it
+    /// found.
+    pub fn end_command(self) -> ExitCode {
         self.command.map_or(ExitCode::SUCCESS, |command| command.end(self.vms, &self.interrupts))
     }
 
-    /// Ends the command, and gives the exit status.
-    pub fn settle(mut self) -> Outcome<ExitCode> {
+    /// Ends the launched command, and returns the status with which beamsight exits, or why the recording failed.
+    pub fn exit_status(mut self) -> Outcome<ExitCode> {
         if self.attached + self.left_out == 0 {
-            say(&self.none_found);
+            say(&self.none_found_message);
         }
-        let (error, all_left_out) = (self.error.take(), self.attached == 0 && self.left_out > 0);
-        let status = self.settle_as_service();
+        let error = self.error.take();
+        let all_left_out = self.attached == 0 && self.left_out > 0;
+        let status = self.end_command();
         match error {
             Some(error) => Err(error.into()),
             None if all_left_out && status == ExitCode::SUCCESS => Err("every VM was left out".into()),
@@ -245,8 +231,26 @@ impl FinishedSession {
     }
 }
 
+/// The attached VMs, such as `OTP 27 (pid 7), OTP 28 (pid 9)`.
+fn describe_vms(recorder: &Recorder) -> String {
+    let each = recorder.vms.iter().map(|vm| format!("{} ({})", vm.os_process.runtime, vm.os_process.details()));
+    Vec::from_iter(each).join(", ")
+}
+
+/// A sentence that names every runtime that was looked for.
+fn none_found_message(registry: &Registry) -> String {
+    let mut names = registry.infos().map(|info| info.name);
+    let mut message = format!("No {} was found", names.next().unwrap_or("VM"));
+    for name in names {
+        message += &format!(", and no {name}");
+    }
+    message
+}
+
+/// The error for a profile in which next to no stack could be walked, with its likeliest cause.
+///
 /// `kernel_limit` says why samples in the kernel have no user stack, on a host where that is so.
-fn explain(&Unwalked { failed, total, cause }: &Unwalked, kernel_limit: Option<&str>) -> String {
+fn explain_failed_walks(&Unwalked { failed, total, cause }: &Unwalked, kernel_limit: Option<&str>) -> String {
     let reason = cause.map_or("the running process or thread could not be found", Stop::text);
     let hint = match (cause, kernel_limit) {
         (Some(stop), _) if stop.is_code_gone() => "the VM exited or dropped its code before it could be read",
@@ -256,9 +260,11 @@ fn explain(&Unwalked { failed, total, cause }: &Unwalked, kernel_limit: Option<&
     format!("next to no stack could be walked: {failed} of {total} samples have no function ({reason}); {hint}")
 }
 
-/// The pid that a forking server writes down is that of its master, which does no work.
+/// Suggests `--subprocesses` if `vm` has forked workers that are not among the `chosen` pids. The pid file of a forking
+/// server names its master, which does no work, so its profile alone would be all but empty.
 fn mention_workers(vm: &AttachedVm, registry: &Registry, chosen: &[u32]) {
-    let (pid, info) = (vm.target.pid, vm.symbolizer.vm.info());
+    let pid = vm.target.pid;
+    let info = vm.symbolizer.vm.info();
     let is_worker =
         |pid| !chosen.contains(&pid) && registry.detect_process(pid).is_some_and(|it| it.info().name == info.name);
     if info.forks_workers && vm.target.descendants().into_iter().any(is_worker) {
@@ -266,8 +272,8 @@ fn mention_workers(vm: &AttachedVm, registry: &Registry, chosen: &[u32]) {
     }
 }
 
-/// Each VM takes three descriptors, and each probe one.
-fn allow_more_files() {
+/// Raises the soft limit on open files to the hard limit. Each VM takes three descriptors, and each probe takes one.
+fn raise_open_file_limit() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }

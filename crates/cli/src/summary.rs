@@ -1,40 +1,62 @@
 //! The closing summary: how far the profile can be believed, and what stands out in it.
 
-use beamsight_profile::Profile;
-use beamsight_profile::{Measure, Ranking};
+use beamsight_profile::{Measure, Profile, Ranking};
+use std::cmp::Reverse;
 
-const HOTTEST: usize = 5;
+/// How many functions, and how many processes, are listed.
+const HOTTEST_ROWS: usize = 5;
 
 pub(crate) fn lines(profile: &Profile) -> Vec<String> {
-    let taken = profile.samples + profile.lost;
+    let mut lines = quality_lines(profile);
+    if profile.samples > 0 && matches!(profile.heading.measure, Measure::Cpu | Measure::Blocked) {
+        lines.extend(time_lines(profile));
+    }
+    lines
+}
+
+/// How many samples were taken, why some were lost or cut short, and how much of the time was traced.
+fn quality_lines(profile: &Profile) -> Vec<String> {
+    let lost = profile.lost;
+    let taken = profile.samples + lost;
     let cut_short: u64 = profile.cut_short.values().sum();
-    let (seconds, lost) = (profile.duration.as_secs_f64(), profile.lost);
+    let seconds = profile.duration.as_secs_f64();
     let mut lines = vec![format!("{taken} samples taken in {seconds:.1} s: {lost} lost, {cut_short} cut short")];
 
-    let blocked = profile.heading.measure == Measure::Blocked;
-    let full = format!("lost: the buffer was full{}", if blocked { "" } else { "; try a lower --frequency" });
     let mut reasons: Vec<_> =
         profile.cut_short.iter().map(|(stop, &count)| (count, format!("cut short: {}", stop.text()))).collect();
-    reasons.extend((lost > 0).then_some((lost, full)));
-    reasons.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
-    let percent = |count: u64| 100.0 * count as f64 / taken as f64;
-    lines.extend(reasons.iter().map(|(count, reason)| format!("{count:>9} {:>6.2}%  {reason}", percent(*count))));
-    lines.extend(profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)));
-    if profile.samples == 0 || !matches!(profile.heading.measure, Measure::Cpu | Measure::Blocked) {
-        return lines;
+    if lost > 0 {
+        let advice = if profile.heading.measure == Measure::Blocked { "" } else { "; try a lower --frequency" };
+        reasons.push((lost, format!("lost: the buffer was full{advice}")));
     }
+    reasons.sort_by_key(|&(count, _)| Reverse(count));
+    for (count, reason) in reasons {
+        let percent = 100.0 * count as f64 / taken as f64;
+        lines.push(format!("{count:>9} {percent:>6.2}%  {reason}"));
+    }
+    if let Some(coverage) = &profile.coverage {
+        lines.extend(coverage.describe(profile.duration));
+    }
+    lines
+}
 
+/// Where the time went: its shares by kind, and the hottest functions and processes.
+fn time_lines(profile: &Profile) -> Vec<String> {
     let ranking = Ranking::of(profile, profile.os_processes().len() > 1);
-    let what = if blocked { "blocked" } else { "on a CPU" };
-    lines.push(format!("{:.2} s {what}: {}", ranking.total as f64 / 1e9, ranking.shares_text()));
+    let state = if profile.heading.measure == Measure::Blocked { "blocked" } else { "on a CPU" };
+    let mut lines = vec![format!("{:.2} s {state}: {}", ranking.total as f64 / 1e9, ranking.shares_text())];
     lines.extend(profile.estimates.lines());
-    for (title, rows, by_own) in [("function", &ranking.functions, true), ("process", &ranking.processes, false)] {
-        let mut rows = Vec::from_iter(rows.iter().filter(|(_, times)| !by_own || times.own > 0));
-        rows.sort_by_key(|&(name, times)| (std::cmp::Reverse(if by_own { times.own } else { times.total }), name));
-        lines.extend((!rows.is_empty()).then(|| format!("      own   total  {title}")));
-        lines.extend(rows.into_iter().take(HOTTEST).map(|(name, times)| {
-            format!("{:>8.1}% {:>6.1}%  {name}", ranking.percent(times.own), ranking.percent(times.total))
-        }));
+
+    let mut functions = Vec::from_iter(ranking.functions.iter().filter(|(_, times)| times.own > 0));
+    functions.sort_by_key(|&(name, times)| (Reverse(times.own), name));
+    let mut processes = Vec::from_iter(&ranking.processes);
+    processes.sort_by_key(|&(name, times)| (Reverse(times.total), name));
+    for (title, rows) in [("function", functions), ("process", processes)] {
+        if !rows.is_empty() {
+            lines.push(format!("      own   total  {title}"));
+        }
+        for (name, times) in rows.into_iter().take(HOTTEST_ROWS) {
+            lines.push(format!("{:>8.1}% {:>6.1}%  {name}", ranking.percent(times.own), ranking.percent(times.total)));
+        }
     }
     lines
 }

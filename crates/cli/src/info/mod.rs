@@ -30,6 +30,7 @@ pub(crate) struct Arguments {
     offsets: Option<PathBuf>,
 }
 
+/// The whole report. Its fields are those of `--json`, and [`Info::lines`] gives it as text.
 #[derive(Serialize)]
 struct Info {
     version: &'static str,
@@ -52,21 +53,26 @@ struct Kernel {
     /// Whether the eBPF programs load and their timers open, and if not, why.
     supported: bool,
     error: Option<String>,
+    /// How samples reach user space. This and the next two fields have no values if sampling is not supported.
     buffer: Option<&'static str>,
     user_stacks_in_kernel: Option<bool>,
-    /// For each runtime whose walk needs thread-local storage: whether eBPF can find that. The key is `LANGUAGE_stacks`.
+    /// For each runtime whose walk needs thread-local storage: whether eBPF can find that. The key is
+    /// `LANGUAGE_stacks`.
     #[serde(flatten)]
     stacks: BTreeMap<String, Option<bool>>,
-    /// Why any of these is false.
+    /// Why `user_stacks_in_kernel` or an entry of `stacks` is false.
     limited_by: Option<String>,
+    /// Whether kernel frames can be symbolized.
     kernel_symbols: bool,
 }
 
 #[derive(Serialize)]
 struct VmFacts {
     pid: u32,
+    /// The runtime's own facts, for `--json`.
     #[serde(flatten)]
     json: serde_json::Value,
+    /// The runtime's own facts as text: a name and a value for each row.
     #[serde(skip)]
     rows: Vec<(&'static str, String)>,
     #[serde(skip)]
@@ -74,7 +80,7 @@ struct VmFacts {
     notices: Vec<String>,
 }
 
-/// A VM that is refused still gets its report, which is just when one is needed.
+/// If the VM cannot be attached to, the report is still printed before the error, since a bug report then needs it.
 pub(crate) fn run(Arguments { pid, json, offsets }: Arguments, registry: &Registry) -> Outcome {
     let registry = &registry.with_table_file(offsets.as_deref())?;
     let mut target = pid.map(LiveProcess::open).transpose()?;
@@ -94,14 +100,19 @@ pub(crate) fn run(Arguments { pid, json, offsets }: Arguments, registry: &Regist
 
     let text = if json { serde_json::to_string_pretty(&info)? } else { info.lines(registry).join("\n") };
     writeln!(std::io::stdout(), "{text}")?;
-    if !json {
-        info.vm.iter().flat_map(|vm| &vm.notices).for_each(|notice| say(format!("note: {notice}")));
+    if !json && let Some(vm) = &info.vm {
+        for notice in &vm.notices {
+            say(format!("note: {notice}"));
+        }
     }
     if let Some(error) = refusal {
         return Err(error.into());
     }
     let support = support?;
-    Ok(info.vm.map_or(Ok(()), |vm| support.check(vm.pid, vm.runtime))?)
+    if let Some(vm) = info.vm {
+        support.check(vm.pid, vm.runtime)?;
+    }
+    Ok(())
 }
 
 fn examine(target: &mut LiveProcess, registry: &Registry) -> Result<VmFacts, Error> {
@@ -110,8 +121,8 @@ fn examine(target: &mut LiveProcess, registry: &Registry) -> Result<VmFacts, Err
     Ok(VmFacts { pid: target.pid, json, rows, runtime: vm.info(), notices: vm.take_notices() })
 }
 
-/// Loads every program, and opens the timers, which takes privileges that loading does not. With no target, nothing
-/// is sampled.
+/// Finds out what the kernel supports by starting a sampler that has no target, and so samples nothing. Loading the
+/// programs alone would not tell, since opening the timers takes further privileges.
 fn try_sampling(registry: &Registry) -> Result<Support, Error> {
     let capacity = Capacity { targets: 1, table_chunks: 0 };
     let walks = registry.infos().map(|info| info.walk).collect();
@@ -119,7 +130,7 @@ fn try_sampling(registry: &Registry) -> Result<Support, Error> {
     sampler.start().map(|()| sampler.support)
 }
 
-/// The runtimes whose stacks some kernels hide, each after its key in [`Kernel::stacks`].
+/// The runtimes whose stacks some kernels hide, each paired with its key in [`Kernel::stacks`].
 fn limited_runtimes(registry: &Registry) -> impl Iterator<Item = (String, &'static RuntimeInfo)> {
     registry.infos().filter(|info| info.walk.needs_thread_pointer()).filter_map(|info| match info.function_kind {
         Kind::Function(language) => Some((format!("{}_stacks", language.name()), info)),
@@ -155,17 +166,29 @@ impl Info {
             row("Kernel", &format!("Linux {} on {}", kernel.release, kernel.arch)),
             row("Can sample", answer(kernel.supported)),
         ];
-        rows.extend(kernel.buffer.map(|buffer| row("Samples arrive by", buffer)));
-        rows.extend(kernel.user_stacks_in_kernel.map(|yes| row("User stacks in system calls", answer(yes))));
+        if let Some(buffer) = kernel.buffer {
+            rows.push(row("Samples arrive by", buffer));
+        }
+        if let Some(yes) = kernel.user_stacks_in_kernel {
+            rows.push(row("User stacks in system calls", answer(yes)));
+        }
         for (key, runtime) in limited_runtimes(registry) {
-            rows.extend(kernel.stacks[&key].map(|yes| row(&format!("{} stacks", runtime.name), answer(yes))));
+            if let Some(yes) = kernel.stacks[&key] {
+                rows.push(row(&format!("{} stacks", runtime.name), answer(yes)));
+            }
         }
         rows.extend(kernel.error.iter().chain(&kernel.limited_by).map(|why| row("Why not", why)));
         rows.push(row("Kernel frames have names", answer(kernel.kernel_symbols)));
         rows.push(row("Offset tables", &self.tables.join(", ")));
-        rows.extend(self.process.iter().flat_map(ProcessFacts::rows).map(|(name, value)| row(name, &value)));
-        rows.extend(self.vm.iter().flat_map(|vm| &vm.rows).map(|(name, value)| row(name, value)));
-        rows.extend(self.error.iter().map(|why| row("Cannot attach", why)));
+        if let Some(process) = &self.process {
+            rows.extend(process.rows().iter().map(|(name, value)| row(name, value)));
+        }
+        if let Some(vm) = &self.vm {
+            rows.extend(vm.rows.iter().map(|(name, value)| row(name, value)));
+        }
+        if let Some(error) = &self.error {
+            rows.push(row("Cannot attach", error));
+        }
         rows
     }
 }

@@ -1,6 +1,6 @@
-//! What tells one build of a VM from another, whether or not it can be attached to.
+//! The facts about a process that tell one build of a VM from another, whether or not it can be attached to.
 //!
-//! None of it is the target's data: its arguments, which may hold a cookie, are left out.
+//! They are safe to put in a bug report: the process's arguments, which may hold a cookie, are left out.
 
 use beamsight_process::{Backing, BoundedFile, LiveProcess, Region, Target};
 use object::Object;
@@ -8,6 +8,8 @@ use serde::Serialize;
 
 /// How the file names of glibc and of musl start.
 const C_LIBRARIES: [&str; 3] = ["libc.", "libc-", "ld-musl"];
+/// The build id comes from an untrusted file, so no more than this is shown.
+const MAX_BUILD_ID_BYTES: usize = 64;
 
 #[derive(Serialize)]
 pub(super) struct ProcessFacts {
@@ -32,9 +34,9 @@ impl ProcessFacts {
             })
         };
         let mut names = files().filter_map(|(_, path)| Some(path.file_name()?.display().to_string()));
-        let own = files().find(|(_, path)| Some(*path) == program.as_ref());
+        let program_file = files().find(|(_, path)| Some(*path) == program.as_ref());
         Self {
-            build_id: own.and_then(|(region, _)| build_id(target, region)),
+            build_id: program_file.and_then(|(region, _)| build_id(target, region)),
             program: program.map(|path| path.display().to_string()),
             libc: names.find(|name| C_LIBRARIES.iter().any(|start| name.starts_with(start))),
             threads: target.threads().len(),
@@ -43,6 +45,7 @@ impl ProcessFacts {
         }
     }
 
+    /// The facts as text: a name and a value for each row.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
         let namespace = if self.in_pid_namespace { ", in a PID namespace" } else { "" };
         let process = format!("{} threads, {} s old{namespace}", self.threads, self.age_seconds);
@@ -55,5 +58,5 @@ impl ProcessFacts {
 fn build_id(target: &LiveProcess, region: &Region) -> Option<String> {
     let file = BoundedFile::new(target.open_mapped(region)?);
     let id = object::File::parse(&file).ok()?.build_id().ok()??;
-    Some(id.iter().take(64).map(|byte| format!("{byte:02x}")).collect())
+    Some(id.iter().take(MAX_BUILD_ID_BYTES).map(|byte| format!("{byte:02x}")).collect())
 }

@@ -13,14 +13,16 @@ pub(super) struct Address {
 }
 
 impl Address {
-    /// A port alone is on loopback, and a host alone has the default port. A URL stands for its address.
+    /// Parses `--listen`. A port alone is on loopback, a host alone has the default port, and a URL may be given too.
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
         let text = text.strip_prefix("http://").unwrap_or(&text).trim_end_matches('/');
         let is_number = text.chars().all(|character| character.is_ascii_digit());
         let (host, port) = if is_number { ("", Some(text)) } else { split_port(text) };
-        let port = port.map_or(Ok(DEFAULT_PORT), str::parse).ok().filter(|_| !host.contains('/'));
-        let port = port.ok_or("expected an address and a port, such as 127.0.0.1:7071 or [::]:7071")?;
+        let port = match port.map_or(Ok(DEFAULT_PORT), str::parse) {
+            Ok(port) if !host.contains('/') => port,
+            _ => return Err("expected an address and a port, such as 127.0.0.1:7071 or [::]:7071".into()),
+        };
         let host = match host {
             "" => "127.0.0.1",
             "*" => "::",
@@ -29,7 +31,7 @@ impl Address {
         Ok(Self { host: host.into(), port })
     }
 
-    /// `[::]` takes IPv4 connections too, and only those on a kernel without IPv6.
+    /// Binds the address. `[::]` takes IPv4 connections too, and falls back to `0.0.0.0` on a kernel without IPv6.
     pub fn listen(&self) -> io::Result<TcpListener> {
         if self.host.parse() == Ok(Ipv6Addr::UNSPECIFIED) {
             let either = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
@@ -40,8 +42,8 @@ impl Address {
 
     /// Whether a `Host` header names this machine, for a server that listens here on loopback.
     ///
-    /// A web page can have its own name resolve to 127.0.0.1, and then read what is served there. The browser still
-    /// sends that name as the `Host`.
+    /// This defeats DNS rebinding, in which a web page has its own name resolve to 127.0.0.1 and then reads what is
+    /// served there. The browser still sends the page's name as the `Host`.
     pub fn is_local_host(&self, header: &str) -> bool {
         let header = header.trim().to_lowercase();
         let host = split_port(&header).0;
@@ -57,7 +59,7 @@ impl std::fmt::Display for Address {
     }
 }
 
-/// It holds for `::ffff:127.0.0.1` too.
+/// Unlike [`IpAddr::is_loopback`], this also accepts an IPv4 address that is mapped into IPv6: `::ffff:127.0.0.1`.
 pub(super) fn is_loopback(address: IpAddr) -> bool {
     address.to_canonical().is_loopback()
 }
@@ -65,8 +67,10 @@ pub(super) fn is_loopback(address: IpAddr) -> bool {
 /// The host without its brackets, and the port if there is one.
 fn split_port(text: &str) -> (&str, Option<&str>) {
     let has_no_port = text.ends_with(']') || text.parse::<Ipv6Addr>().is_ok();
-    let (host, port) = text.rsplit_once(':').filter(|_| !has_no_port).unzip();
-    let host = host.unwrap_or(text);
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !has_no_port => (host, Some(port)),
+        _ => (text, None),
+    };
     (host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host), port)
 }
 

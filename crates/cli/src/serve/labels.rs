@@ -1,7 +1,8 @@
-//! What a served profile says about whose its samples are.
+//! Chooses the labels of served samples, which say which VM, thread and process a sample came from.
 //!
-//! A store keeps what it is given for weeks, and makes a series of each distinct set of labels. So by default no
-//! user's data goes into a label, and in any case the sets are few.
+//! A store keeps what it is given for weeks, and makes a series of each distinct set of labels. So [`Labels`] by
+//! default takes users' data out of the labels, and [`LabelSets`] bounds the number of distinct sets. One [`Origin`] is
+//! one set.
 
 use beamsight_profile::{Origin, OsProcess, Process, Profile};
 use foldhash::HashMap;
@@ -11,9 +12,10 @@ use std::time::{Duration, Instant};
 /// Stands for the processes that have no label set of their own.
 const OTHER: &str = "[other]";
 
-/// A set that no profile has had for this long gives up its place.
+/// A label set that has been in no profile for this long gives up its slot.
 const EXPIRY: Duration = Duration::from_secs(600);
 
+// The value of `--labels`.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(super) enum Labels {
     /// Only the atoms of a process's label, with _ for the rest, and of a Ruby thread's name only the first word
@@ -23,28 +25,29 @@ pub(super) enum Labels {
 }
 
 impl Labels {
-    /// What is served of `origin`. A thread's id never is.
+    /// Returns `origin` with only what may be served. The thread's id is always removed.
     pub fn apply(self, origin: &Origin) -> Origin {
         let mut origin = Origin { thread: 0, ..origin.clone() };
         if let Self::Full = self {
             return origin;
         }
         origin.thread_name = name_shape(&origin.thread_name);
-        // A forked Ruby has the name of the thread that forked it, so its runtime stands for it.
+        // A forked Ruby is named after the thread that forked it, which may hold users' data. Serve the runtime's name.
         let vm = Arc::make_mut(&mut origin.os_process);
         vm.name = vm.runtime.clone();
         if let Some(process) = &mut origin.process {
             process.pid = None;
             process.label = process.label.as_ref().map(|_| process.label_shape.clone().unwrap_or("_".into()));
         }
-        // An Erlang process's name is an atom. A Ruby thread's is any string, which Ruby also gives to the OS thread,
-        // cut wherever 15 bytes end.
+        // An Erlang process's name is an atom, and is served as it is. A Ruby thread's name is any string. Ruby also
+        // gives it to the OS thread, cut off at 15 bytes, where an id may no longer look like one. So both names are
+        // replaced.
         if !origin.os_process.names_are_constants {
-            let name = origin.process.as_mut().and_then(|process| process.name.as_mut());
-            origin.thread_name = name.map_or("".into(), |name| {
+            origin.thread_name = "".into();
+            if let Some(name) = origin.process.as_mut().and_then(|process| process.name.as_mut()) {
                 *name = first_word(name);
-                name.clone()
-            });
+                origin.thread_name = name.clone();
+            }
         }
         origin
     }
@@ -67,7 +70,7 @@ fn name_shape(name: &str) -> Arc<str> {
             let part = piece.trim_end_matches(|character: char| !character.is_alphanumeric());
             let kept = if is_id(part) { &["_", &piece[part.len()..]].concat() } else { piece };
             for character in kept.chars() {
-                // So `erts_sched_3` becomes `erts_sched_`.
+                // An id adds no `_` after another, so `erts_sched_3` becomes `erts_sched_`.
                 if !(is_id(part) && character == '_' && shape.ends_with('_')) {
                     shape.push(character);
                 }
@@ -77,7 +80,7 @@ fn name_shape(name: &str) -> Arc<str> {
     shape.into()
 }
 
-/// The word with which a name starts, which is the program's own, and `_` for the rest.
+/// A name's first word, with `_` for the rest. The first word is taken to be the programmer's, and not a user's data.
 fn first_word(name: &str) -> Arc<str> {
     let shape = name_shape(name);
     match shape.char_indices().find(|(_, character)| !character.is_alphabetic()) {
@@ -87,33 +90,37 @@ fn first_word(name: &str) -> Arc<str> {
     }
 }
 
-/// One degree of detail, with its own share of the label sets.
+/// One level of detail in labels, with its own share of the 256 label sets.
 struct Tier {
+    /// Removes the labels that this tier does not have.
     reduce: fn(&Origin) -> Origin,
-    places: usize,
-    /// A new set needs this many percent of a profile's samples.
+    /// How many label sets the tier can have in use.
+    slots: usize,
+    /// To be given a slot, a set needs this many percent of a profile's samples.
     min_percent: u64,
 }
 
-/// An origin gets the first of these that has room for it. With the set of [`unattributed`], that makes 256.
+/// An origin is served in the first tier that has a slot for it, or else as [`unattributed`], which is the 256th set.
 ///
-/// The second keeps places for processes that matter, for when short-lived names have filled the first.
+/// The second tier keeps slots for busy processes, for when short-lived names have filled the first.
 const TIERS: [Tier; 3] = [
-    Tier { reduce: Origin::clone, places: 160, min_percent: 0 },
-    Tier { reduce: process_only, places: 48, min_percent: 1 },
-    Tier { reduce: vm_only, places: 47, min_percent: 0 },
+    Tier { reduce: Origin::clone, slots: 160, min_percent: 0 },
+    Tier { reduce: process_only, slots: 48, min_percent: 1 },
+    Tier { reduce: vm_only, slots: 47, min_percent: 0 },
 ];
 
-/// Without the thread and the VM's pid, which a server that forks for each job has no end of.
+/// Removes the thread and the VM's pid. A server that forks for each job has an endless supply of pids.
 fn process_only(origin: &Origin) -> Origin {
     let os_process = OsProcess { pid: 0, name: String::new(), ..(*origin.os_process).clone() };
     Origin { os_process: os_process.into(), process: origin.process.clone(), ..Origin::default() }
 }
 
+/// Keeps only the runtime, the node and the container, with [`OTHER`] as the process.
 fn vm_only(origin: &Origin) -> Origin {
     Origin { process: unattributed().process, ..process_only(origin) }
 }
 
+/// The label set of the samples for which no tier has a slot.
 fn unattributed() -> Origin {
     Origin { process: Some(Process { label: Some(OTHER.into()), ..Process::default() }), ..Origin::default() }
 }
@@ -126,11 +133,15 @@ pub(super) struct LabelSets {
 }
 
 impl LabelSets {
-    /// What to serve for each of the profile's origins. Where places are short, those with most samples get them.
+    /// Returns the label set to serve for each of the profile's origins, by index. Where slots are short, the sets with
+    /// the most samples get them.
     pub fn admit(&mut self, profile: &Profile, now: Instant) -> Vec<Origin> {
         let mut counts = vec![0; profile.origins.len()];
-        profile.sums().iter().for_each(|sum| counts[sum.place.origin as usize] += sum.count);
+        for sum in profile.sums() {
+            counts[sum.place.origin as usize] += sum.count;
+        }
         let mut served = vec![unattributed(); counts.len()];
+        // The indexes of the origins that no tier has taken yet.
         let mut waiting = Vec::from_iter(0..counts.len());
         for (tier, last_served) in TIERS.iter().zip(&mut self.last_served) {
             last_served.retain(|_, last| now.saturating_duration_since(*last) < EXPIRY);
@@ -142,10 +153,12 @@ impl LabelSets {
             let mut candidates = Vec::from_iter(candidates);
             candidates.sort_by_cached_key(|(_, members)| std::cmp::Reverse(count(members)));
             for (set, members) in candidates {
-                let has_room = last_served.len() < tier.places;
+                let has_room = last_served.len() < tier.slots;
                 let is_large = count(&members) * 100 >= profile.samples * tier.min_percent;
                 if last_served.contains_key(&set) || has_room && is_large {
-                    members.iter().for_each(|&index| served[index] = set.clone());
+                    for index in members {
+                        served[index] = set.clone();
+                    }
                     last_served.insert(set, now);
                 } else {
                     waiting.extend(members);

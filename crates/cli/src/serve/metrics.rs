@@ -1,32 +1,31 @@
-//! `/metrics`, in Prometheus's text format. It has no text from a target.
+//! `/metrics`, in Prometheus's text format. No name or other text from a target appears in it.
 
 use beamsight_engine::recorder::Recorder;
 use beamsight_unwinder::Stop;
 use heck::ToSnakeCase;
 use procfs::process::Process;
 
+/// The counters that the recorder does not keep itself.
 #[derive(Default)]
 pub(super) struct Metrics {
-    /// How many have been served.
+    /// How many profiles have been served.
     pub profiles: u64,
-    /// How many of those were too large for a store.
+    /// How many profiles were resampled, because they were too large for a store.
     pub resampled: u64,
-    /// Samples of which a profile kept only the leaf.
+    /// Samples of which a profile kept only the leaf, because it had reached its limit on frames.
     pub leaf_only_samples: u64,
-    /// A sample that is under way counts as lost for a moment, and a counter must never fall.
+    /// The highest count of lost samples so far. The recorder's own count can fall, since a sample that the kernel is
+    /// still walking counts as lost for a moment, and a Prometheus counter must never fall.
     lost: u64,
 }
 
 impl Metrics {
+    /// The whole page. `under_way` counts the profiles being recorded, and `refused` the error responses so far.
     pub fn text(&mut self, recorder: &mut Recorder, under_way: usize, refused: u64) -> String {
         recorder.count_lost();
         self.lost = self.lost.max(recorder.profile.lost);
-        let (profile, mut text) = (&recorder.profile, String::new());
-        let mut add = |name: &str, help: &str, series: &[(String, f64)]| {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-            text.extend(series.iter().map(|(labels, value)| format!("{name}{labels} {value}\n")));
-        };
+        let profile = &recorder.profile;
+        let mut page = Page::default();
         let counts = [
             ("samples_total", "Samples taken in.", profile.samples),
             ("samples_lost_total", "Samples dropped because the buffer was full.", self.lost),
@@ -39,23 +38,52 @@ impl Metrics {
             ("requests_refused_total", "Requests answered with an error.", refused),
         ];
         for (name, help, count) in counts {
-            add(&format!("beamsight_{name}"), help, &[(String::new(), count as f64)]);
+            page.add(&format!("beamsight_{name}"), help, count as f64);
         }
-        let reason = |stop: &Stop| {
-            let labels = format!("{{reason=\"{}\"}}", format!("{stop:?}").to_snake_case());
-            let in_profiles = if *stop == Stop::ProfileFull { self.leaf_only_samples } else { 0 };
-            (labels, (profile.cut_short.get(stop).unwrap_or(&0) + in_profiles) as f64)
-        };
-        let reasons = Vec::from_iter(Stop::ALL.iter().map(reason));
-        add("beamsight_samples_cut_short_total", "Samples whose stack is less than whole.", &reasons);
-        let version = format!("{{version=\"{}\"}}", env!("CARGO_PKG_VERSION"));
-        add("beamsight_build_info", "The version, as a label.", &[(version, 1.0)]);
-        if let Ok(own) = Process::myself().and_then(|process| process.stat()) {
-            let seconds = (own.utime + own.stime) as f64 / procfs::ticks_per_second() as f64;
-            add("process_cpu_seconds_total", "CPU time, without that of eBPF.", &[(String::new(), seconds)]);
-            let bytes = (own.rss * procfs::page_size()) as f64;
-            add("process_resident_memory_bytes", "Resident memory, without eBPF maps.", &[(String::new(), bytes)]);
+
+        let name = "beamsight_samples_cut_short_total";
+        page.describe(name, "Samples whose stack is less than whole.");
+        for stop in Stop::ALL.iter() {
+            let mut count = profile.cut_short.get(stop).copied().unwrap_or(0);
+            if *stop == Stop::ProfileFull {
+                count += self.leaf_only_samples;
+            }
+            page.add_labelled(name, "reason", &format!("{stop:?}").to_snake_case(), count as f64);
         }
-        text
+
+        let name = "beamsight_build_info";
+        page.describe(name, "The version, as a label.");
+        page.add_labelled(name, "version", env!("CARGO_PKG_VERSION"), 1.0);
+
+        if let Ok(stat) = Process::myself().and_then(|process| process.stat()) {
+            let seconds = (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64;
+            page.add("process_cpu_seconds_total", "CPU time, without that of eBPF.", seconds);
+            let bytes = (stat.rss * procfs::page_size()) as f64;
+            page.add("process_resident_memory_bytes", "Resident memory, without eBPF maps.", bytes);
+        }
+        page.0
+    }
+}
+
+/// Text in Prometheus's format.
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    /// Starts a metric. By Prometheus's convention, it is a counter if its name ends in `_total`.
+    fn describe(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.0 += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+    }
+
+    /// Adds a whole metric that has no labels.
+    fn add(&mut self, name: &str, help: &str, value: f64) {
+        self.describe(name, help);
+        self.0 += &format!("{name} {value}\n");
+    }
+
+    /// Adds one series to the metric that was last described. `label_value` must need no escaping.
+    fn add_labelled(&mut self, name: &str, label: &str, label_value: &str, value: f64) {
+        self.0 += &format!("{name}{{{label}=\"{label_value}\"}} {value}\n");
     }
 }

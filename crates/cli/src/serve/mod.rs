@@ -13,7 +13,8 @@ mod stores;
 
 use crate::console::{Outcome, say};
 use crate::launch::Streams;
-use crate::session::{Rate, Session, Targets};
+use crate::session::Session;
+use crate::targets::{Rate, Targets};
 use address::{Address, is_loopback};
 use beamsight_engine::discovery::ScanPolicy;
 use beamsight_engine::recorder::Mode;
@@ -83,7 +84,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     drop(requests);
     let (_, finished) = session.finish();
     server.finish();
-    outcome.and(Ok(finished.settle_as_service()))
+    outcome.and(Ok(finished.end_command()))
 }
 
 /// Runs until the session ends. The profiles that are then still under way are left in `pending`.

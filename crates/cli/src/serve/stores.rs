@@ -1,29 +1,30 @@
-//! Encoding a profile so that Parca and Pyroscope, with their default settings, keep all of it.
+//! Encodes a profile so that the profile stores Parca and Pyroscope, with their default settings, keep all of it.
 //!
 //! Parca drops the labels of samples, so the VM and the process are frames as well. Pyroscope refuses a profile that is
 //! too large, and cuts the leaf off a stack that is too deep.
 
-use beamsight_profile::View;
 use beamsight_profile::formats::{compressed, pprof};
-use beamsight_profile::{FrameId, Kind, Origin, Profile, Sample, TRUNCATED};
+use beamsight_profile::{FrameId, Kind, Origin, Profile, Sample, TRUNCATED, View};
 use std::hash::BuildHasher;
 use std::io;
 
+/// The largest profile that a store takes whole.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     /// Distinct pairs of a stack and a label set.
     samples: usize,
-    /// Before compression.
+    /// The size of the pprof message before compression.
     bytes: usize,
+    /// Frames in one stack.
     depth: usize,
 }
 
-/// The defaults in Pyroscope's `pkg/validation/limits.go`. It allows a profile 4 MiB, but its rate limiter's burst is
-/// 2 MiB, which a larger one never passes. That also counts the scraper's labels.
+/// The defaults in Pyroscope's `pkg/validation/limits.go`. Pyroscope allows a profile 4 MiB, but its rate limiter has a
+/// burst of 2 MiB, so a larger profile never passes. The limiter also counts the scraper's labels, hence the margin.
 pub(super) const PYROSCOPE: Limits = Limits { samples: 16_000, bytes: 2_000_000, depth: 1000 };
 
-/// Of the frames that are kept of a stack that is too deep, one in this many is at the root.
-const ROOT_SHARE: usize = 10;
+/// When a stack is too deep, a tenth of the frames that are kept come from its root, and the rest from its leaf.
+const ROOT_SHARE_DIVISOR: usize = 10;
 
 /// Which frames to put at the root of each stack.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,26 +36,28 @@ pub(super) struct RootFrames {
 pub(super) struct Encoded {
     /// pprof, compressed.
     pub body: Vec<u8>,
-    /// Whether it had to be resampled to fit.
+    /// Whether the profile had to be resampled to fit.
     pub is_resampled: bool,
 }
 
-/// `served` has what takes the place of each of the profile's origins.
+/// Encodes `profile` within `limits`. `served` has the origin to serve for each of the profile's origins, by index.
+///
+/// A profile that is too large is resampled ever more coarsely. If that is not enough, its stacks are shortened too.
 pub(super) fn encode(profile: &Profile, served: &[Origin], roots: RootFrames, limits: Limits) -> io::Result<Encoded> {
     let mut depth = limits.depth;
     let mut whole = rewrite(profile, served, roots, depth);
-    let mut least_count = 1;
+    let mut min_count = 1;
     loop {
-        let smaller = (least_count > 1).then(|| resample(&whole, least_count));
+        let smaller = (min_count > 1).then(|| resample(&whole, min_count));
         if let Some(bytes) = write_within(smaller.as_ref().unwrap_or(&whole), limits)? {
             let mut body = Vec::new();
             compressed(&mut body, |out| out.write_all(&bytes))?;
             return Ok(Encoded { body, is_resampled: smaller.is_some() });
         }
-        if least_count <= profile.samples {
-            least_count *= 2;
-        } else if depth > ROOT_SHARE {
-            // One stack is left for each label set, so it is their names that take the room.
+        if min_count <= profile.samples {
+            min_count *= 2;
+        } else if depth > ROOT_SHARE_DIVISOR {
+            // Only one stack is left for each label set, so the names of their frames must be what takes the room.
             depth /= 2;
             whole = rewrite(profile, served, roots, depth);
         } else {
@@ -76,12 +79,14 @@ fn write_within(profile: &Profile, limits: Limits) -> io::Result<Option<Vec<u8>>
     Ok(Some(bytes).filter(|bytes| bytes.len() <= limits.bytes))
 }
 
-/// An empty profile of the same stretch of time, with the same frames.
+/// An empty profile of the same interval, with the same frames, and with the given origins.
 ///
-/// Its origins are entered as they are. Adding them one by one would take two VMs that have lost their pids for one.
+/// The origins are entered directly. When [`Profile::place`] enters the first origin that has a node's name, it gives
+/// that name to earlier origins that are otherwise of the same VM. Without their pids, two VMs could be merged so.
 fn empty_like<'a>(profile: &Profile, origins: impl IntoIterator<Item = &'a Origin>) -> Profile {
     let mut empty = Profile::new(profile.heading.clone(), false);
-    (empty.duration, empty.frames) = (profile.duration, profile.frames.clone());
+    empty.duration = profile.duration;
+    empty.frames = profile.frames.clone();
     empty.origins = origins.into_iter().cloned().collect();
     empty
 }
@@ -91,7 +96,7 @@ fn rewrite(profile: &Profile, served: &[Origin], roots: RootFrames, depth: usize
     let mut result = empty_like(profile, served);
     let gap = result.frames.named(Kind::Marker, TRUNCATED);
     let root_frames = |origin: &Origin| {
-        let vm = roots.vm.then(|| vm_name(origin)).flatten();
+        let vm = if roots.vm { vm_name(origin) } else { None };
         let process = origin.process.as_ref().filter(|_| roots.process).map(|process| process.title());
         Vec::from_iter(vm.as_deref().into_iter().chain(process).map(|name| result.frames.named(Kind::Group, name)))
     };
@@ -100,7 +105,7 @@ fn rewrite(profile: &Profile, served: &[Origin], roots: RootFrames, depth: usize
         let index = sum.place.origin as usize;
         let mut stack = [&root_frames[index][..], &profile.stacks[sum.place.stack as usize]].concat();
         if stack.len() > depth {
-            let at_root = (depth / ROOT_SHARE).max(root_frames[index].len());
+            let at_root = (depth / ROOT_SHARE_DIVISOR).max(root_frames[index].len());
             let at_leaf = depth - at_root - 1;
             stack.splice(at_root..stack.len() - at_leaf, [gap]);
         }
@@ -110,7 +115,7 @@ fn rewrite(profile: &Profile, served: &[Origin], roots: RootFrames, depth: usize
     result
 }
 
-/// Such as `OTP 27 (pid 7, node shop)`, with as much of that as the origin still has.
+/// The name of a VM's root frame, such as `OTP 27 (pid 7, node shop)`, with as much of that as the origin still has.
 fn vm_name(origin: &Origin) -> Option<String> {
     let vm = &origin.os_process;
     let details = [
@@ -123,20 +128,25 @@ fn vm_name(origin: &Origin) -> Option<String> {
     Some(name).filter(|name| !name.is_empty())
 }
 
-/// Thins out the stacks that have fewer than `least_count` samples, as a lower frequency would have.
+/// Thins out the stacks that have fewer than `min_count` samples, as a lower frequency would have.
 ///
-/// Within a label set they are sorted from the root, and neighbours are pooled until they reach that count. One of each
-/// pool, drawn by its count, gets the weight of all. So each label set keeps its exact total, each bar of a flame
-/// graph is off by a few times `least_count` at most, and every stack that is served was really seen.
-fn resample(profile: &Profile, least_count: u64) -> Profile {
+/// Within a label set, the rare stacks are sorted from the root, so that neighbours share their callers. Neighbours are
+/// pooled until the pool has `min_count` samples. One stack of each pool is drawn, with a chance in proportion to its
+/// count, and gets the weight of the whole pool. So each label set keeps its exact total, each bar of a flame graph is
+/// off by a few times `min_count` at most, and every stack that is served was really seen.
+fn resample(profile: &Profile, min_count: u64) -> Profile {
     let stack = |sum: &Sample| -> &[FrameId] { &profile.stacks[sum.place.stack as usize] };
-    let (mut kept, mut rare): (Vec<_>, Vec<_>) = profile.sums().into_iter().partition(|sum| sum.count >= least_count);
+    let (mut kept, mut rare): (Vec<_>, Vec<_>) = profile.sums().into_iter().partition(|sum| sum.count >= min_count);
     rare.sort_by_key(|sum| (sum.place.origin, stack(sum)));
     for same_labels in rare.chunk_by(|first, second| first.place.origin == second.place.origin) {
         let mut pooled = 0;
         let completes_pool = |sum: &Sample| {
             pooled += sum.count;
-            pooled >= least_count && std::mem::take(&mut pooled) > 0
+            let is_complete = pooled >= min_count;
+            if is_complete {
+                pooled = 0;
+            }
+            is_complete
         };
         for pool in same_labels.split_inclusive(completes_pool) {
             let count: u64 = pool.iter().map(|sum| sum.count).sum();

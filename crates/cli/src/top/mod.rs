@@ -1,23 +1,25 @@
-//! `beamsight top`
+//! `beamsight top`: a live view of the hottest functions and processes, in the terminal.
 
-mod board;
 mod screen;
+mod state;
 
 use crate::console::{Outcome, say};
 use crate::launch::Streams;
-use crate::session::{Rate, Session, Targets};
+use crate::session::Session;
+use crate::targets::{Rate, Targets};
 use beamsight_engine::recorder::Mode;
 use beamsight_engine::registry::Registry;
 use beamsight_profile::Ranking;
-use board::{Board, Column};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use state::{Column, State};
 use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-const REFRESH: Duration = Duration::from_secs(1);
-const KEY_DELAY: Duration = Duration::from_millis(50);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that a key press waits to be handled.
+const KEY_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -34,46 +36,51 @@ pub(crate) fn run(Arguments { targets, rate }: Arguments, registry: &Registry) -
     }
     let mut session = Session::start(&targets, registry, Mode::Cpu(rate.frequency), Streams::None)?;
     session.recorder.profile.keeps_timeline = false;
-    let mut board = Board::new(session.subject.clone());
+    let mut state = State::new(session.subject.clone());
     let result =
-        ratatui::try_init().map_err(Into::into).and_then(|mut terminal| show(&mut session, &mut board, &mut terminal));
+        ratatui::try_init().map_err(Into::into).and_then(|mut terminal| show(&mut session, &mut state, &mut terminal));
     let _ = ratatui::try_restore();
-    board.news.iter().for_each(say);
-    let status = session.finish().1.settle();
+    state.messages.iter().for_each(say);
+    let (_, finished) = session.finish();
+    let status = finished.exit_status();
     if matches!(status, Ok(status) if status != ExitCode::SUCCESS) {
         say("The command failed. `beamsight record` shows its output");
     }
     result.and(status)
 }
 
-fn show(session: &mut Session, board: &mut Board, terminal: &mut DefaultTerminal) -> Outcome {
-    let (mut refreshed, mut is_stale) = (Instant::now(), true);
+/// Samples, draws and handles keys, until the user quits or the session ends.
+fn show(session: &mut Session, state: &mut State, terminal: &mut DefaultTerminal) -> Outcome {
+    let mut refreshed_at = Instant::now();
+    let mut needs_redraw = true;
     loop {
-        if std::mem::take(&mut is_stale) {
-            terminal.draw(|frame| screen::draw(board, frame))?;
+        if needs_redraw {
+            needs_redraw = false;
+            terminal.draw(|frame| screen::draw(state, frame))?;
         }
-        let goes_on = session.poll(KEY_DELAY)?;
-        board.tell(session.recorder.take_messages());
+        let goes_on = session.poll(KEY_POLL_INTERVAL)?;
+        state.add_messages(session.recorder.take_messages());
         if !goes_on {
             return Ok(());
         }
         // The time before a command's first VM was attached is no part of the first figures.
-        let moment = refreshed.elapsed().min(session.elapsed());
-        if moment >= REFRESH {
+        let interval = refreshed_at.elapsed().min(session.elapsed());
+        if interval >= REFRESH_INTERVAL {
             session.recorder.count_lost();
             let profile = session.recorder.profile.take();
-            board.update(Ranking::of(&profile, session.recorder.attached > 1), moment, &profile);
-            (refreshed, is_stale) = (Instant::now(), true);
+            state.update(Ranking::of(&profile, session.recorder.attached > 1), interval, &profile);
+            refreshed_at = Instant::now();
+            needs_redraw = true;
         }
         while event::poll(Duration::ZERO)? {
-            is_stale = true;
+            needs_redraw = true;
             let Event::Key(key) = event::read()? else { continue };
             match key.code {
                 KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => return Ok(()),
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-                KeyCode::Char('p' | ' ') => board.toggle_pause(),
-                KeyCode::Char('r') => board.reset(),
-                KeyCode::Char(digit @ '1'..='4') => board.order = Column::ALL[digit as usize - '1' as usize],
+                KeyCode::Char('p' | ' ') => state.toggle_pause(),
+                KeyCode::Char('r') => state.reset(),
+                KeyCode::Char(digit @ '1'..='4') => state.sort_column = Column::ALL[digit as usize - '1' as usize],
                 _ => {}
             }
         }

@@ -1,4 +1,4 @@
-//! Standard output, written by a thread of its own, so that a reader who is not reading, such as a pager, holds up
+//! Writes standard output on a thread of its own. A reader that has stopped reading, such as a pager, then holds up
 //! neither the trace nor its end.
 
 use std::io::{self, Write};
@@ -11,23 +11,31 @@ use std::time::{Duration, Instant};
 /// With this much waiting for the reader, further events are counted as lost.
 const MAX_WAITING_BYTES: usize = 64 << 20;
 
-/// A reader who takes nothing for this long is not reading.
-const STALLED: Duration = Duration::from_millis(200);
+/// After an interrupt, a reader that takes nothing for this long is given up on.
+const STALL_TIMEOUT: Duration = Duration::from_millis(200);
+const FINISH_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub(super) struct BackgroundOutput {
+    /// What has been written since the last flush.
     buffer: Vec<u8>,
     sender: Sender<Vec<u8>>,
+    /// How much the thread has been sent, and has not yet written.
     waiting_bytes: Arc<AtomicUsize>,
     thread: JoinHandle<io::Result<()>>,
 }
 
 impl BackgroundOutput {
     pub fn start() -> io::Result<Self> {
-        let ((sender, receiver), waiting_bytes) = (channel::<Vec<u8>>(), Arc::new(AtomicUsize::new(0)));
+        let (sender, receiver) = channel::<Vec<u8>>();
+        let waiting_bytes = Arc::new(AtomicUsize::new(0));
         let waiting = waiting_bytes.clone();
-        let write =
-            move |bytes: Vec<u8>| io::stdout().write_all(&bytes).map(|()| _ = waiting.fetch_sub(bytes.len(), Relaxed));
-        let thread = std::thread::Builder::new().spawn(move || receiver.into_iter().try_for_each(write))?;
+        let thread = std::thread::Builder::new().spawn(move || {
+            for bytes in receiver {
+                io::stdout().write_all(&bytes)?;
+                waiting.fetch_sub(bytes.len(), Relaxed);
+            }
+            Ok(())
+        })?;
         Ok(Self { buffer: Vec::new(), sender, waiting_bytes, thread })
     }
 
@@ -40,20 +48,23 @@ impl BackgroundOutput {
         self.thread.is_finished()
     }
 
-    /// Waits until all has been written. Once `is_interrupted` has said so, it gives up on a reader who is not reading.
+    /// Waits until everything has been written. Once `is_interrupted` has returned `true`, it waits only for as long as
+    /// the reader keeps reading.
     pub fn finish(mut self, is_interrupted: impl Fn() -> bool) -> io::Result<()> {
         self.flush()?;
         drop(self.sender);
         let mut was_interrupted = false;
-        let (mut waiting_bytes, mut last_progress) = (usize::MAX, Instant::now());
+        let mut waiting_bytes = usize::MAX;
+        let mut last_progress = Instant::now();
         while !self.thread.is_finished() {
             was_interrupted |= is_interrupted();
             if self.waiting_bytes.load(Relaxed) < waiting_bytes {
-                (waiting_bytes, last_progress) = (self.waiting_bytes.load(Relaxed), Instant::now());
-            } else if was_interrupted && last_progress.elapsed() >= STALLED {
+                waiting_bytes = self.waiting_bytes.load(Relaxed);
+                last_progress = Instant::now();
+            } else if was_interrupted && last_progress.elapsed() >= STALL_TIMEOUT {
                 return Err(io::Error::other("its reader had not taken all of the output"));
             }
-            std::thread::sleep(Duration::from_millis(2));
+            std::thread::sleep(FINISH_POLL_INTERVAL);
         }
         self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
@@ -64,7 +75,7 @@ impl Write for BackgroundOutput {
         self.buffer.write(bytes)
     }
 
-    /// Hands over to the thread, and does not wait.
+    /// Hands the buffer to the thread, and does not wait for it to be written.
     fn flush(&mut self) -> io::Result<()> {
         if !self.buffer.is_empty() {
             self.waiting_bytes.fetch_add(self.buffer.len(), Relaxed);

@@ -1,22 +1,21 @@
-//! A trace as one JSON object a line.
+//! Prints a trace for `--json`: one object on a line for each event, and then objects for the totals.
 
 use super::Printer;
 use beamsight_engine::trace::{CallerCount, Event, Message, Totals, Unfinished};
-use beamsight_profile::{Frames, Measure, length};
-use beamsight_profile::{Profile, View};
+use beamsight_profile::{Frames, Measure, Profile, View, length};
 use beamsight_runtime::Probe;
 use serde::Serialize;
 use serde_json::json;
 use std::io::{self, Write};
 use std::ops::Range;
 
-pub(super) struct Lines {
+pub(super) struct JsonLines {
     pub probe: Probe,
     pub view: View,
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct EventLine<'a> {
     kind: &'static str,
     time_ns: u64,
     os_pid: u32,
@@ -27,7 +26,7 @@ struct Line<'a> {
     function: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     duration_ns: Option<u64>,
-    /// With this, the duration is a lower bound.
+    /// Set if the end was not seen. The duration is then a lower bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     unfinished: Option<Unfinished>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -37,16 +36,16 @@ struct Line<'a> {
     stack: Vec<String>,
 }
 
-impl Printer for Lines {
+impl Printer for JsonLines {
     fn event(&mut self, event: &Event, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
-        let (process, value) =
-            (event.origin.process.as_ref(), |measure| (self.probe.measure() == measure).then_some(event.value));
+        let process = event.origin.process.as_ref();
+        let value_if = |measure| (self.probe.measure() == measure).then_some(event.value);
         let stack = event
             .stack
             .iter()
             .map(|&frame| frames.get(frame))
             .filter(|frame| !self.view.vm_frames_only || frame.kind.is_vm());
-        let line = Line {
+        let line = EventLine {
             kind: self.probe.name(),
             time_ns: event.time_ns,
             os_pid: event.origin.os_process.pid,
@@ -54,9 +53,9 @@ impl Printer for Lines {
             process: process.and_then(|process| process.pid.as_deref()),
             name: process.map(|process| process.title()),
             function: event.function.as_deref(),
-            duration_ns: value(Measure::Duration),
+            duration_ns: value_if(Measure::Duration),
             unfinished: event.unfinished,
-            bytes: value(Measure::Bytes).filter(|_| event.message.is_none()),
+            bytes: value_if(Measure::Bytes).filter(|_| event.message.is_none()),
             message: event.message.as_ref(),
             stack: stack.map(|frame| frame.label(self.view.lines)).collect(),
         };
@@ -82,7 +81,8 @@ impl Printer for Lines {
                 "callers": Vec::from_iter(totals.callers.iter().map(caller)),
             });
             if totals.took_turns {
-                (line["traced_ns"], line["windows"]) = (length(&totals.spans).into(), windows(&totals.spans));
+                line["traced_ns"] = length(&totals.spans).into();
+                line["windows"] = windows(&totals.spans);
             }
             writeln!(out, "{line}")?;
         }
@@ -97,10 +97,14 @@ impl Printer for Lines {
             });
             writeln!(out, "{line}")?;
         }
-        if profile.lost > 0 { writeln!(out, "{}", json!({ "kind": "lost", "count": profile.lost })) } else { Ok(()) }
+        if profile.lost > 0 {
+            writeln!(out, "{}", json!({ "kind": "lost", "count": profile.lost }))?;
+        }
+        Ok(())
     }
 }
 
+/// The intervals during which probes were set, as a JSON array.
 fn windows(spans: &[Range<u64>]) -> serde_json::Value {
     spans.iter().map(|span| json!({ "from_ns": span.start, "to_ns": span.end })).collect()
 }

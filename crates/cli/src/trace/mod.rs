@@ -1,4 +1,4 @@
-//! `beamsight trace`
+//! `beamsight trace`: sets probes in the targets, and prints their events as they come, writes them to a file, or both.
 
 mod background;
 mod json;
@@ -10,22 +10,22 @@ use crate::launch::Streams;
 use crate::output::Output;
 use crate::overhead::Overhead;
 use crate::quantities::{self, duration};
-use crate::session::{Session, Targets};
+use crate::session::Session;
+use crate::targets::Targets;
 use background::BackgroundOutput;
 use beamsight_engine::recorder::Mode;
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::Budget;
 use beamsight_engine::trace::{Event, Request, Totals, syscalls};
-use beamsight_profile::{Format, Profile};
-use beamsight_profile::{Frames, Measure};
+use beamsight_profile::{Format, Frames, Measure, Profile};
 use beamsight_runtime::Probe;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 const DEFAULT_THRESHOLD: Duration = Duration::from_millis(1);
-/// How long an event waits to be shown.
-const DELAY: Duration = Duration::from_millis(25);
+/// The longest that an event waits to be printed.
+const PRINT_INTERVAL: Duration = Duration::from_millis(25);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Arguments {
@@ -99,39 +99,30 @@ pub(crate) struct Common {
     output: Output,
 }
 
-/// What shows events as they come.
+/// A way to print a trace: as a table, or as JSON.
 trait Printer {
     fn event(&mut self, event: &Event, frames: &Frames, out: &mut dyn Write) -> io::Result<()>;
 
-    /// Between batches of events.
-    fn pause(&mut self, _out: &mut dyn Write) -> io::Result<()> {
+    /// Called after each batch of events, even an empty one.
+    fn after_batch(&mut self, _out: &mut dyn Write) -> io::Result<()> {
         Ok(())
     }
 
+    /// Called once, when the trace has ended. `totals` has one entry for each traced function.
     fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()>;
 }
 
 impl Arguments {
+    /// Splits the arguments into what the recorder is to trace, and the options that every kind of trace has.
     fn into_parts(self, registry: &Registry) -> (Request, Common) {
+        // Each arm gives the probe, and the fewest nanoseconds or bytes for which an event is reported.
         let timed = |probe, Threshold { min_duration }, common: Common| {
             let default =
                 if common.output.chosen_format() == Some(Format::Chrome) { Duration::ZERO } else { DEFAULT_THRESHOLD };
             (probe, min_duration.unwrap_or(default).as_nanos().try_into().unwrap_or(u64::MAX), common)
         };
         let (probe, least, common) = match self {
-            Self::Calls { function, threshold, common } => {
-                match function
-                    .iter()
-                    .filter(|name| registry.runtimes().iter().any(|it| it.is_function_name(name)))
-                    .count()
-                {
-                    0 => timed(Probe::NativeCalls(function), threshold, common),
-                    all if all == function.len() => timed(Probe::Calls(function), threshold, common),
-                    _ => wrong_usage(
-                        "Erlang functions and C functions take different probes: trace them in two runs, and quote a name that has spaces",
-                    ),
-                }
-            }
+            Self::Calls { function, threshold, common } => timed(call_probe(function, registry), threshold, common),
             Self::Gc { threshold, common } => timed(Probe::Collections, threshold, common),
             Self::Schedules { threshold, common } => timed(Probe::Schedules, threshold, common),
             Self::Sends { min_bytes, common } => (Probe::Sends, min_bytes, common),
@@ -143,45 +134,66 @@ impl Arguments {
     }
 }
 
+/// The probe for calls of `functions`, which must either all be functions of a VM's language, or all be C functions.
+fn call_probe(functions: Vec<String>, registry: &Registry) -> Probe {
+    let is_vm_function = |name: &&String| registry.runtimes().iter().any(|runtime| runtime.is_function_name(name));
+    match functions.iter().filter(is_vm_function).count() {
+        0 => Probe::NativeCalls(functions),
+        count if count == functions.len() => Probe::Calls(functions),
+        _ => wrong_usage(
+            "Erlang functions and C functions take different probes: trace them in two runs, and quote a name that has spaces",
+        ),
+    }
+}
+
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
     let (request, Common { targets, duration, json, overhead, output }) = arguments.into_parts(registry);
-    let (probe, format, view) = (request.probe.clone(), output.chosen_format(), output.view());
+    let probe = request.probe.clone();
+    let format = output.chosen_format();
+    let view = output.view();
     if format == Some(Format::Chrome) && probe.measure() != Measure::Duration {
         wrong_usage("a Chrome trace needs durations, which calls, gc and schedules have");
     }
-    let destination = format.map(|_| Destination::check(output.path(&targets.stem()))).transpose()?;
+    let destination = format.map(|_| Destination::check(output.path(&targets.file_stem()))).transpose()?;
     if json && matches!(destination, Some(Destination::StandardOutput)) {
         wrong_usage("--json and -o - both need standard output");
     }
     let mut printer: Option<Box<dyn Printer>> = match (json, &destination) {
-        (true, _) => Some(Box::new(json::Lines { probe: probe.clone(), view })),
+        (true, _) => Some(Box::new(json::JsonLines { probe: probe.clone(), view })),
         (false, None) => Some(Box::new(table::Table::new(probe.clone()))),
         (false, Some(_)) => None,
     };
-    let has_output = printer.is_some() || matches!(destination, Some(Destination::StandardOutput));
-    let streams = if has_output { Streams::ButOutput } else { Streams::All };
+    let uses_standard_output = printer.is_some() || matches!(destination, Some(Destination::StandardOutput));
+    let streams = if uses_standard_output { Streams::ButOutput } else { Streams::All };
     let mut session = Session::start(&targets, registry, Mode::Trace(request, Budget::new(overhead.max())), streams)?;
     session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.is_some_and(Format::shows_time);
     let until = duration.map_or("until Ctrl-C".into(), |time| format!("for {}", humantime::format_duration(time)));
     say(format!("Tracing {} in {} {until}", probe.name(), session.subject));
 
-    let (mut out, duration) = (BackgroundOutput::start()?, duration.unwrap_or(Duration::MAX));
-    let (mut goes_on, mut unprinted) = (Ok(true), 0);
+    let duration = duration.unwrap_or(Duration::MAX);
+    let mut out = BackgroundOutput::start()?;
+    // An error ends the trace, but is returned only once the events so far have been printed and saved.
+    let mut goes_on = Ok(true);
+    // The events that were skipped because the reader of standard output was too slow.
+    let mut unprinted = 0;
     while matches!(goes_on, Ok(true)) && !out.has_failed() {
         goes_on = session
-            .poll(duration.saturating_sub(session.elapsed()).min(DELAY))
+            .poll(duration.saturating_sub(session.elapsed()).min(PRINT_INTERVAL))
             .map(|more| more && session.elapsed() < duration);
         if !matches!(goes_on, Ok(true)) {
             session.recorder.stop_sampler();
         }
         session.recorder.take_messages().into_iter().for_each(say);
-        let (events, frames) = (session.recorder.take_events(), &session.recorder.profile.frames);
+        let events = session.recorder.take_events();
         if out.is_full() {
             unprinted += events.len() as u64;
         } else if let Some(printer) = &mut printer {
-            events.iter().try_for_each(|event| printer.event(event, frames, &mut out))?;
-            printer.pause(&mut out).and_then(|()| out.flush())?;
+            for event in &events {
+                printer.event(event, &session.recorder.profile.frames, &mut out)?;
+            }
+            printer.after_batch(&mut out)?;
+            out.flush()?;
         }
         if destination.is_none() {
             session.recorder.profile.forget_samples();
@@ -190,24 +202,32 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
 
     let totals = session.recorder.take_totals();
     let (mut profile, finished) = session.finish();
-    (profile.samples, profile.lost) = (profile.samples - unprinted, profile.lost + unprinted);
+    // In what is printed, the skipped events count as lost.
+    profile.samples -= unprinted;
+    profile.lost += unprinted;
     match &mut printer {
         Some(printer) => printer.end(&totals, &profile, &mut out)?,
         None => drop(table::Table::new(probe.clone()).end(&totals, &profile, &mut io::stderr())),
     }
     let printed = out.finish(|| finished.is_interrupted_again());
-    if json {
-        profile.coverage.iter().flat_map(|coverage| coverage.describe(profile.duration)).for_each(say);
+    if json && let Some(coverage) = &profile.coverage {
+        coverage.describe(profile.duration).into_iter().for_each(say);
     }
     say(format!("{} events in {:.1} s, and {} lost", profile.samples, profile.duration.as_secs_f64(), profile.lost));
-    // A file has the events for which the reader was too slow.
-    (profile.samples, profile.lost) = (profile.samples + unprinted, profile.lost - unprinted);
-    let written = destination
-        .zip(format)
-        .map(|(destination, format)| finished.write(destination, &|out| profile.write(format, view, out)));
-    let status = finished.settle();
-    written.transpose()?;
-    // A reader such as `head` has seen all that it wanted.
-    printed.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?;
+    // A file does have the skipped events.
+    profile.samples += unprinted;
+    profile.lost -= unprinted;
+    let written = match destination.zip(format) {
+        Some((destination, format)) => finished.write(destination, &|out| profile.write(format, view, out)),
+        None => Ok(()),
+    };
+    let status = finished.exit_status();
+    written?;
+    // A broken pipe is no error: a reader such as `head` has seen all that it wanted.
+    if let Err(error) = printed
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        return Err(error.into());
+    }
     goes_on.and(status)
 }

@@ -1,9 +1,9 @@
-//! A trace for people: a row for each event, or for copies and allocations a top list, and then histograms.
+//! Prints a trace as text: a row for each event, and histograms at the end. Copies and allocations are too many for a
+//! row each, so they are summed by call site, and printed as a top list.
 
 use super::Printer;
 use beamsight_engine::trace::{CallerCount, Event, Message, Totals, Unfinished};
-use beamsight_profile::Profile;
-use beamsight_profile::{Frames, Measure, UNKNOWN, spans_text};
+use beamsight_profile::{Frames, Measure, Profile, UNKNOWN, spans_text};
 use beamsight_runtime::Probe;
 use indicatif::HumanBytes;
 use std::collections::HashMap;
@@ -11,39 +11,48 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 /// How many of a stack's functions are shown, from the leaf.
-const FRAMES: usize = 3;
+const SHOWN_FRAMES: usize = 3;
 const TOP_ROWS: usize = 15;
+/// How often the top list is printed during the trace.
 const TOP_INTERVAL: Duration = Duration::from_secs(5);
-const BAR: u64 = 40;
+/// The length of a histogram's longest bar, in characters.
+const BAR_WIDTH: u64 = 40;
 
 pub(super) struct Table {
     probe: Probe,
+    /// Whether the heading of the rows has been printed.
     has_heading: bool,
-    /// The count and the bytes of each place.
-    sums: HashMap<String, [u64; 2]>,
-    shown: Instant,
+    /// The sums for the top list, by the text of the call site.
+    sums: HashMap<String, SiteSum>,
+    top_list_printed_at: Instant,
 }
 
-fn time(nanoseconds: u64) -> String {
+#[derive(Default)]
+struct SiteSum {
+    count: u64,
+    bytes: u64,
+}
+
+fn duration_text(nanoseconds: u64) -> String {
     format!("{:.1?}", Duration::from_nanos(nanoseconds))
 }
 
 impl Table {
     pub fn new(probe: Probe) -> Self {
-        Self { probe, has_heading: false, sums: HashMap::new(), shown: Instant::now() }
+        Self { probe, has_heading: false, sums: HashMap::new(), top_list_printed_at: Instant::now() }
     }
 
     fn top_list(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        self.shown = Instant::now();
+        self.top_list_printed_at = Instant::now();
         let mut rows = Vec::from_iter(&self.sums);
-        rows.sort_by_key(|&(place, [_, bytes])| (std::cmp::Reverse(bytes), place));
+        rows.sort_by_key(|&(site, sum)| (std::cmp::Reverse(sum.bytes), site));
         if !rows.is_empty() {
             writeln!(out, "\n{:>12} {:>10}  where, since the start", "bytes", "count")?;
         }
-        let write = |(place, [count, bytes]): (&String, &[u64; 2])| {
-            writeln!(out, "{:>12} {count:>10}  {place}", HumanBytes(*bytes).to_string())
-        };
-        rows.into_iter().take(TOP_ROWS).try_for_each(write)
+        for (site, SiteSum { count, bytes }) in rows.into_iter().take(TOP_ROWS) {
+            writeln!(out, "{:>12} {count:>10}  {site}", HumanBytes(*bytes).to_string())?;
+        }
+        Ok(())
     }
 
     fn histogram(&self, totals: &Totals, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
@@ -62,8 +71,8 @@ impl Table {
         }
         let most = totals.histogram().map(|(_, count)| count).max().unwrap_or(1);
         for (range, count) in totals.histogram() {
-            let bar = "█".repeat((count * BAR).div_ceil(most) as usize);
-            writeln!(out, "{:>10} to {:<9}{count:>10} {bar}", time(range.start), time(range.end))?;
+            let bar = "█".repeat((count * BAR_WIDTH).div_ceil(most) as usize);
+            writeln!(out, "{:>10} to {:<9}{count:>10} {bar}", duration_text(range.start), duration_text(range.end))?;
         }
         if totals.unfinished > 0 {
             writeln!(out, "{} that were not seen to return are listed with a lower bound.", totals.unfinished)?;
@@ -88,20 +97,24 @@ impl Table {
 
 impl Printer for Table {
     fn event(&mut self, event: &Event, frames: &Frames, out: &mut dyn Write) -> io::Result<()> {
-        let own = event.stack.iter().rev().map(|&frame| frames.get(frame)).filter(|frame| frame.kind.is_vm());
-        let mut names = Vec::from_iter(own.take(FRAMES).map(|frame| frame.label(false)));
+        let vm_frames = event.stack.iter().rev().map(|&frame| frames.get(frame)).filter(|frame| frame.kind.is_vm());
+        let mut names = Vec::from_iter(vm_frames.take(SHOWN_FRAMES).map(|frame| frame.label(false)));
         if matches!(self.probe, Probe::Copies | Probe::Allocations) {
-            let [count, bytes] = self.sums.entry(names.join(" < ")).or_default();
-            (*count, *bytes) = (*count + 1, bytes.saturating_add(event.value));
+            let sum = self.sums.entry(names.join(" < ")).or_default();
+            sum.count += 1;
+            sum.bytes = sum.bytes.saturating_add(event.value);
             return Ok(());
         }
         let (heading, value) = match (self.probe.measure(), event.message.as_ref().map(Message::sizes)) {
-            (Measure::Duration, _) if event.unfinished.is_some() => ("duration", format!("≥{}", time(event.value))),
-            (Measure::Duration, _) => ("duration", time(event.value)),
+            (Measure::Duration, _) if event.unfinished.is_some() => {
+                ("duration", format!("≥{}", duration_text(event.value)))
+            }
+            (Measure::Duration, _) => ("duration", duration_text(event.value)),
             (_, Some([copied, referenced])) => ("       bytes   referenced", format!("{copied:>12} {referenced:>12}")),
             _ => ("call", event.function.as_deref().unwrap_or_default().into()),
         };
-        if !std::mem::replace(&mut self.has_heading, true) {
+        if !self.has_heading {
+            self.has_heading = true;
             writeln!(out, "{:>9} {:>7} {heading:>12}  {:<32} where", "time", "os pid", "process")?;
         }
         if let (Probe::NativeCalls(_), Some(function)) = (&self.probe, &event.function) {
@@ -111,28 +124,34 @@ impl Printer for Table {
         let who = process.map_or(event.origin.thread_label(), |it| {
             format!("{} {}", it.pid.as_deref().unwrap_or_default(), it.title())
         });
-        let to = event.message.as_ref().map(|message| format!("{}: ", message.route())).unwrap_or_default();
-        let how = match event.unfinished {
+        let route = event.message.as_ref().map(|message| format!("{}: ", message.route())).unwrap_or_default();
+        let ending = match event.unfinished {
             Some(Unfinished::Aborted) => "raised or killed: ",
             Some(Unfinished::Open) => "still open: ",
             Some(Unfinished::Unseen) => "end not seen: ",
             None => "",
         };
-        let (seconds, pid) = (event.time_ns as f64 / 1e9, event.origin.os_process.pid);
-        writeln!(out, "{seconds:>9.3} {pid:>7} {value:>12}  {who:<32} {how}{to}{}", names.join(" < "))
+        let seconds = event.time_ns as f64 / 1e9;
+        let pid = event.origin.os_process.pid;
+        writeln!(out, "{seconds:>9.3} {pid:>7} {value:>12}  {who:<32} {ending}{route}{}", names.join(" < "))
     }
 
-    fn pause(&mut self, out: &mut dyn Write) -> io::Result<()> {
-        if self.shown.elapsed() >= TOP_INTERVAL { self.top_list(out) } else { Ok(()) }
+    fn after_batch(&mut self, out: &mut dyn Write) -> io::Result<()> {
+        if self.top_list_printed_at.elapsed() >= TOP_INTERVAL { self.top_list(out) } else { Ok(()) }
     }
 
     fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         self.top_list(out)?;
-        let is_shown = |own: &&Totals| {
-            self.probe.measure() == Measure::Duration && (own.began > 0 || own.took_turns || totals.len() == 1)
-        };
-        totals.iter().filter(is_shown).try_for_each(|totals| self.histogram(totals, &profile.frames, out))?;
-        let mut coverage = profile.coverage.iter().map(|coverage| coverage.describe(profile.duration).join("\n"));
-        coverage.try_for_each(|text| writeln!(out, "\n{text}"))
+        if self.probe.measure() == Measure::Duration {
+            // Of several functions, one that was traced throughout and never called gets no histogram.
+            let is_only_function = totals.len() == 1;
+            for function in totals.iter().filter(|it| it.began > 0 || it.took_turns || is_only_function) {
+                self.histogram(function, &profile.frames, out)?;
+            }
+        }
+        if let Some(coverage) = &profile.coverage {
+            writeln!(out, "\n{}", coverage.describe(profile.duration).join("\n"))?;
+        }
+        Ok(())
     }
 }
