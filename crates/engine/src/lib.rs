@@ -1,6 +1,7 @@
 //! The sources of samples, for any [runtime](beamsight_runtime::Runtime).
 //!
-//! Each module uses only those above it here:
+//! Start reading at [`recorder`]: `Recorder::start` and `Recorder::poll` list the steps of a recording. Each module
+//! uses only those above it here:
 //!
 //! - [`registry`] tells which runtime a process is, and attaches to it.
 //! - [`sampler`] loads the eBPF programs, and hands over their records.
@@ -9,6 +10,10 @@
 //! - [`trace`] places probes, and makes their hits into events.
 //! - [`recorder`] drives all of these, and collects a profile.
 //! - [`dump`] lists every process of a VM at one moment.
+//!
+//! Two words come up in all of them. A VM's *config* ([`WalkConfig`](beamsight_unwinder::WalkConfig)) tells eBPF where
+//! its structures and its code are. Its *serial number* identifies it in the kernel's maps and records, since a pid can
+//! be reused, and differs between PID namespaces.
 
 pub mod attached;
 pub mod discovery;

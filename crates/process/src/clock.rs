@@ -7,7 +7,7 @@ fn read(clock: ClockId) -> Duration {
     Duration::try_from(clock_gettime(clock)).unwrap_or_default()
 }
 
-/// `CLOCK_MONOTONIC`, by which eBPF dates its records too.
+/// The time of `CLOCK_MONOTONIC`, by which eBPF dates its records too.
 pub fn now_ns() -> u64 {
     read(ClockId::Monotonic).as_nanos() as u64
 }
@@ -19,5 +19,10 @@ pub fn own_cpu_ns() -> u64 {
 
 /// The time since a moment that `/proc` gives in clock ticks after boot, such as the start of a process.
 pub fn since(ticks: u64) -> Duration {
-    read(ClockId::Boottime).saturating_sub(Duration::from_millis(ticks * 1000 / procfs::ticks_per_second()))
+    read(ClockId::Boottime).saturating_sub(from_ticks(ticks))
+}
+
+/// A length of time that `/proc` gives in clock ticks.
+pub(crate) fn from_ticks(ticks: u64) -> Duration {
+    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }

@@ -5,11 +5,13 @@ use crate::privileges::{self, Privilege, why_denied};
 use std::error::Error as StdError;
 use std::{fmt, io};
 
+/// The result type of all of beamsight's crates.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a VM could not be profiled. Its text is one line for the user, and [`StdError::source`] gives what caused it.
 ///
-/// Like [`io::Error`], it wraps an error of any type. Each crate has an enum of its own failures, which converts to this.
+/// Like [`io::Error`], it wraps an error of any type. Each crate has an enum of its own failures, which converts to
+/// this.
 #[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -19,13 +21,14 @@ pub struct Error {
 /// What a caller can do about an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// beamsight may not read the process.
+    /// beamsight has no permission to read the process.
     NoAccess,
     /// The offsets did not fit the VM. Another attempt may succeed, since a VM changes while it is read, and may still
     /// be starting.
     Mismatch,
-    /// The VM lacks what was to be traced. It may still load it.
+    /// The VM lacks the function or the probe that was to be traced. It may still load that code later.
     Untraceable,
+    /// Any other failure. Trying again is not expected to help.
     Other,
 }
 
@@ -40,7 +43,7 @@ impl Error {
         self.kind
     }
 
-    /// The error that it wraps, if that is a `T`.
+    /// The wrapped error, if it is a `T`.
     #[doc(hidden)]
     pub fn downcast_ref<T: StdError + 'static>(&self) -> Option<&T> {
         self.inner.downcast_ref()
@@ -59,6 +62,7 @@ impl StdError for Error {
     }
 }
 
+/// Why a process could not be read, or a system call of our own failed.
 #[derive(Debug, thiserror::Error)]
 pub enum ProcessError {
     #[error("no process has the pid {0}")]
@@ -69,10 +73,13 @@ pub enum ProcessError {
     KernelThread(u32),
     #[error("no permission to read process {pid}: {why}", pid = .0, why = why_denied(Privilege::Process(*.0)))]
     NoAccess(u32),
+    /// `what` names the structure that was needed.
     #[error("cannot read {what} of process {pid}: {source}")]
     Unreadable { pid: u32, what: &'static str, source: ReadError },
+    /// See [`Failed::or_denied`].
     #[error("no permission to {action}: {why}")]
     NoPrivilege { action: &'static str, why: String, source: Box<dyn StdError + Send + Sync> },
+    /// See [`Failed::or_cannot`].
     #[error("cannot {action}: {reason}")]
     System { action: &'static str, reason: String, source: Box<dyn StdError + Send + Sync> },
 }
@@ -86,10 +93,11 @@ impl From<ProcessError> for Error {
 
 /// Turns the failure of a system call into an [`Error`].
 pub trait Failed<T> {
-    /// `action` completes "cannot ...".
+    /// The error reads "cannot ACTION: CAUSE", where the cause is the innermost error.
     fn or_cannot(self, action: &'static str) -> Result<T>;
 
-    /// The same for an action that takes a privilege. If it is denied, the error says what this process lacks.
+    /// Like [`Self::or_cannot`], for an action that `needs` a privilege. If the kernel denies it, the error says what
+    /// beamsight lacks.
     fn or_denied(self, action: &'static str, needs: Privilege) -> Result<T>;
 }
 
@@ -97,7 +105,7 @@ impl<T, E: StdError + Send + Sync + 'static> Failed<T> for Result<T, E> {
     fn or_cannot(self, action: &'static str) -> Result<T> {
         self.map_err(|error| {
             let mut reason = root_cause(&error).to_string();
-            // These are what the filters of container runtimes and of systemd answer.
+            // The seccomp filters of container runtimes and of systemd refuse a call with one of these two.
             if matches!(errno(&error), Some(libc::EPERM | libc::ENOSYS)) && privileges::has_seccomp_filter() {
                 reason += "; this process runs under a seccomp filter, which may be what refuses";
             }
@@ -119,7 +127,7 @@ fn root_cause<'a>(error: &'a (dyn StdError + 'static)) -> &'a (dyn StdError + 's
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error)
 }
 
-/// That of the system call whose failure caused `error`.
+/// The errno of the system call whose failure caused `error`, if one did.
 pub fn errno(error: &(dyn StdError + 'static)) -> Option<i32> {
     let root = root_cause(error);
     let of_rustix = root.downcast_ref::<rustix::io::Errno>().map(|errno| errno.raw_os_error());

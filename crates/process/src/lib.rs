@@ -16,7 +16,7 @@ mod target;
 pub mod user_rights;
 
 pub use error::{Error, ErrorKind, Failed, ProcessError, Result, errno};
-pub use live::LiveProcess;
+pub use live::{LiveProcess, SchedulerTimes};
 pub use mappings::{Backing, Mappings, Region};
 pub use memory::{CachedMemory, Image, Memory, ReadError};
 pub use privileges::{Privilege, has_seccomp_filter, why_denied};

@@ -5,28 +5,32 @@ use std::io::BufRead;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-/// Later lines are not read. Linux's default of 65,530 mappings takes about 8 MiB.
+/// No more of the file is read. Linux's default limit of 65,530 mappings takes about 8 MiB.
 const MAX_BYTES: u64 = 256 << 20;
 
+/// What a region of memory maps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Backing {
-    /// `path` is as the target sees it.
+    /// A private mapping of a file. `path` is as the target sees it.
     File {
         path: PathBuf,
         device: String,
         inode: u64,
     },
-    /// A JIT maps its dump as code, only so that perf notices the file.
+    /// A JIT's file of symbols. The JIT maps it as code only so that perf notices the file.
     Jitdump(PathBuf),
     Vdso,
-    /// Shared memory too: JITs map it twice, once to write and once to run.
+    /// Memory that is no file's. Shared mappings count too: a JIT maps its code twice that way, once to write and once
+    /// to run.
     Anonymous,
 }
 
+/// One line of `/proc/PID/maps`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Region {
     pub start: u64,
     pub end: u64,
+    /// Where in its file the region starts.
     pub offset: u64,
     pub readable: bool,
     pub executable: bool,
@@ -34,16 +38,21 @@ pub struct Region {
 }
 
 impl Region {
+    /// Whether this is code from an ELF file, which may have symbols and unwind tables.
     pub fn is_native_code(&self) -> bool {
         self.executable && matches!(self.backing, Backing::File { .. } | Backing::Vdso)
     }
 
-    /// A path need not be UTF-8, and may have spaces.
+    /// Parses a line such as `1000-2000 r-xp 00003000 fe:00 12 /bin/sh`. The path need not be UTF-8, and may have
+    /// spaces.
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(6, |&byte| byte == b' ');
         let mut text = || str::from_utf8(fields.next()?).ok();
-        let ((start, end), rights, offset, device, inode) =
-            (text()?.split_once('-')?, text()?, text()?, text()?, text()?);
+        let (start, end) = text()?.split_once('-')?;
+        let rights = text()?;
+        let offset = text()?;
+        let device = text()?;
+        let inode = text()?;
         let name = fields.next().unwrap_or_default().trim_ascii_start();
         let path = PathBuf::from(OsStr::from_bytes(name.strip_suffix(b" (deleted)").unwrap_or(name)));
         let file_name = path.file_name().unwrap_or_default().as_bytes();
@@ -62,24 +71,29 @@ impl Region {
     }
 }
 
-/// Ascending.
+/// The regions of a process's address space, in ascending order and with no overlap.
 #[derive(Clone, Debug, Default)]
 pub struct Mappings(pub Vec<Region>);
 
 impl Mappings {
+    /// Parses the text of `/proc/PID/maps`, and skips any line that makes no sense. `None` if it cannot be read.
     pub fn read(maps: impl BufRead) -> Option<Self> {
         let mut regions: Vec<Region> = Vec::new();
         for line in maps.take(MAX_BYTES).split(b'\n') {
-            // The file is made as it is read, so a mapping that changes meanwhile can come twice.
-            // `[vsyscall]` is in the kernel's half.
-            let follows = |region: &Region| regions.last().is_none_or(|last| last.end <= region.start);
-            let region = Region::parse(&line.ok()?)
-                .filter(|region| region.end >> 63 == 0 && region.start < region.end && follows(region));
-            regions.extend(region);
+            let line = line.inspect_err(|error| tracing::debug!(%error, "cannot read the mappings")).ok()?;
+            let Some(region) = Region::parse(&line) else { continue };
+            // `[vsyscall]` is in the kernel's half of the address space.
+            let is_user_space = region.end >> 63 == 0;
+            // The kernel makes the file as it is read, so a mapping that changes meanwhile can come twice.
+            let is_in_order = regions.last().is_none_or(|last| last.end <= region.start);
+            if is_user_space && region.start < region.end && is_in_order {
+                regions.push(region);
+            }
         }
         Some(Self(regions))
     }
 
+    /// The region that contains `address`.
     pub fn find(&self, address: u64) -> Option<&Region> {
         self.0.get(self.0.partition_point(|region| region.end <= address)).filter(|region| region.start <= address)
     }
@@ -88,11 +102,13 @@ impl Mappings {
         self.find(address).is_some_and(|region| region.readable)
     }
 
+    /// Whether `address` is in executable memory that is no file's.
     pub fn is_jit_code(&self, address: u64) -> bool {
         self.find(address).is_some_and(|region| region.executable && region.backing == Backing::Anonymous)
     }
 
-    /// The bits that addresses use. Pointer authentication keeps its code in the others.
+    /// The bits that this process's addresses use. On aarch64, pointer authentication keeps its signature in the
+    /// others.
     pub fn address_mask(&self) -> u64 {
         self.0.last().and_then(|highest| highest.end.checked_next_power_of_two()).unwrap_or(0).wrapping_sub(1)
     }

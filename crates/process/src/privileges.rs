@@ -1,4 +1,5 @@
-//! Says why the kernel denied something, from what this process has and what the action takes.
+//! Explains why the kernel denied an action, by comparing the privileges that beamsight has with those that the action
+//! takes.
 //!
 //! Nothing is checked beforehand: the kernel decides, and this only explains a denial.
 
@@ -7,13 +8,13 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use std::os::unix::fs::MetadataExt;
 
-/// `PROC_USER_INIT_INO`
+/// The inode of the initial user namespace: the kernel's `PROC_USER_INIT_INO`.
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
 
 /// The number of `CAP_BPF`, which came with `CAP_PERFMON` in Linux 5.8.
 const CAP_BPF: i32 = 39;
 
-/// What an action takes.
+/// The kinds of action that the kernel may deny, each of which takes its own capabilities.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Privilege {
     /// Making maps, and loading programs that read memory.
@@ -27,13 +28,16 @@ pub enum Privilege {
     KernelAddresses,
 }
 
-/// Completes "no permission to ...: ".
+/// The likeliest reason why an action that takes `privilege` was denied. It completes "no permission to ...: ".
 pub fn why_denied(privilege: Privilege) -> String {
     Circumstances::of_this_process(privilege).explain(privilege)
 }
 
+/// Whether beamsight runs under a seccomp filter, as it does in most containers.
 pub fn has_seccomp_filter() -> bool {
-    procfs::process::Process::myself().and_then(|own| own.status()).is_ok_and(|status| status.seccomp == Some(2))
+    procfs::process::Process::myself()
+        .and_then(|own| own.status())
+        .is_ok_and(|status| status.seccomp == Some(libc::SECCOMP_MODE_FILTER))
 }
 
 /// All that the kernel's decision may have rested on.
@@ -41,7 +45,7 @@ pub fn has_seccomp_filter() -> bool {
 struct Circumstances {
     effective: CapabilitySet,
     is_root: bool,
-    /// Capabilities in any but the initial one count only for what that namespace owns.
+    /// In any user namespace but the initial one, capabilities count only for what that namespace owns.
     in_user_namespace: bool,
     kernel_has_cap_bpf: bool,
     /// Whether the target's files in `/proc` are this user's.
@@ -52,7 +56,7 @@ struct Circumstances {
     ptrace_scope: i32,
     /// `kernel.kptr_restrict`
     kptr_restrict: i32,
-    /// In bytes, if there is one and this kernel charges maps to it.
+    /// The limit on locked memory in bytes, if there is one and this kernel charges eBPF maps to it.
     memlock_limit: Option<u64>,
     seccomp_filter: bool,
     locked_down: bool,
@@ -104,7 +108,7 @@ impl Circumstances {
         format!("beamsight has the capabilities that this takes, so what refuses is {suspects}")
     }
 
-    /// What denies the action whichever capabilities are added.
+    /// A setting that denies the action whichever capabilities are added.
     fn beyond_capabilities(&self, privilege: Privilege) -> Option<&'static str> {
         match privilege {
             Privilege::Process(_) if self.ptrace_scope >= 3 => {
@@ -121,9 +125,10 @@ impl Circumstances {
     /// The capabilities that the action takes and this process lacks.
     fn lacking(&self, privilege: Privilege) -> Vec<String> {
         use CapabilitySet as Set;
-        // Any capability of the set will do.
+        // Gives `name` unless we have at least one capability of the set `any`.
         let need = |any: Set, name: &str| (!self.effective.intersects(any)).then(|| name.to_owned());
-        let (admin, perfmon) = (Set::SYS_ADMIN, need(Set::PERFMON | Set::SYS_ADMIN, "CAP_PERFMON"));
+        let admin = Set::SYS_ADMIN;
+        let perfmon = need(Set::PERFMON | admin, "CAP_PERFMON");
         let lacking = match privilege {
             Privilege::Process(_) => [
                 need(Set::SYS_PTRACE, "CAP_SYS_PTRACE"),
@@ -132,16 +137,11 @@ impl Circumstances {
             Privilege::KernelAddresses => [need(Set::SYSLOG, "CAP_SYSLOG"), None],
             _ if !self.kernel_has_cap_bpf => [need(admin, "CAP_SYS_ADMIN, which this takes before Linux 5.8"), None],
             Privilege::Bpf => [need(Set::BPF | admin, "CAP_BPF"), perfmon],
-            // Debian and Ubuntu add these levels to the kernel.
+            // Levels above 2 exist only in the kernels of Debian and Ubuntu.
             Privilege::PerfEvents if self.paranoid > 2 => {
-                let level = self.paranoid;
-                [
-                    need(
-                        admin,
-                        &format!("CAP_SYS_ADMIN, which this takes while kernel.perf_event_paranoid is {level}"),
-                    ),
-                    None,
-                ]
+                let name =
+                    format!("CAP_SYS_ADMIN, which this takes while kernel.perf_event_paranoid is {}", self.paranoid);
+                [need(admin, &name), None]
             }
             Privilege::PerfEvents => [perfmon, None],
             // `CAP_PERFMON` was enough from Linux 5.8 until the fix of CVE-2025-38466.
@@ -150,7 +150,7 @@ impl Circumstances {
         lacking.into_iter().flatten().collect()
     }
 
-    /// What else is in force, and can deny the action.
+    /// The restrictions in force that can deny the action even though we have its capabilities.
     fn other_restrictions(&self, privilege: Privilege) -> Vec<String> {
         let is_system_call = matches!(privilege, Privilege::Bpf | Privilege::PerfEvents | Privilege::Uprobes);
         let memlock = self.memlock_limit.filter(|_| matches!(privilege, Privilege::Bpf | Privilege::PerfEvents));
@@ -167,7 +167,7 @@ impl Circumstances {
     }
 }
 
-/// Settings of the whole machine, which the end-to-end tests must not change.
+/// These tests cover settings of the whole machine, which the end-to-end tests must not change.
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,4 +1,7 @@
-//! Bounds on the sum of many steps. A limit on each length or chain does not bound their product.
+//! Limits on the total amount that one piece of work reads from a target.
+//!
+//! A limit on each length and each chain of pointers is not enough, since nested loops multiply them. A target that is
+//! corrupt or hostile could then keep beamsight busy for hours.
 
 use crate::memory::{Memory, ReadError};
 use object::{ReadCache, ReadRef};
@@ -6,12 +9,16 @@ use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 
-/// What one ELF file may have read of it. A sparse file claims any size at no cost.
+/// The most that is read of one ELF file. Its size is no bound, since a sparse file can claim any size at no cost.
 const MAX_FILE_BYTES: u64 = 512 << 20;
-/// What keeping a name costs beside its bytes, and the most that is read in search of its end.
-const NAME_BYTES: Range<u64> = 64..4096;
+/// What is charged for caching a name, beside its own bytes.
+const NAME_OVERHEAD_BYTES: u64 = 64;
+/// The most that `object` reads in search of the end of a name. A name that has no end is charged this much.
+const MAX_NAME_BYTES: u64 = 4096;
+/// A read of memory counts once, and once more for each this many bytes.
+const BYTES_PER_EXTRA_READ: u64 = 64;
 
-/// What is left to spend on one piece of work.
+/// What is left to spend on one piece of work, in a unit of the caller's choice.
 pub struct ReadBudget(Cell<Option<u64>>);
 
 impl ReadBudget {
@@ -19,18 +26,19 @@ impl ReadBudget {
         Self(Some(amount).into())
     }
 
-    /// Once this fails, it always does.
+    /// Takes `amount` from the budget. `None` if too little is left, and then every later call fails too.
     pub fn spend(&self, amount: u64) -> Option<()> {
         self.0.set(self.0.get()?.checked_sub(amount));
         self.0.get().map(drop)
     }
 
+    /// Whether any call of [`Self::spend`] has failed.
     pub fn is_exhausted(&self) -> bool {
         self.0.get().is_none()
     }
 }
 
-/// Memory that becomes unreadable after so many reads. A long read counts once more for each 64 bytes.
+/// Memory that becomes unreadable once the budget `reads` is spent. A read costs 1, and 1 more for each 64 bytes.
 pub struct BudgetedMemory<'a> {
     pub memory: &'a dyn Memory,
     pub reads: &'a ReadBudget,
@@ -38,12 +46,13 @@ pub struct BudgetedMemory<'a> {
 
 impl Memory for BudgetedMemory<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
-        self.reads.spend(1 + into.len() as u64 / 64).ok_or(ReadError::OverLimit)?;
+        self.reads.spend(1 + into.len() as u64 / BYTES_PER_EXTRA_READ).ok_or(ReadError::OverLimit)?;
         self.memory.read(address, into)
     }
 }
 
-/// A target's file, as `object` reads it.
+/// A target's file for the `object` crate to parse. It reads and caches only the parts that are asked for, up to a
+/// limit.
 pub struct BoundedFile {
     cache: ReadCache<File>,
     bytes: ReadBudget,
@@ -61,15 +70,18 @@ impl<'a> ReadRef<'a> for &'a BoundedFile {
     }
 
     fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
-        // One section that is too large costs the others nothing.
-        (size <= MAX_FILE_BYTES / 2).then(|| self.bytes.spend(size)).flatten().ok_or(())?;
+        // A single section that is too large is refused without charge, so that the others can still be read.
+        if size > MAX_FILE_BYTES / 2 {
+            return Err(());
+        }
+        self.bytes.spend(size).ok_or(())?;
         self.cache.read_bytes_at(offset, size)
     }
 
     fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
-        self.bytes.spend(NAME_BYTES.start).ok_or(())?;
+        self.bytes.spend(NAME_OVERHEAD_BYTES).ok_or(())?;
         let name = self.cache.read_bytes_at_until(range, delimiter);
-        self.bytes.spend(name.map_or(NAME_BYTES.end, |name| name.len() as u64)).ok_or(())?;
+        self.bytes.spend(name.map_or(MAX_NAME_BYTES, |name| name.len() as u64)).ok_or(())?;
         name
     }
 }

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
-/// Its fields answer the methods of [`Target`] that have their names.
+/// A [`Target`] that needs no running process. Each public field is the answer to that trait's method of the same name.
 #[derive(Default)]
 pub struct Snapshot {
     pub pid: u32,
@@ -22,14 +22,14 @@ pub struct Snapshot {
     pub mappings: Mappings,
     pub program_headers: Option<(u64, u64)>,
     pub blocked_threads: Vec<BlockedThread>,
-    /// By their addresses. `None` is a page of zeros, as most of a VM's address space is.
+    /// The pages, by their addresses. `None` stands for a page of zeros, as most of a VM's address space is.
     pages: BTreeMap<u64, Option<Box<[u8; PAGE as usize]>>>,
-    /// The files of its mappings, by the start of each. They stay readable for as long as they are open.
+    /// The mapped files, by the start of each region. An open file stays readable even after it has been deleted.
     files: BTreeMap<u64, File>,
 }
 
 impl Snapshot {
-    /// Copies every page that can be read. The copy is of one moment only if `target` is stopped.
+    /// Copies every page of `target` that can be read. The copy is of one moment only if the target is stopped.
     pub fn of(target: &dyn Target) -> Result<Self> {
         let mut snapshot = Self {
             pid: target.pid(),
@@ -46,7 +46,9 @@ impl Snapshot {
         };
         let mut page = [0; PAGE as usize];
         for region in snapshot.mappings.0.iter().filter(|region| region.readable) {
-            snapshot.files.extend(target.open_mapped(region).map(|file| (region.start, file)));
+            if let Some(file) = target.open_mapped(region) {
+                snapshot.files.insert(region.start, file);
+            }
             for address in (region.start..region.end).step_by(PAGE as usize) {
                 if target.read(address, &mut page).is_ok() {
                     snapshot.pages.insert(address, (page != [0; _]).then(|| Box::new(page)));
@@ -56,7 +58,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    /// Puts `bytes` at `address`. The rest of a page that this adds is zeros.
+    /// Puts `bytes` at `address` in this copy. If that adds a page, the rest of the page is zeros.
     pub fn write(&mut self, address: u64, bytes: &[u8]) {
         for (address, &byte) in (address..).zip(bytes) {
             let page = self.pages.entry(address / PAGE * PAGE).or_default();

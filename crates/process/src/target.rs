@@ -1,4 +1,4 @@
-//! What beamsight can ask of a process, wherever the answers come from.
+//! What beamsight can ask of a process, whether that is running or is a snapshot.
 
 use crate::error::Result;
 use crate::mappings::{Mappings, Region};
@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
-/// A process that is being examined. Nothing that it returns is trusted.
+/// A process that is being examined. It controls much of what these methods return, so none of that is trusted.
 pub trait Target: Memory {
     /// Its id in beamsight's PID namespace.
     fn pid(&self) -> u32;
@@ -28,32 +28,36 @@ pub trait Target: Memory {
     /// Whether it has exited, or has become another program by `exec`.
     fn is_gone(&self) -> bool;
 
+    /// Reads its address space as it is now.
     fn mappings(&self) -> Result<Mappings>;
     /// The address and the count of its main program's ELF program headers.
     fn program_headers(&self) -> Option<(u64, u64)>;
-    /// How many KiB of code it has mapped. A change shows cheaply that the mappings are worth reading again.
+    /// How many KiB of library code it has mapped. This is cheap to read, and a change shows that the mappings are
+    /// worth reading again.
     fn code_size(&self) -> Option<u64>;
 
-    /// The file that `region` maps, even if it has been deleted or replaced.
+    /// Opens the file that `region` maps. Where the kernel allows, that works even if the file has been deleted or
+    /// replaced.
     fn open_mapped(&self, region: &Region) -> Option<File>;
-    /// A regular file, by a path that cannot leave the target's root.
+    /// Opens a regular file by a path as the target sees it. Neither `..` nor a link can lead out of the target's root.
     fn open_in_root(&self, path: &Path) -> Option<File>;
 
-    /// Those of its threads that are neither on a CPU nor waiting for one.
+    /// The threads that are neither on a CPU nor waiting for one.
     fn blocked_threads(&self) -> Vec<BlockedThread>;
-    /// Whether `thread` has not run since it was listed, so that all that was read of it meanwhile is of one moment.
+    /// Whether `thread` has not run since it was listed. If so, all that was read of it meanwhile is of one moment.
     fn is_still_blocked(&self, thread: &BlockedThread) -> bool;
 }
 
 /// A thread that is blocked or stopped.
 #[derive(Clone)]
 pub struct BlockedThread {
+    /// Its id in beamsight's PID namespace.
     pub id: u32,
     pub name: String,
     /// Only the program counter and the stack pointer are known, until the thread's runtime recovers more.
     pub registers: Registers,
     /// The base of its thread-local storage. 0 until its runtime has recovered it.
     pub thread_pointer: u64,
-    /// How long it had run or waited for a CPU when it was listed.
+    /// Its [time awake](crate::LiveProcess::time_awake) when it was listed.
     pub awake: Duration,
 }

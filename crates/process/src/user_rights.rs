@@ -7,7 +7,7 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use std::io;
 
-/// All that the guide tells users to grant.
+/// Every capability that the guide tells users to grant to beamsight.
 const FOR_PROFILING: CapabilitySet = CapabilitySet::BPF
     .union(CapabilitySet::PERFMON)
     .union(CapabilitySet::SYS_PTRACE)
@@ -30,30 +30,34 @@ pub fn as_user<T, E: From<io::Error>>(action: impl FnOnce() -> Result<T, E>) -> 
     result
 }
 
-/// For a child that is about to run `exec`, which would otherwise find its program with our capabilities, and keep
-/// those that are ambient. Root's command stays root. This only makes system calls.
+/// Drops the capabilities for profiling, in a child that is about to run `exec`. The child would otherwise look for its
+/// program with our capabilities, and keep those that are ambient. A command that root starts stays root.
+///
+/// This makes only system calls, and neither allocates nor logs, so it is safe between `fork` and `exec`.
 pub fn give_up_capabilities() -> io::Result<()> {
     let held = capabilities(None)?;
     if !geteuid().is_root() && !held.permitted.is_empty() {
-        // The kernel takes out of the ambient set whatever leaves either of these two.
-        let (permitted, inheritable) = (held.permitted - FOR_PROFILING, held.inheritable - FOR_PROFILING);
+        // A capability that leaves either of these two sets also leaves the ambient set.
+        let permitted = held.permitted - FOR_PROFILING;
+        let inheritable = held.inheritable - FOR_PROFILING;
         set_capabilities(None, CapabilitySets { effective: CapabilitySet::empty(), permitted, inheritable })?;
     }
     Ok(())
 }
 
-/// Whether the program is setuid or setgid. It would then open files and run commands as somebody else.
+/// Whether beamsight is running setuid or setgid. It would then open files and run commands as somebody else.
 pub fn has_borrowed_identity() -> bool {
     getuid() != geteuid() || getgid() != getegid()
 }
 
+/// See [`sudo_user`].
 #[derive(Clone, Copy)]
 pub struct SudoUser {
     pub uid: u32,
     pub gid: u32,
 }
 
-/// The user who ran `sudo`. Anyone can set its variables, so they count only when we are root.
+/// The user who ran `sudo`, from its environment variables. Anyone can set those, so they count only when we are root.
 pub fn sudo_user() -> Option<SudoUser> {
     // To `chown` and its like, the highest id means "no change".
     let id = |name| std::env::var(name).ok()?.parse().ok().filter(|&id| id != u32::MAX);

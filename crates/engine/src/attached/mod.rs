@@ -1,4 +1,4 @@
-//! One VM under a recording: its code as it changes, and its records made into stacks.
+//! One VM under a recording: follows its native code as that changes, and turns its records into stacks.
 
 mod forks;
 mod unmapped_code;
@@ -13,21 +13,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use unmapped_code::UnmappedCode;
 
-/// How often a VM is looked after. Its mappings are then read if its code may have changed...
+/// How often a VM's caches are tidied, and its mappings read again if its [`CodeVersion`] has changed.
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(2);
-/// ...and this often in any case.
+/// How often its mappings are read again even if nothing suggests a change.
 const MAPPINGS_INTERVAL: Duration = Duration::from_secs(30);
-/// Reading them sooner takes at most one part in this many of a core.
-const MAPPINGS_SHARE: u32 = 20;
+/// Samples in unknown code have the mappings read sooner. That takes at most one part in this many of a core.
+const MAPPINGS_CPU_DIVISOR: u32 = 20;
 
-/// A VM this young is still loading what its description needs, and may be a script that is about to exit.
+/// A VM this young is still making the structures that its config needs, and may be a script that is about to exit.
 const YOUNG: Duration = Duration::from_secs(2);
-const YOUNG_WAIT: Duration = Duration::from_millis(4);
+/// How long the samples of such a VM may sit in the kernel's buffer. Once it has exited, they cannot be named.
+const LONGEST_WAIT_WHILE_YOUNG: Duration = Duration::from_millis(4);
 
-/// A thread that is blocked or stopped.
-pub struct BlockedStack {
+/// The stack of a thread that is blocked or stopped.
+pub(crate) struct BlockedStack {
     pub stack: Stack,
     pub origin: Origin,
+    /// The thread's stack pointer.
     pub sp: u64,
     /// See [`RawSample::native`].
     pub native: Vec<u64>,
@@ -35,29 +37,42 @@ pub struct BlockedStack {
     pub awake: Duration,
 }
 
+/// Two figures that are cheap to read, one of which changes when a VM loads or unloads a native library.
+#[derive(Default, PartialEq)]
+struct CodeVersion {
+    /// See [`Target::code_size`].
+    size: Option<u64>,
+    /// See [`beamsight_runtime::Describe::unloads`].
+    unloads: Option<u64>,
+}
+
+/// A VM that has been attached to, with all that it takes to name its samples. `T` is the process, or a snapshot of it.
 pub struct AttachedVm<T = LiveProcess> {
     pub target: T,
     pub symbolizer: Symbolizer,
+    /// How a profile identifies this VM.
     pub os_process: Arc<OsProcess>,
     /// See [`WalkConfig::serial`].
     pub serial: u64,
-    /// How old it was at some moment.
-    aged: (Duration, Instant),
-    looked_after: Instant,
-    /// The size of its native code, and [`beamsight_runtime::Describe::unloads`].
-    code: [Option<u64>; 2],
+    age_when_attached: Duration,
+    attached_at: Instant,
+    /// When the work of [`ROUTINE_INTERVAL`] was last done.
+    last_routine: Instant,
+    /// As it was when the mappings were last read.
+    code_version: CodeVersion,
     mappings_read: Instant,
-    /// How long that took.
+    /// How long the last reading of the mappings took.
     mappings_cost: Duration,
     unmapped_code: UnmappedCode,
     pub(crate) forks: Forks,
-    /// Whether other JITs' files have been read since the last refresh.
-    read_foreign_files: bool,
+    /// Whether the perf maps and jitdumps of other JITs in the process have been read since the last [`Self::refresh`].
+    has_read_foreign_files: bool,
+    /// The text of each thread's name, by the bytes that records carry.
     thread_names: foldhash::HashMap<[u8; 16], Arc<str>>,
 }
 
 impl<T: Target> AttachedVm<T> {
-    /// It has no native code until [`Self::read_mappings`].
+    /// The result knows no native code until [`Self::read_mappings`] has been called.
     pub fn new(target: T, mut vm: Box<dyn Vm>, serial: u64) -> Self {
         let os_process = OsProcess {
             pid: target.pid(),
@@ -70,41 +85,44 @@ impl<T: Target> AttachedVm<T> {
         vm.catch_up(&target);
         let symbolizer = Symbolizer::new(vm, target.mappings().unwrap_or_default());
         Self {
-            aged: (symbolizer.vm.info().age(&target), Instant::now()),
+            age_when_attached: symbolizer.vm.info().age(&target),
+            attached_at: Instant::now(),
             forks: Forks::new(&target),
             target,
             symbolizer,
             os_process: os_process.into(),
             serial,
-            looked_after: Instant::now(),
-            code: [None; 2],
+            last_routine: Instant::now(),
+            code_version: CodeVersion::default(),
             mappings_read: Instant::now(),
             mappings_cost: Duration::ZERO,
             unmapped_code: UnmappedCode::default(),
-            read_foreign_files: false,
+            has_read_foreign_files: false,
             thread_names: Default::default(),
         }
     }
 
     fn age(&self) -> Duration {
-        self.aged.0 + self.aged.1.elapsed()
+        self.age_when_attached + self.attached_at.elapsed()
     }
 
     fn is_young(&self) -> bool {
         self.age() < YOUNG
     }
 
-    /// How long its records may wait.
+    /// How long this VM's records may sit in the kernel's buffer before the recorder must name them.
     pub fn longest_wait(&self) -> Duration {
-        if self.is_young() { YOUNG_WAIT } else { self.symbolizer.vm.longest_wait(self.age()) }
+        if self.is_young() { LONGEST_WAIT_WHILE_YOUNG } else { self.symbolizer.vm.longest_wait(self.age()) }
     }
 
+    /// Drops every cached frame, since frames are about to be numbered anew.
     pub fn forget_frames(&mut self) {
         self.symbolizer.vm.forget_frames();
         self.symbolizer.native.forget_frames();
         self.thread_names.clear();
     }
 
+    /// What the walk needs to know of this VM as it is now.
     pub fn walk_config(&self) -> Box<WalkConfig> {
         let mut config = self.symbolizer.walk_config();
         config.serial = self.serial;
@@ -116,81 +134,118 @@ impl<T: Target> AttachedVm<T> {
         ProbeTarget::of(&self.target, &self.symbolizer.native, &self.symbolizer.mappings)
     }
 
-    /// Says whether its native code has changed.
+    /// Reads the VM's mappings, and adds any new native files to `libraries`. Returns true if its native code has
+    /// changed.
     pub fn read_mappings(&mut self, libraries: &mut Libraries) -> bool {
-        (self.code, self.mappings_read) = (self.code_now(), Instant::now());
-        // An exiting process has none, while its last samples still need naming.
+        self.code_version = self.current_code_version();
+        self.mappings_read = Instant::now();
+        // An exiting process has no mappings. The old ones are kept, since its last samples still need naming.
         let Some(mappings) = self.target.mappings().ok().filter(|mappings| !mappings.0.is_empty()) else {
             return false;
         };
-        (self.symbolizer.mappings, self.mappings_cost) = (mappings, self.mappings_read.elapsed());
+        self.mappings_cost = self.mappings_read.elapsed();
+        self.symbolizer.mappings = mappings;
         self.symbolizer.native.forget_replaced(&self.target);
-        self.symbolizer.native.update(&self.target, &self.symbolizer.mappings, libraries)
+        let has_changed = self.symbolizer.native.update(&self.target, &self.symbolizer.mappings, libraries);
+        let regions = self.symbolizer.mappings.0.len();
+        tracing::debug!(pid = self.target.pid(), regions, has_changed, "read the mappings");
+        has_changed
     }
 
-    fn code_now(&self) -> [Option<u64>; 2] {
-        [self.target.code_size(), self.symbolizer.vm.unloads(&self.target)]
+    fn current_code_version(&self) -> CodeVersion {
+        CodeVersion { size: self.target.code_size(), unloads: self.symbolizer.vm.unloads(&self.target) }
     }
 
-    /// Catches up with the VM, if that is due. Says whether the kernel needs a new description.
+    /// Catches up with changes in the VM. The recorder calls this at each poll, and each step here has its own pace.
+    /// Returns true if the kernel needs a new config.
     pub fn refresh(&mut self, libraries: &mut Libraries) -> bool {
-        self.read_foreign_files = false;
-        let waited = self.mappings_read.elapsed();
-        let routine = self.looked_after.elapsed() >= ROUTINE_INTERVAL;
-        // New code brings new atoms, and wakes the recorder.
-        let mut changed = self.symbolizer.vm.catch_up(&self.target);
-        if routine {
-            self.symbolizer.vm.tidy(&self.target);
-            if let Some(node) = self.symbolizer.vm.node(&self.target) {
-                self.os_process = OsProcess { node: Some(node), ..(*self.os_process).clone() }.into();
-            }
-            self.forks.tidy();
-            self.looked_after = Instant::now();
+        self.has_read_foreign_files = false;
+        let mappings_age = self.mappings_read.elapsed();
+        let is_routine_due = self.last_routine.elapsed() >= ROUTINE_INTERVAL;
+        // This is asked at each poll, since what the VM lacked comes with new code, and new code wakes the recorder.
+        let mut needs_config = self.symbolizer.vm.catch_up(&self.target);
+        if is_routine_due {
+            self.tidy();
         }
-        let is_due = routine && (waited >= MAPPINGS_INTERVAL || self.code_now() != self.code);
-        if is_due || (waited >= self.mappings_cost * MAPPINGS_SHARE && self.unmapped_code.take_alarm()) {
-            changed |= self.read_mappings(libraries);
+        let may_be_stale =
+            is_routine_due && (mappings_age >= MAPPINGS_INTERVAL || self.current_code_version() != self.code_version);
+        let can_afford_reading = mappings_age >= self.mappings_cost * MAPPINGS_CPU_DIVISOR;
+        if may_be_stale || (can_afford_reading && self.unmapped_code.take_request()) {
+            needs_config |= self.read_mappings(libraries);
         }
-        changed
+        needs_config
     }
 
-    pub fn resolve(&mut self, raw: &RawSample, kernel: &mut KernelSymbols, frames: &mut Frames) -> (Stack, Origin) {
-        let Symbolizer { vm, native, mappings } = &mut self.symbolizer;
-        let fork = self.forks.identify(&raw.header, &self.os_process);
-        let of_fork =
-            fork.as_ref().map(|fork| vm.read_fork(raw, &self.target, &|| forks::open(&raw.header.fork, fork.pid)));
-        let raw = of_fork.as_ref().unwrap_or(raw);
-        let last = raw.native.last().filter(|_| raw.header.native_stop == Stop::UnknownMapping.code());
-        if let Some(&address) = last.filter(|&&address| !vm.has_compiled(address, mappings)) {
-            self.unmapped_code.note(address);
-            self.forks.outgrown.extend(fork.as_ref().map(|fork| fork.pid));
-            if !std::mem::replace(&mut self.read_foreign_files, true) {
-                native.foreign.update(&self.target, mappings);
-            }
+    /// Drops what is cached of code and forks that are gone, and picks up a node name that the VM has got since.
+    fn tidy(&mut self) {
+        self.symbolizer.vm.tidy(&self.target);
+        if let Some(node) = self.symbolizer.vm.node(&self.target) {
+            self.os_process = OsProcess { node: Some(node), ..(*self.os_process).clone() }.into();
         }
+        self.forks.tidy();
+        self.last_routine = Instant::now();
+    }
+
+    /// Names a record's whole stack, from the VM's frames to the kernel's, and tells whose stack it is.
+    pub fn resolve(&mut self, raw: &RawSample, kernel: &mut KernelSymbols, frames: &mut Frames) -> (Stack, Origin) {
+        let fork = self.forks.identify(&raw.header, &self.os_process);
+        let raw_of_fork = fork.as_ref().map(|fork| {
+            let open_fork = || forks::open(&raw.header.fork, fork.pid);
+            self.symbolizer.vm.read_fork(raw, &self.target, &open_fork)
+        });
+        let raw = raw_of_fork.as_ref().unwrap_or(raw);
+        self.follow_unmapped_code(raw, fork.as_deref());
+
         let mut stack = self.symbolizer.resolve(raw, &self.target, frames);
         stack.frames.extend(raw.kernel.iter().rev().map(|&address| kernel.frame(address, frames)));
-
-        let name = &raw.header.thread_name;
-        let text = || printable(&String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(name))).into();
         let origin = Origin {
             os_process: fork.unwrap_or_else(|| self.os_process.clone()),
             thread: raw.header.thread,
-            thread_name: self.thread_names.entry(*name).or_insert_with(text).clone(),
+            thread_name: self.thread_name(&raw.header.thread_name),
             process: stack.in_process.then(|| self.symbolizer.vm.process(raw, &self.target)),
         };
         (stack, origin)
     }
 
+    /// If the walk through C ended in code that is neither a known file's nor the VM's own, tries to find out whose it
+    /// is.
+    fn follow_unmapped_code(&mut self, raw: &RawSample, fork: Option<&OsProcess>) {
+        let Symbolizer { vm, native, mappings } = &mut self.symbolizer;
+        let Some(&address) = raw.native.last() else { return };
+        if raw.header.native_stop != Stop::UnknownMapping.code() || vm.has_compiled(address, mappings) {
+            return;
+        }
+        self.unmapped_code.note(address);
+        if let Some(fork) = fork {
+            self.forks.with_own_code.insert(fork.pid);
+        }
+        if !self.has_read_foreign_files {
+            self.has_read_foreign_files = true;
+            native.foreign.update(&self.target, mappings);
+        }
+    }
+
+    /// `bytes` is a name as the kernel keeps it, padded with zeros.
+    fn thread_name(&mut self, bytes: &[u8; 16]) -> Arc<str> {
+        let text = || {
+            let name = bytes.split(|&byte| byte == 0).next().unwrap_or(bytes);
+            printable(&String::from_utf8_lossy(name)).into()
+        };
+        self.thread_names.entry(*bytes).or_insert_with(text).clone()
+    }
+
     /// The stacks of the threads that are blocked or stopped now, which no event will report.
-    pub fn blocked_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<BlockedStack> {
+    pub(crate) fn blocked_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<BlockedStack> {
         let mut walker = Walker::new(self.walk_config());
         let mut threads = self.target.blocked_threads();
         self.symbolizer.vm.recover_registers(&mut threads, &self.symbolizer.mappings, &self.target);
         let stack = |thread: BlockedThread| {
             let raw = self.symbolizer.blocked_sample(&mut walker, &self.target, libraries, &thread);
-            // If it has run during the walk, what the walk read may have gone to another process.
-            self.target.is_still_blocked(&thread).then_some(())?;
+            // If the thread has run during the walk, memory that the walk read may have gone to another of the VM's
+            // processes.
+            if !self.target.is_still_blocked(&thread) {
+                return None;
+            }
             let (stack, origin) = self.resolve(&raw, &mut KernelSymbols::default(), frames);
             let origin = Origin { thread: thread.id, thread_name: printable(&thread.name).into(), ..origin };
             Some(BlockedStack { stack, origin, sp: thread.registers.sp, native: raw.native, awake: thread.awake })

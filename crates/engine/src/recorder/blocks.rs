@@ -1,4 +1,11 @@
-//! Off-CPU samples. A stack arrives when its thread blocks, and its weight only when that has ended.
+//! Times the *blocks* of an off-CPU recording. A block lasts from when a thread leaves its CPU to when it is woken.
+//!
+//! The kernel sends a record with the stack when a thread leaves its CPU. The time at which it was woken comes only
+//! with that thread's next record, so each block stays open here until then. A thread that runs again without having
+//! been woken was only preempted, and was blocked for no time.
+//!
+//! Two kinds of block need more. A long one is handed over in parts while it lasts, and one that began before the
+//! recording is timed from `/proc`.
 
 use crate::attached::{AttachedVm, BlockedStack};
 use crate::sampler::{Sampler, sees_global_ids};
@@ -6,148 +13,172 @@ use beamsight_process::{LiveProcess, Target};
 use beamsight_profile::Origin;
 use beamsight_runtime::Stack;
 use beamsight_unwinder::record::{Block, Header};
+use foldhash::HashMap;
 use std::time::Duration;
 
-/// A longer block is entered in parts, so that a capture has it before it ends.
+/// A longer block goes into the profile in parts, so that a capture has it before it ends.
 pub(super) const LONGEST_PART: Duration = Duration::from_secs(1);
 
-/// A block that has begun.
-struct Open {
-    serial: u64,
-    stack: Stack,
-    origin: Origin,
-    since_ns: u64,
-    /// How much of it has been entered.
-    entered_ns: u64,
-}
-
-/// A block, or a part of one.
-pub(super) struct Part {
+/// A block, or a part of one, that is ready for the profile.
+pub(super) struct BlockPart {
     pub stack: Stack,
     pub origin: Origin,
     pub since_ns: u64,
     pub length_ns: u64,
-    /// 1 for the first part of a block, and 0 for the others.
+    /// 1 for the first part of a block and 0 for the others, so that each block is counted once.
     pub count: u64,
 }
 
-impl Open {
-    /// What is new of it up to `until_ns`. A thread that was only preempted was blocked for no time.
-    fn part(&mut self, until_ns: u64) -> Option<Part> {
-        let (since_ns, count) = (self.since_ns + self.entered_ns, u64::from(self.entered_ns == 0));
+/// A block whose end is not known yet.
+struct OpenBlock {
+    /// The serial number of the VM whose record began it.
+    serial: u64,
+    stack: Stack,
+    origin: Origin,
+    since_ns: u64,
+    /// How much of it has been handed over in parts.
+    taken_ns: u64,
+}
+
+impl OpenBlock {
+    /// The part up to `until_ns` that has not been taken yet. `None` if that is empty.
+    fn take_part(&mut self, until_ns: u64) -> Option<BlockPart> {
+        let since_ns = self.since_ns + self.taken_ns;
         let length_ns = until_ns.checked_sub(since_ns).filter(|&length| length > 0)?;
-        self.entered_ns += length_ns;
-        Some(Part { stack: self.stack.clone(), origin: self.origin.clone(), since_ns, length_ns, count })
+        let count = u64::from(self.taken_ns == 0);
+        self.taken_ns += length_ns;
+        Some(BlockPart { stack: self.stack.clone(), origin: self.origin.clone(), since_ns, length_ns, count })
     }
 }
 
-/// A block that began before the recording, so that the kernel will not see it end.
-struct Inherited {
-    open: Open,
-    /// How long its thread had been awake by then.
+/// A block that began before the recording or the window did. The kernel did not see it begin, so it will not report
+/// when it ends.
+struct InheritedBlock {
+    open: OpenBlock,
+    /// The thread's [`LiveProcess::time_awake`] when the block was inherited.
     awake: Duration,
 }
 
-impl Inherited {
-    /// The thread was blocked for as long as it was not awake. When one has exited alone, nothing tells how long that was.
-    fn part(&mut self, vm: &AttachedVm, until_ns: u64) -> Option<Part> {
-        let (target, thread) = (&vm.target, self.open.origin.thread);
+impl InheritedBlock {
+    /// Like [`OpenBlock::take_part`]. The thread was blocked for all of the time in which it was not awake.
+    fn take_part(&mut self, target: &LiveProcess, until_ns: u64) -> Option<BlockPart> {
+        let thread = self.open.origin.thread;
+        // A thread that ended with its VM was blocked to the last. If it exited alone, nothing tells when it was woken.
         let awake = target.time_awake(thread).or_else(|| target.is_gone().then_some(self.awake))?;
-        // It has been woken at some time, and has had no CPU since.
-        let is_starved = awake == self.awake && target.blocked_registers(thread).is_none() && !target.is_gone();
-        (!is_starved).then_some(())?;
-        self.open.part(until_ns.saturating_sub(awake.saturating_sub(self.awake).as_nanos() as u64))
+        // A wait for a CPU counts as time awake only once it is over, so until then the time of waking is unknown.
+        let waits_for_cpu = awake == self.awake && target.blocked_registers(thread).is_none() && !target.is_gone();
+        if waits_for_cpu {
+            return None;
+        }
+        let awake_since_ns = awake.saturating_sub(self.awake).as_nanos() as u64;
+        self.open.take_part(until_ns.saturating_sub(awake_since_ns))
     }
 }
 
-/// Each thread's last time off its CPU. eBPF cannot tell a thread that has blocked from one that was preempted until
-/// it is woken or runs again, but `/proc` can.
+/// The state of each thread's latest block, which no record has reported yet.
+///
+/// This takes two sources. eBPF cannot tell a thread that has blocked from one that was preempted until it is woken or
+/// runs again, but `/proc` can.
 pub(super) struct LastBlocks {
-    /// The stack pointers of the threads that are blocked, by the id of their process.
-    blocked: foldhash::HashMap<u32, Vec<u64>>,
+    /// From `/proc`: the stack pointers of the threads that are blocked, by the id of their process.
+    blocked_stack_pointers: HashMap<u32, Vec<u64>>,
+    /// From eBPF's map.
     blocks: Vec<Block>,
 }
 
-#[derive(Default)]
-pub(super) struct Blocks {
-    /// By the kernel's id for the thread.
-    open: foldhash::HashMap<u32, Open>,
-    inherited: Vec<Inherited>,
-    /// What is ready for the profile.
-    pub parts: Vec<Part>,
-}
-
-impl Blocks {
-    /// Threads that were blocked when `vm` came to be sampled.
-    pub fn inherit(&mut self, vm: &AttachedVm, threads: Vec<BlockedStack>, since_ns: u64) {
-        for BlockedStack { stack, origin, awake, .. } in threads {
-            let open = Open { serial: vm.serial, stack, origin, since_ns, entered_ns: 0 };
-            self.inherited.push(Inherited { open, awake });
-        }
-    }
-
-    /// A thread of `vm` has left its CPU.
-    pub fn begin(&mut self, vm: &AttachedVm, header: &Header, stack: Stack, origin: Origin) {
-        let (thread, name, previous) = (origin.thread, origin.thread_name.clone(), header.previous);
-        // A fork's first records have its ancestor's serial number.
-        let pid = origin.os_process.pid;
-        let open = Open { serial: vm.serial, stack, origin, since_ns: header.time_ns, entered_ns: 0 };
-        if let Some(mut last) = self.open.insert(thread, open) {
-            // If the times differ, a record was lost.
-            self.parts.extend((last.since_ns == previous.since_ns).then(|| last.part(previous.until_ns)).flatten());
-            return;
-        }
-        // Inside a PID namespace, only its name links the thread to what `/proc` showed.
-        let by_id = sees_global_ids();
-        let is_it = |Inherited { open, .. }: &Inherited| {
-            open.origin.os_process.pid == pid
-                && if by_id { open.origin.thread == thread } else { open.origin.thread_name == name }
-        };
-        if let Some(index) = self.inherited.iter().position(is_it) {
-            self.parts.extend(self.inherited.swap_remove(index).part(vm, header.time_ns));
-        }
-    }
-
-    /// `/proc` is read first, so a thread that is woken in between is one that eBPF knows to be woken.
-    pub fn read_last(&self, vms: &[AttachedVm], sampler: &Sampler) -> LastBlocks {
+impl LastBlocks {
+    /// `/proc` is read first, so that if a thread is woken between the two readings, eBPF knows of it.
+    pub fn read(blocks: &Blocks, vms: &[AttachedVm], sampler: &Sampler) -> Self {
         let stack_pointers = |target: &LiveProcess| {
             Vec::from_iter(target.threads().into_iter().filter_map(|id| Some(target.blocked_registers(id)?.sp)))
         };
-        let mut blocked =
-            foldhash::HashMap::from_iter(vms.iter().map(|vm| (vm.target.pid, stack_pointers(&vm.target))));
-        // A fork that has not been attached to is recorded under its ancestor.
-        for open in self.open.values().filter(|open| vms.iter().any(|vm| vm.serial == open.serial)) {
+        let mut by_pid = HashMap::from_iter(vms.iter().map(|vm| (vm.target.pid, stack_pointers(&vm.target))));
+        // The blocks of a fork that has not been attached to have its ancestor's serial number, and its own pid.
+        for open in blocks.open.values().filter(|open| vms.iter().any(|vm| vm.serial == open.serial)) {
             let pid = open.origin.os_process.pid;
-            blocked
+            by_pid
                 .entry(pid)
                 .or_insert_with(|| LiveProcess::open(pid).map(|it| stack_pointers(&it)).unwrap_or_default());
         }
-        LastBlocks { blocked, blocks: sampler.last_blocks().collect() }
+        Self { blocked_stack_pointers: by_pid, blocks: sampler.last_blocks().collect() }
     }
 
-    /// Enters those blocks of `vm` that are at least `shortest`, up to `until_ns`.
+    fn is_blocked(&self, pid: u32, stack_pointer: u64) -> bool {
+        self.blocked_stack_pointers.get(&pid).is_some_and(|blocked| blocked.contains(&stack_pointer))
+    }
+}
+
+/// The blocks of all VMs in the present window.
+#[derive(Default)]
+pub(super) struct Blocks {
+    /// By the kernel's id for the thread.
+    open: HashMap<u32, OpenBlock>,
+    inherited: Vec<InheritedBlock>,
+    /// What the recorder has yet to add to the profile.
+    pub ready: Vec<BlockPart>,
+}
+
+impl Blocks {
+    /// Opens a block at `since_ns` for each of `threads`, which were found blocked in `vm`.
+    pub fn inherit(&mut self, vm: &AttachedVm, threads: Vec<BlockedStack>, since_ns: u64) {
+        for BlockedStack { stack, origin, awake, .. } in threads {
+            let open = OpenBlock { serial: vm.serial, stack, origin, since_ns, taken_ns: 0 };
+            self.inherited.push(InheritedBlock { open, awake });
+        }
+    }
+
+    /// Takes the record of a thread that has left its CPU. This opens a block, and ends that thread's previous one.
+    pub fn begin(&mut self, vm: &AttachedVm, header: &Header, stack: Stack, origin: Origin) {
+        let (thread, thread_name) = (origin.thread, origin.thread_name.clone());
+        // This is not the pid of `vm` if the record is of a fork.
+        let pid = origin.os_process.pid;
+        let open = OpenBlock { serial: vm.serial, stack, origin, since_ns: header.time_ns, taken_ns: 0 };
+        if let Some(mut previous) = self.open.insert(thread, open) {
+            // If the times differ, a record was lost, and the header tells of a later block than this one.
+            if previous.since_ns == header.previous.since_ns {
+                self.ready.extend(previous.take_part(header.previous.until_ns));
+            }
+            return;
+        }
+        // The thread's first record ends its inherited block. Inside a PID namespace the kernel's id for the thread is
+        // not the one that `/proc` showed, so only the name links the two.
+        let by_id = sees_global_ids();
+        let is_this_thread = |InheritedBlock { open, .. }: &InheritedBlock| {
+            open.origin.os_process.pid == pid
+                && if by_id { open.origin.thread == thread } else { open.origin.thread_name == thread_name }
+        };
+        if let Some(index) = self.inherited.iter().position(is_this_thread) {
+            self.ready.extend(self.inherited.swap_remove(index).take_part(&vm.target, header.time_ns));
+        }
+    }
+
+    /// Makes ready what has passed of the open blocks of `vm`, up to `until_ns`. A block that began less than
+    /// `shortest` before that is left alone, unless it is inherited.
     pub fn catch_up(&mut self, vm: &AttachedVm, last: &LastBlocks, until_ns: u64, shortest: Duration) {
         for block in last.blocks.iter().filter(|block| block.since_ns + shortest.as_nanos() as u64 <= until_ns) {
             let open = self.open.get_mut(&(block.thread as u32));
             let Some(open) = open.filter(|open| open.serial == vm.serial && open.since_ns == block.since_ns) else {
                 continue;
             };
-            let is_blocked = last.blocked.get(&open.origin.os_process.pid).is_some_and(|all| all.contains(&block.sp));
-            match block.until_ns {
-                0 if is_blocked => self.parts.extend(open.part(until_ns)),
-                // It was preempted, and still waits for a CPU.
-                0 => {}
-                woken_ns => self.parts.extend(open.part(woken_ns.min(until_ns))),
+            let was_woken = block.until_ns != 0;
+            if was_woken {
+                self.ready.extend(open.take_part(block.until_ns.min(until_ns)));
+            } else if last.is_blocked(open.origin.os_process.pid, block.sp) {
+                self.ready.extend(open.take_part(until_ns));
             }
+            // Otherwise the thread was preempted, and still waits for a CPU.
         }
-        let own = self.inherited.iter_mut().filter(|inherited| inherited.open.serial == vm.serial);
-        self.parts.extend(own.filter_map(|inherited| inherited.part(vm, until_ns)));
+        for inherited in self.inherited.iter_mut().filter(|inherited| inherited.open.serial == vm.serial) {
+            self.ready.extend(inherited.take_part(&vm.target, until_ns));
+        }
     }
 
+    /// Drops the open blocks of the fork `pid`.
     pub fn forget_fork(&mut self, pid: u32) {
         self.open.retain(|_, open| open.origin.os_process.pid != pid);
     }
 
+    /// Drops the open blocks of `vm`, and of the forks that were sampled by its config.
     pub fn forget(&mut self, vm: &AttachedVm) {
         self.open.retain(|_, open| open.serial != vm.serial);
         self.inherited.retain(|inherited| inherited.open.serial != vm.serial);

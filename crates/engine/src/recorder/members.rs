@@ -1,39 +1,86 @@
 //! VMs as they join and leave a recording, and a sampler that has room for them.
+//!
+//! eBPF maps cannot grow. When the VMs or their unwind tables no longer fit, a larger sampler is loaded while the old
+//! one goes on, and then takes its place.
 
 use super::Recorder;
 use crate::attached::AttachedVm;
-use crate::discovery::Discovery;
-use crate::sampler::{Capacity, Sampler, Trigger};
+use crate::discovery::FoundVm;
+use crate::sampler::{Capacity, Sampler};
 use beamsight_process::clock::now_ns;
-use beamsight_process::{Error, Result};
-use beamsight_process::{LiveProcess, Target};
+use beamsight_process::{Error, Result, Target};
 use beamsight_runtime::Probe;
-use beamsight_runtime::Vm;
 use std::time::Duration;
 
+/// How many batches of records are drained before a VM is removed. Its last records may be behind those of other VMs,
+/// which may never stop coming.
+const MAX_DRAINS_BEFORE_REMOVAL: usize = 16;
+
+/// Why the kernel is given a VM's config.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Admission {
+    /// The sampler does not know the VM yet.
+    New,
+    /// The VM has changed, as by loading a library.
+    Update,
+}
+
 impl Recorder {
-    pub(super) fn add(&mut self, target: LiveProcess, attached: Box<dyn Vm>) -> Result<()> {
-        let mut vm = prepare(target, attached, self.attached, &mut self.messages);
+    /// Releases each VM that is gone, and gives the kernel a new config for each that has changed.
+    pub(super) fn refresh_vms(&mut self) -> Result<()> {
+        // From the last, since a VM may be removed.
+        for index in (0..self.vms.len()).rev() {
+            if self.vms[index].target.is_gone() {
+                self.release(index)?;
+            } else if self.vms[index].refresh(&mut self.libraries) {
+                self.admit(index, Admission::Update)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_discovered_vms(&mut self) -> Result<()> {
+        let forks_with_own_code = self.vms.iter_mut().flat_map(|vm| vm.forks.with_own_code.drain());
+        for pid in forks_with_own_code {
+            if let Some(discovery) = &mut self.discovery {
+                discovery.stop_deferring_fork(pid);
+            }
+        }
+        let Some(discovery) = &mut self.discovery else { return Ok(()) };
+        for found in discovery.poll(&mut self.libraries) {
+            match found {
+                Ok(found) => self.add(found)?,
+                Err(error) => self.leave_out(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, found: FoundVm) -> Result<()> {
+        let mut vm = prepare(found, self.attached, &mut self.messages);
         vm.read_mappings(&mut self.libraries);
         self.messages.push(announcement(&vm));
         self.attached += 1;
         self.end_blocks_of_fork(vm.target.pid);
         self.vms.push(vm);
-        self.admit(self.vms.len() - 1, true)
+        self.admit(self.vms.len() - 1, Admission::New)
     }
 
+    /// Counts a VM that was discovered and cannot be recorded, and tells the user why.
     pub(super) fn leave_out(&mut self, why: Error) {
+        tracing::debug!(error = &why as &dyn std::error::Error, "a VM is left out");
         self.left_out += 1;
         self.messages.push(format!("note: a VM is left out: {why}"));
     }
 
-    /// Has a VM sampled as it now is. Where VMs come and go, one for which there is no room costs only itself.
-    pub(super) fn admit(&mut self, index: usize, is_new: bool) -> Result<()> {
+    /// Has the kernel sample a VM as it now is, with a larger sampler if need be. If VMs are being discovered, a
+    /// failure only leaves this VM out, and the recording goes on.
+    pub(super) fn admit(&mut self, index: usize, admission: Admission) -> Result<()> {
         let Capacity { targets, table_chunks } = self.sampler.capacity;
         let outcome = if self.vms.len() <= targets && self.libraries.chunks_used() <= table_chunks {
-            self.describe(index, is_new)
+            self.send_config(index, admission)
         } else {
-            match self.larger_sampler() {
+            match self.load_larger_sampler() {
                 Ok(larger) => return self.replace_sampler(larger),
                 Err(error) => Err(error),
             }
@@ -49,72 +96,71 @@ impl Recorder {
         }
     }
 
-    /// For a VM that is gone. One that has run `exec`, as `bundle exec` does, is taken up again if it is still a VM.
-    pub(super) fn release(&mut self, index: usize) -> Result<()> {
+    /// Removes a VM that has exited or has run `exec`. If its process is a VM again, as after Ruby's `bundle exec`, it
+    /// is attached to anew: here if the user named it, and otherwise by discovery.
+    fn release(&mut self, index: usize) -> Result<()> {
         let AttachedVm { mut target, os_process, .. } = self.remove(index);
-        if let Some(discovery) = &mut self.discovery {
-            discovery.look_again(&target);
-            discovery.hurry_all_forks();
-        }
-        let successor = self.discovery.is_none().then(|| self.registry.attach(&mut target));
-        match successor {
-            Some(Ok(attached)) if self.sampler.walks.contains(&attached.info().walk) => {
-                return self.add(target, attached);
+        tracing::debug!(pid = target.pid, "a VM has exited or run exec");
+        let successor = match &mut self.discovery {
+            Some(discovery) => {
+                discovery.recheck_after_exec(&target);
+                // The kernel no longer has the config by which it sampled this VM's forks.
+                discovery.stop_deferring_forks();
+                None
             }
-            _ if target.is_gone() => self.messages.push(format!("The VM exited ({})", os_process.details())),
-            _ => self.messages.push(format!("The VM has become {} by exec ({})", target.name(), os_process.details())),
+            None => self.registry.attach(&mut target).ok(),
+        };
+        if let Some(vm) = successor.filter(|vm| self.sampler.walks.contains(&vm.info().walk)) {
+            return self.add(FoundVm { target, vm });
         }
+        self.messages.push(if target.is_gone() {
+            format!("The VM exited ({})", os_process.details())
+        } else {
+            format!("The VM has become {} by exec ({})", target.name(), os_process.details())
+        });
         Ok(())
     }
 
-    /// Whether the kernel samples a Ruby's forks by that Ruby's description. A uprobe has to be set in each process.
+    /// Whether the kernel records a VM's forks from their start, by that VM's config. It cannot do so for uprobes and
+    /// breakpoints, which have to be set in each process.
     fn follows_forks(&self) -> bool {
-        self.discovery.is_some() && self.tracer.as_ref().is_none_or(|it| matches!(it.request.probe, Probe::Syscalls(_)))
+        let needs_no_own_probes = self.tracer.as_ref().is_none_or(|it| matches!(it.request.probe, Probe::Syscalls(_)));
+        self.discovery.is_some() && needs_no_own_probes
     }
 
-    /// A new VM may have been sampled as a fork so far. Its blocked threads are about to be read from `/proc`, and
-    /// would then count twice.
-    fn end_blocks_of_fork(&mut self, pid: u32) {
-        if self.sampler.trigger == Trigger::LeavingCpu {
-            self.drain();
-            self.enter_open_blocks(0..self.vms.len(), Duration::ZERO);
-            self.blocks.forget_fork(pid);
-        }
-    }
-
-    pub(super) fn hurry_outgrown_forks(&mut self) {
-        for pid in self.vms.iter_mut().flat_map(|vm| vm.forks.outgrown.drain()) {
-            self.discovery.iter_mut().for_each(|discovery| discovery.hurry_fork(pid));
-        }
-    }
-
+    /// Stops recording a VM, and adds what is left of it to the profile.
     fn remove(&mut self, index: usize) -> AttachedVm {
         self.sampler.remove(self.vms[index].serial);
-        // Its last records may be behind those of others. The bound is for when those never end.
-        (0..16).all(|_| self.drain());
+        for _ in 0..MAX_DRAINS_BEFORE_REMOVAL {
+            if !self.drain() {
+                break;
+            }
+        }
         self.close_windows();
-        self.enter_open_blocks(index..index + 1, Duration::ZERO);
+        self.add_open_blocks(index..index + 1, Duration::ZERO);
         let vm = self.vms.remove(index);
         self.blocks.forget(&vm);
-        self.tracer.iter_mut().for_each(|tracer| tracer.disarm(vm.serial, &mut self.sampler));
+        if let Some(tracer) = &mut self.tracer {
+            tracer.disarm(vm.serial, &mut self.sampler);
+        }
         vm
     }
 
-    /// `enter` tells the kernel about one VM.
-    pub(super) fn start_sampler(&mut self, enter: fn(&mut Self, usize, bool) -> Result<()>) -> Result<()> {
+    /// Starts a sampler that has just been loaded, and tells it about each VM by calling `enter` with the VM's index.
+    pub(super) fn start_sampler(&mut self, enter: fn(&mut Self, usize, Admission) -> Result<()>) -> Result<()> {
         self.stop_ns = None;
         match &self.budget {
             Some(budget) => self.sampler.start_within(budget)?,
             None => self.sampler.start()?,
         }
-        // Those that cannot be followed are still counted.
-        if self.discovery.is_some() {
+        if let Some(discovery) = &mut self.discovery {
+            // Even where forks cannot be recorded this way, the kernel counts them for the note in `stop_sampler`.
             self.sampler.follow_forks()?;
-            // A new sampler knows none of those that are running.
-            self.discovery.iter_mut().for_each(Discovery::hurry_all_forks);
+            // A new sampler knows none of the forks that are running already.
+            discovery.stop_deferring_forks();
         }
-        // From the last, since one that cannot be sampled may be taken out.
-        (0..self.vms.len()).rev().try_for_each(|index| enter(self, index, true))
+        // From the last, since a VM that cannot be sampled may be removed.
+        (0..self.vms.len()).rev().try_for_each(|index| enter(self, index, Admission::New))
     }
 
     /// Ends the recording. Calling it again changes nothing.
@@ -128,7 +174,7 @@ impl Recorder {
         }
     }
 
-    /// Unless it `is_final`, another sampler follows.
+    /// Stops the sampler, and takes in all that it still has. Unless the halt `is_final`, another sampler follows.
     fn halt_sampler(&mut self, is_final: bool) {
         self.sampler.stop();
         if self.stop_ns.is_none() && !self.follows_forks() {
@@ -138,37 +184,41 @@ impl Recorder {
         while self.drain() {}
         self.close_windows();
         if let Some(tracer) = &mut self.tracer {
-            let events = tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns));
-            events.iter().for_each(|event| event.add_to(&mut self.profile, None));
+            for event in tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns)) {
+                event.add_to(&mut self.profile, None);
+            }
             tracer.disarm_all(&mut self.sampler);
         }
         self.count_lost();
     }
 
-    /// Tells the kernel about a VM.
-    fn describe(&mut self, index: usize, is_new: bool) -> Result<()> {
+    /// Gives the kernel a VM's config, and any unwind tables that it lacks. The sampler must have room for them.
+    fn send_config(&mut self, index: usize, admission: Admission) -> Result<()> {
         let follows_forks = self.follows_forks();
-        let vm = &mut self.vms[index];
+        let vm = &self.vms[index];
+        let (pid, info) = (vm.target.pid, vm.symbolizer.vm.info());
         self.sampler.upload(self.libraries.chunks_from(self.sampler.uploaded))?;
-        self.sampler.support.check(vm.target.pid, vm.symbolizer.vm.info())?;
-        self.sampler.describe(&vm.target, &vm.walk_config())?;
-        if is_new && follows_forks && vm.symbolizer.vm.info().forks_workers {
-            self.discovery.iter_mut().for_each(|discovery| discovery.note_forks_followed(vm.target.pid));
-        }
-        if is_new {
+        self.sampler.support.check(pid, info)?;
+        self.sampler.set_config(&vm.target, &vm.walk_config())?;
+        tracing::debug!(pid, serial = vm.serial, table_chunks = self.sampler.uploaded, "gave the kernel a VM's config");
+        if admission == Admission::New {
+            if let Some(discovery) = self.discovery.as_mut().filter(|_| follows_forks && info.forks_workers) {
+                discovery.note_forks_followed(pid);
+            }
             self.inherit_blocks(index);
         }
         Ok(())
     }
 
-    /// The old one goes on sampling while it loads.
-    fn larger_sampler(&self) -> Result<Sampler> {
+    /// Loads a sampler with twice the room that is needed, of whatever has run out. The old one samples meanwhile.
+    fn load_larger_sampler(&self) -> Result<Sampler> {
         let Capacity { targets, table_chunks } = self.sampler.capacity;
         let room = |had: usize, needed: usize| if needed > had { 2 * needed } else { had };
         let capacity = Capacity {
             targets: room(targets, self.vms.len()),
             table_chunks: room(table_chunks, self.libraries.chunks_mapped()),
         };
+        tracing::debug!(capacity = ?self.sampler.capacity, "the sampler is full");
         Sampler::load(self.sampler.trigger, capacity, self.sampler.walks.clone(), self.sampler.transport)
     }
 
@@ -176,23 +226,21 @@ impl Recorder {
         self.halt_sampler(false);
         self.note_gap();
         self.libraries.compact();
-        (self.sampler, self.lost_before) = (larger, self.profile.lost);
-        self.start_sampler(Self::describe)?;
-        self.arm(false)?;
+        self.lost_by_earlier_samplers = self.profile.lost;
+        self.sampler = larger;
+        self.start_sampler(Self::send_config)?;
+        self.arm_where_possible()?;
         self.open_window()
     }
 }
 
-pub(super) fn prepare(
-    target: LiveProcess,
-    mut attached: Box<dyn Vm>,
-    serial: u64,
-    messages: &mut Vec<String>,
-) -> AttachedVm {
-    messages.extend(attached.take_notices().into_iter().map(|notice| format!("note: {notice}")));
-    AttachedVm::new(target, attached, serial)
+/// Gives a VM its serial number, and adds what attaching found out to `messages`.
+pub(super) fn prepare(FoundVm { target, mut vm }: FoundVm, serial: u64, messages: &mut Vec<String>) -> AttachedVm {
+    messages.extend(vm.take_notices().into_iter().map(|notice| format!("note: {notice}")));
+    AttachedVm::new(target, vm, serial)
 }
 
+/// The line that tells the user of a VM that they did not name.
 pub(super) fn announcement(vm: &AttachedVm) -> String {
     format!("Attached to {} ({})", vm.os_process.runtime, vm.os_process.details())
 }

@@ -1,202 +1,156 @@
-//! One recording: attach, drain and resolve until told to stop, and hand over the profile.
+//! One recording, from attaching to its VMs to handing over the profile.
+//!
+//! A caller makes a [`Recorder`] with [`Recorder::start`], calls [`Recorder::poll`] in a loop, and ends with
+//! [`Recorder::into_parts`]. This file has that loop's steps. The recorder's other methods are grouped by their job:
+//!
+//! - `start` attaches to the first VMs, and loads the sampler.
+//! - `members` adds and removes VMs, and replaces a sampler that has become too small for them.
+//! - `probes` has the probes of a trace set, and hands over its results.
+//! - `off_cpu` adds blocked time to the profile, from `blocks` and `hidden_waits`.
+//! - `windows` follows the overhead budget, which takes probes out and lets them back in.
 
 mod blocks;
 mod contention;
+mod hidden_waits;
 mod members;
-mod polls;
+mod off_cpu;
+mod options;
+mod probes;
+mod start;
 mod waker;
 mod windows;
 
+pub use options::{DEFAULT_FREQUENCY, Mode, Scope};
 pub use waker::Waker;
 
 use crate::attached::AttachedVm;
 use crate::discovery::{Discovery, ScanPolicy};
 use crate::registry::Registry;
-use crate::sampler::{Budget, Capacity, Hook, Sampler, Transport, Trigger};
-use crate::trace::{Event, Request, Totals, Tracer};
+use crate::sampler::{Budget, Sampler};
+use crate::trace::Tracer;
 use beamsight_native::{KernelSymbols, Libraries};
-use beamsight_process::LiveProcess;
 use beamsight_process::clock::now_ns;
-use beamsight_process::{Error, ErrorKind, Result, Target};
-use beamsight_process::{Privilege, why_denied};
-use beamsight_profile::{Heading, Measure, Origin, Profile, Sample, overlap, printable};
+use beamsight_process::{LiveProcess, Result};
+use beamsight_profile::{Origin, Profile, Sample};
 use beamsight_runtime::Stack;
-use blocks::{Blocks, LONGEST_PART, Part};
-use polls::Polls;
-use std::ops::Range;
-use std::time::{Duration, SystemTime};
+use blocks::Blocks;
+use hidden_waits::HiddenWaits;
+use std::time::Duration;
 use windows::Windows;
 
-/// With no VM, a caller still gets its turn.
-const IDLE_WAIT: Duration = Duration::from_secs(1);
+/// The longest that a poll waits while there is no VM.
+const LONGEST_IDLE_WAIT: Duration = Duration::from_secs(1);
 
-/// Within a budget, how soon the end of a window or of a pause is noticed.
-const WINDOW_WAIT: Duration = Duration::from_millis(20);
+/// The longest that a poll waits under an overhead budget. It bounds how late the end of a window or of a pause is
+/// seen.
+const LONGEST_BUDGETED_WAIT: Duration = Duration::from_millis(20);
 
-/// Room for the unwind tables of libraries that are loaded later, 1 MiB, and for VMs that start later.
-const SPARE_TABLE_CHUNKS: usize = 64;
-const WATCHING: Capacity = Capacity { targets: 4, table_chunks: 192 };
-
-/// Samples for each second of CPU time, unless the user says otherwise.
-pub const DEFAULT_FREQUENCY: u32 = 99;
-
-/// Which VMs to record.
-pub enum Scope {
-    Pids(Vec<u32>),
-    /// These processes and their descendants, present and future.
-    Below(Vec<u32>),
-    All,
-}
-
-/// What to record.
-pub enum Mode {
-    /// With this many samples for each second of CPU time.
-    Cpu(u32),
-    OffCpu(u32, Budget),
-    Trace(Request, Budget),
-}
-
-impl Mode {
-    pub fn sampling(frequency: u32, off_cpu: bool, max_overhead: Option<f64>) -> Self {
-        if off_cpu { Self::OffCpu(frequency, Budget::new(max_overhead)) } else { Self::Cpu(frequency) }
-    }
-
-    /// A timer needs none, since its frequency bounds its cost.
-    pub fn budget(&self) -> Option<&Budget> {
-        match self {
-            Self::Cpu(_) => None,
-            Self::OffCpu(_, budget) | Self::Trace(_, budget) => Some(budget),
-        }
-    }
-}
-
-/// A recording in progress. It only reads the VM, and leaves nothing behind when dropped.
+/// A recording in progress. It only reads its VMs, and leaves nothing behind when it is dropped.
 pub struct Recorder {
+    /// The VMs that are being recorded now.
     pub vms: Vec<AttachedVm>,
     pub sampler: Sampler,
+    /// What has been recorded so far. A caller may take samples out between polls.
     pub profile: Profile,
     registry: Registry,
+    /// `None` if the caller named its VMs by [`Scope::Pids`].
     discovery: Option<Discovery>,
+    /// The unwind tables and symbols of native files, which all VMs share.
     libraries: Libraries,
     kernel: KernelSymbols,
     blocks: Blocks,
-    polls: Polls,
+    hidden_waits: HiddenWaits,
+    /// `None` unless this is a trace.
     tracer: Option<Tracer>,
+    /// See [`Mode::budget`].
     budget: Option<Budget>,
     windows: Windows,
     waker: Option<Waker>,
-    /// How many VMs have been sampled, and how many were found that could not be.
+    /// How many VMs have ever been attached to. This is also the serial number that the next one gets.
     pub attached: u64,
+    /// How many VMs were found and could not be recorded.
     pub left_out: u64,
+    /// When the recording began, by the clock of [`now_ns`].
     start_ns: u64,
-    /// When sampling stopped, while it is stopped.
+    /// When the sampler was stopped. `None` while it runs.
     stop_ns: Option<u64>,
-    /// By samplers that have been replaced.
-    lost_before: u64,
-    /// How many forks have been seen and not yet mentioned, if forks get their probes late.
+    lost_by_earlier_samplers: u64,
+    /// In a trace whose probes must be set in each process: how many forks the user has yet to be warned of.
     late_forks: u64,
-    /// What the user should know, in lines.
+    /// Lines for the user, until [`Self::take_messages`].
     messages: Vec<String>,
 }
 
 impl Recorder {
-    /// Attaches to the VMs that are running, and starts sampling them.
-    pub fn start(scope: &Scope, mode: Mode, registry: Registry, transport: Transport) -> Result<Self> {
-        let (mut libraries, mut messages) = (Libraries::default(), Vec::new());
-        let open = |pids: &[u32]| pids.iter().copied().map(LiveProcess::open).collect::<Result<Vec<_>>>();
-        let (targets, mut discovery) = match scope {
-            Scope::Pids(pids) => (open(pids)?, None),
-            Scope::Below(pids) => (Vec::new(), Some(Discovery::new(registry.clone(), Some(open(pids)?)))),
-            Scope::All => (Vec::new(), Some(Discovery::new(registry.clone(), None))),
-        };
-        let mut vms = Vec::<AttachedVm>::new();
-        for mut target in targets {
-            if vms.iter().all(|vm| vm.target.pid != target.pid) {
-                let attached = registry.attach(&mut target)?;
-                vms.push(members::prepare(target, attached, vms.len() as u64, &mut messages));
-            }
-        }
-        // VMs that are running already are attached now, so that the time this takes is no part of the recording.
-        let mut refusals = Vec::new();
-        for found in discovery.iter_mut().flat_map(|discovery| discovery.find_running(&mut libraries)) {
-            match found {
-                Ok((target, attached)) => vms.push(members::prepare(target, attached, vms.len() as u64, &mut messages)),
-                Err(error) => refusals.push(error),
-            }
-        }
-        messages.extend(vms.iter().filter(|_| discovery.is_some()).map(members::announcement));
+    /// Waits for at most `limit`, and then adds the samples that have arrived to the profile. Returns false once every
+    /// VM has exited and no other can come.
+    ///
+    /// Call it again without delay. A sample is named by reading its VM, so code that is purged first has no name.
+    pub fn poll(&mut self, limit: Duration) -> Result<bool> {
+        self.wait(limit);
+        self.poll_hidden_waits();
 
-        // A probe has no kernel frames.
-        let kernel = (!matches!(mode, Mode::Trace(..))).then(|| std::thread::spawn(KernelSymbols::load));
-        vms.iter_mut().for_each(|vm| _ = vm.read_mappings(&mut libraries));
-        let needed = Capacity { targets: vms.len(), table_chunks: libraries.chunks_used() + SPARE_TABLE_CHUNKS };
-        let budget = mode.budget().cloned();
-        let (trigger, measure, frequency, tracer) = match mode {
-            Mode::Cpu(frequency) => (Trigger::Timer(frequency), Measure::Cpu, frequency, None),
-            Mode::OffCpu(frequency, _) => (Trigger::LeavingCpu, Measure::Blocked, frequency, None),
-            Mode::Trace(it, _) => {
-                (Trigger::Probe(Hook::of(&it.probe), it.least), it.probe.measure(), 1000, Some(Tracer::new(it)))
-            }
-        };
-        let mut walks = Vec::from_iter(registry.infos().map(|info| info.walk));
-        walks.retain(|&walk| discovery.is_some() || vms.iter().any(|vm| vm.symbolizer.vm.info().walk == walk));
-        let least = if discovery.is_some() { WATCHING } else { needed };
-        let capacity = Capacity {
-            targets: needed.targets.max(least.targets),
-            table_chunks: needed.table_chunks.max(least.table_chunks),
-        };
-        let mut sampler = Sampler::load(trigger, capacity, walks, transport)?;
-        sampler.upload(libraries.chunks_from(0))?;
-        let kernel = kernel.and_then(|thread| thread.join().ok()).unwrap_or_default();
-        if kernel.is_empty() && tracer.is_none() {
-            let why = why_denied(Privilege::KernelAddresses);
-            messages
-                .push(format!("note: kernel frames have no names, since /proc/kallsyms hides its addresses: {why}"));
+        let previous_duration = self.profile.duration;
+        let has_more_records = self.drain();
+        if !has_more_records {
+            self.sweep_open_calls();
         }
-        if let Err(why) = sampler.support.saved_registers {
-            messages.push(format!("note: samples in the kernel have no user stack, since {why}"));
-        }
+        self.follow_windows()?;
+        self.add_long_blocks(previous_duration);
 
-        let heading = Heading {
-            measure,
-            period_ns: 1_000_000_000 / u64::from(frequency.max(1)),
-            start_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-            host: printable(&rustix::system::uname().nodename().to_string_lossy()),
-        };
-        let (profile, attached, start_ns) = (Profile::new(heading, true), vms.len() as u64, now_ns());
-        let (blocks, lost_before) = (Blocks::default(), 0);
-        let mut recorder = Self {
-            vms,
-            sampler,
-            polls: Polls::new(profile.heading.period_ns),
-            profile,
-            registry,
-            discovery,
-            libraries,
-            kernel,
-            blocks,
-            tracer,
-            budget,
-            windows: Windows::default(),
-            waker: None,
-            attached,
-            left_out: 0,
-            start_ns,
-            stop_ns: None,
-            lost_before,
-            late_forks: 0,
-            messages,
-        };
-        recorder.follow_contention();
-        recorder.start_sampler(Self::admit)?;
-        refusals.into_iter().for_each(|why| recorder.leave_out(why));
-        recorder.arm(recorder.discovery.is_none())?;
-        // Setting probes takes a while, which is no part of the recording.
-        if recorder.budget.is_some() {
-            recorder.restart_clock();
+        self.refresh_vms()?;
+        self.add_discovered_vms()?;
+        self.arm_where_possible()?;
+        Ok(!self.vms.is_empty() || self.discovery.as_ref().is_some_and(Discovery::may_find_more))
+    }
+
+    /// Sleeps until some step of [`Self::poll`] is due, records are urgent, a VM exits or the [`Waker`] is used.
+    fn wait(&mut self, limit: Duration) {
+        let deadlines = [
+            Some(self.vms.iter().map(AttachedVm::longest_wait).min().unwrap_or(LONGEST_IDLE_WAIT)),
+            self.discovery.as_ref().map(Discovery::time_until_due),
+            self.hidden_waits.time_until_due(),
+            self.budget.as_ref().map(|_| LONGEST_BUDGETED_WAIT),
+            self.tracer.as_ref().map(Tracer::time_to_sweep),
+        ];
+        let timeout = deadlines.into_iter().flatten().fold(limit, Duration::min);
+        let exits = self.vms.iter().map(|vm| vm.target.exit_signal());
+        self.sampler.wait(exits.chain(self.waker.as_ref().map(Waker::signal)).collect(), timeout);
+        if let Some(waker) = &self.waker {
+            waker.reset();
         }
-        recorder.open_window()?;
-        Ok(recorder)
+    }
+
+    /// Takes a batch of records from the kernel, names their stacks, and adds them to the profile. Returns true if more
+    /// records may be waiting.
+    fn drain(&mut self) -> bool {
+        let is_off_cpu = self.is_off_cpu();
+        let period_ns = self.profile.heading.period_ns;
+        let has_more = self.sampler.drain(|raw| {
+            let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
+            let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
+            if let Some(tracer) = &mut self.tracer {
+                let frames = &mut self.profile.frames;
+                if let Some(event) = tracer.event(&raw, vm, stack.frames, origin, frames, self.start_ns) {
+                    event.add_to(&mut self.profile, stack.stop);
+                }
+            } else if is_off_cpu {
+                self.blocks.begin(vm, &raw.header, stack, origin);
+            } else {
+                let time_ns = raw.header.time_ns.saturating_sub(self.start_ns);
+                add_sample(&mut self.profile, stack, origin, time_ns, 1, period_ns);
+            }
+        });
+        self.add_ready_blocks();
+        self.update_duration();
+        has_more
+    }
+
+    fn update_duration(&mut self) {
+        // The probes are out from the deadline on, however long it takes until that is noticed here.
+        let deadline_ns = self.budget.as_ref().and_then(|budget| budget.control.deadline_ns());
+        let end_ns = self.stop_ns.unwrap_or_else(now_ns).min(deadline_ns.unwrap_or(u64::MAX));
+        self.profile.duration = Duration::from_nanos(end_ns.saturating_sub(self.start_ns));
     }
 
     /// Whether a VM has been found that is not ready to be sampled yet. That lasts for a few seconds at most.
@@ -204,205 +158,47 @@ impl Recorder {
         self.discovery.as_ref().is_some_and(Discovery::has_starting_vms)
     }
 
-    /// See [`Tracer::failure`].
-    pub fn trace_failure(&self) -> Option<&str> {
-        self.tracer.as_ref()?.failure()
-    }
-
-    /// Makes the recording start now. For one that has no sample yet.
+    /// Moves the start of the recording to now. The profile must not have any sample yet.
     pub fn restart_clock(&mut self) {
         let now = now_ns();
         self.profile.heading.start_unix_ns += now - self.start_ns;
-        (self.start_ns, self.profile.duration) = (now, Duration::ZERO);
+        self.profile.duration = Duration::ZERO;
+        self.start_ns = now;
     }
 
-    /// Sets a trace's probes. Unless it is `strict`, a VM that cannot take them yet gets a note, and is tried again.
-    fn arm(&mut self, strict: bool) -> Result<()> {
-        if !strict && !self.sampler.takes_probes() {
-            return Ok(());
-        }
-        for index in 0..self.vms.len() {
-            let Some(tracer) = &mut self.tracer else { break };
-            match tracer.arm(&mut self.vms[index], &mut self.sampler) {
-                Err(error) if !strict => self.go_on_without_probes(index, error)?,
-                outcome => outcome?,
-            }
-        }
-        Ok(())
-    }
-
-    /// A probe could not be set in a VM. Where VMs come and go and others have taken theirs, that costs only this one.
-    fn go_on_without_probes(&mut self, index: usize, error: Error) -> Result<()> {
-        let vm = &self.vms[index];
-        let Some(tracer) = self.tracer.as_mut().filter(|_| !vm.target.is_gone()) else { return Ok(()) };
-        if error.kind() != ErrorKind::Untraceable {
-            if self.discovery.is_none() || !tracer.has_probed {
-                return Err(error);
-            }
-            tracer.retry_later(vm.serial, &mut self.sampler);
-        }
-        if tracer.is_new_message(vm, &error.to_string()) {
-            self.messages.push(format!("note: {error}; trying again as it runs"));
-        }
-        Ok(())
-    }
-
-    /// Takes in samples for at most `limit`. Returns false once the VM has exited.
-    ///
-    /// Call it again without delay: code that is purged before its samples are taken in has no name.
-    pub fn poll(&mut self, limit: Duration) -> Result<bool, Error> {
-        let interval = self.vms.iter().map(AttachedVm::longest_wait).min().unwrap_or(IDLE_WAIT);
-        let timeout = limit.min(interval).min(self.discovery.as_ref().map_or(interval, Discovery::time_until_due));
-        let timeout = self.polls.time_until_due().map_or(timeout, |patience| timeout.min(patience));
-        let timeout = if self.budget.is_some() { timeout.min(WINDOW_WAIT) } else { timeout };
-        let timeout = timeout.min(self.tracer.as_ref().map_or(timeout, Tracer::time_to_sweep));
-        let signals = self.vms.iter().map(|vm| vm.target.exit_signal()).chain(self.waker.iter().map(Waker::signal));
-        self.sampler.wait(signals.collect(), timeout);
-        self.waker.iter().for_each(Waker::reset);
-        self.poll_hidden_waits();
-        let before = self.profile.duration;
-        if !self.drain() {
-            self.sweep_open_calls();
-        }
-        self.follow_windows()?;
-        if before.as_nanos() / LONGEST_PART.as_nanos() < self.profile.duration.as_nanos() / LONGEST_PART.as_nanos() {
-            self.enter_open_blocks(0..self.vms.len(), LONGEST_PART);
-        }
-        for index in (0..self.vms.len()).rev() {
-            if self.vms[index].target.is_gone() {
-                self.release(index)?;
-            } else if self.vms[index].refresh(&mut self.libraries) {
-                self.admit(index, false)?;
-            }
-        }
-        self.hurry_outgrown_forks();
-        let found = self.discovery.as_mut().map(|discovery| discovery.look(&mut self.libraries));
-        for found in found.unwrap_or_default() {
-            match found {
-                Ok((target, attached)) => self.add(target, attached)?,
-                Err(error) => self.leave_out(error),
-            }
-        }
-        self.arm(false)?;
-        Ok(!self.vms.is_empty() || self.discovery.as_ref().is_some_and(Discovery::is_open))
-    }
-
-    /// Says whether more records may be waiting.
-    fn drain(&mut self) -> bool {
-        let (off_cpu, period_ns) = (self.sampler.trigger == Trigger::LeavingCpu, self.profile.heading.period_ns);
-        let more = self.sampler.drain(|raw| {
-            let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
-            let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
-            if let Some(tracer) = &mut self.tracer {
-                let event = tracer.event(&raw, vm, stack.frames, origin, &mut self.profile.frames, self.start_ns);
-                event.into_iter().for_each(|event| event.add_to(&mut self.profile, stack.stop));
-            } else if off_cpu {
-                self.blocks.begin(vm, &raw.header, stack, origin);
-            } else {
-                add(&mut self.profile, stack, origin, raw.header.time_ns.saturating_sub(self.start_ns), 1, period_ns);
-            }
-        });
-        self.add_blocks();
-        // The probes are out from the deadline on, however long it takes until that is noticed here.
-        let deadline_ns = self.budget.as_ref().and_then(|budget| budget.control.deadline_ns()).unwrap_or(u64::MAX);
-        self.profile.duration =
-            Duration::from_nanos(self.stop_ns.unwrap_or_else(now_ns).min(deadline_ns).saturating_sub(self.start_ns));
-        more
-    }
-
-    /// All records that were waiting must have been taken in.
-    fn sweep_open_calls(&mut self) {
-        // After the end, the calls that were open then are reported as such.
-        let goes_on = self.budget.as_ref().is_some_and(|budget| !budget.control.has_ended(now_ns()));
-        if let Some(tracer) = self.tracer.as_mut().filter(|_| goes_on) {
-            let Self { vms, sampler, libraries, profile, start_ns, .. } = self;
-            let events = tracer.sweep(vms, sampler, libraries, &mut profile.frames, *start_ns);
-            events.iter().for_each(|event| event.add_to(profile, None));
-        }
-    }
-
-    /// Enters the blocks of these VMs that are still open, and have been for at least `shortest`.
-    fn enter_open_blocks(&mut self, vms: Range<usize>, shortest: Duration) {
-        // The clock is read first, so that the time is within the window.
-        let until_ns = now_ns();
-        if self.sampler.window_since_ns().is_some() {
-            self.enter_blocks_until(vms, shortest, until_ns);
-        }
-    }
-
-    fn enter_blocks_until(&mut self, vms: Range<usize>, shortest: Duration, until_ns: u64) {
-        if self.sampler.trigger == Trigger::LeavingCpu {
-            let last = self.blocks.read_last(&self.vms[vms.clone()], &self.sampler);
-            self.vms[vms].iter().for_each(|vm| self.blocks.catch_up(vm, &last, until_ns, shortest));
-            self.add_blocks();
-        }
-    }
-
-    /// No event will report the threads that are blocked when a VM comes to be recorded, or when a window opens.
-    fn inherit_blocks(&mut self, index: usize) {
-        if self.sampler.trigger == Trigger::LeavingCpu && self.sampler.window_since_ns().is_some() {
-            let (vm, since_ns) = (&mut self.vms[index], now_ns());
-            let threads = vm.blocked_stacks(&self.libraries, &mut self.profile.frames);
-            self.blocks.inherit(vm, threads, since_ns);
-        }
-    }
-
-    fn add_blocks(&mut self) {
-        let Profile { frames, estimates, .. } = &mut self.profile;
-        let parts = self.polls.split_off_gvl_waits(std::mem::take(&mut self.blocks.parts), frames, estimates);
-        self.add_parts(parts);
-    }
-
-    fn add_parts(&mut self, parts: Vec<Part>) {
-        for Part { stack, origin, since_ns, length_ns, count } in parts {
-            add(&mut self.profile, stack, origin, since_ns.saturating_sub(self.start_ns), count, length_ns);
-        }
-    }
-
-    /// What ends a [`Self::poll`] at once.
+    /// Makes a handle with which another thread can end the wait in [`Self::poll`]. Any earlier one stops working.
     pub fn waker(&mut self) -> std::io::Result<Waker> {
         Ok(self.waker.insert(Waker::new()?).clone())
     }
 
+    /// Sets how hard to look for new VMs. This has no effect with [`Scope::Pids`].
     pub fn set_scan_policy(&mut self, policy: ScanPolicy) {
-        self.discovery.iter_mut().for_each(|discovery| discovery.policy = policy);
+        if let Some(discovery) = &mut self.discovery {
+            discovery.policy = policy;
+        }
     }
 
-    /// Drops all samples and frames. Frames are numbered anew.
+    /// Drops all samples and frames, so that a recording that never ends does not grow. Frames are numbered anew.
     pub fn forget_frames(&mut self) {
-        self.vms.iter_mut().for_each(AttachedVm::forget_frames);
+        for vm in &mut self.vms {
+            vm.forget_frames();
+        }
         self.kernel.forget_frames();
-        self.polls.forget_frames();
+        self.hidden_waits.forget_frames();
         self.profile.forget_samples();
         self.profile.frames = Default::default();
     }
 
-    /// Brings up to date what the profile says is missing from it: lost samples, and time that was not traced.
+    /// Updates the profile's account of what it lacks: lost samples, and time that was not traced.
     pub fn count_lost(&mut self) {
-        self.profile.lost = self.lost_before + self.sampler.lost();
+        self.profile.lost = self.lost_by_earlier_samplers + self.sampler.lost();
         self.profile.coverage = self.coverage();
     }
 
-    /// What the user should know and has not been told yet.
+    /// The lines for the user that have come up since the last call.
     pub fn take_messages(&mut self) -> Vec<String> {
         let notices = self.libraries.notices.drain(..).chain(self.sampler.notices.drain(..));
         self.messages.drain(..).chain(notices.map(|notice| format!("note: {notice}"))).collect()
-    }
-
-    pub fn take_events(&mut self) -> Vec<Event> {
-        self.tracer.as_mut().map(|tracer| std::mem::take(&mut tracer.events)).unwrap_or_default()
-    }
-
-    /// Stops a trace, and returns what the kernel counted.
-    pub fn take_totals(&mut self) -> Vec<Totals> {
-        self.stop_sampler();
-        let (mut all, windows) = (self.tracer.as_mut().map(Tracer::take_totals).unwrap_or_default(), self.windows());
-        for totals in &mut all {
-            let from_start =
-                |span: &Range<u64>| span.start.saturating_sub(self.start_ns)..span.end.saturating_sub(self.start_ns);
-            totals.spans = overlap(&Vec::from_iter(totals.spans.iter().map(from_start)), &windows);
-        }
-        all
     }
 
     /// Stops sampling. Returns all that was recorded, and the VMs that are still running.
@@ -412,7 +208,8 @@ impl Recorder {
     }
 }
 
-fn add(profile: &mut Profile, stack: Stack, origin: Origin, time_ns: u64, count: u64, weight: u64) {
+/// `time_ns` counts from the start of the recording.
+fn add_sample(profile: &mut Profile, stack: Stack, origin: Origin, time_ns: u64, count: u64, weight: u64) {
     let (place, stop) = profile.place(&stack.frames, origin);
     profile.add(Sample { place, time_ns, count, weight }, stop.or(stack.stop));
 }

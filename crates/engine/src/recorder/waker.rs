@@ -4,6 +4,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+/// A handle that ends the wait in [`Recorder::poll`](super::Recorder::poll). It is an `eventfd`.
 #[derive(Clone)]
 pub struct Waker(Arc<OwnedFd>);
 
@@ -12,11 +13,12 @@ impl Waker {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
     }
 
+    /// Ends the present wait, or the next one if the recorder is not waiting now.
     pub fn wake(&self) {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// It is readable from a ring until it is resetd.
+    /// A descriptor that is readable from [`Self::wake`] until [`Self::reset`].
     pub(super) fn signal(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

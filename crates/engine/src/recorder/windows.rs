@@ -1,4 +1,8 @@
-//! The windows of a trace or of an off-CPU recording. See [`crate::sampler::Budget`].
+//! The recorder's part in the overhead budget of a trace or of an off-CPU recording.
+//!
+//! A *window* is a stretch of time in which the probes are set and record. The governor's thread ends a window when the
+//! [`Budget`](crate::sampler::Budget) is used up. The methods here notice that, finish what the window recorded, and
+//! open the next window when the budget allows. They also work out how much of the recording the windows cover.
 
 use super::Recorder;
 use super::contention::Contention;
@@ -10,69 +14,75 @@ use std::time::Duration;
 
 #[derive(Default)]
 pub(super) struct Windows {
-    /// Those that have ended, by the clock of [`now_ns`].
+    /// The windows that have ended, by the clock of [`now_ns`].
     ended: Vec<Range<u64>>,
-    /// Whether some of the time is in none of them.
+    /// Whether some of the recording's time is in no window.
     has_gaps: bool,
-    /// What the probes of samplers that have been replaced cost.
+    /// What the probes cost under the samplers that have been replaced.
     earlier_cost_ns: u64,
     contention: Contention,
 }
 
 impl Recorder {
-    /// Once all probes are set.
+    /// Starts recording. The probes of each VM must have been set.
     pub(super) fn open_window(&mut self) -> Result<()> {
         self.sampler.open_window()?;
-        (0..self.vms.len()).for_each(|index| self.inherit_blocks(index));
+        for index in 0..self.vms.len() {
+            self.inherit_blocks(index);
+        }
         self.poll_hidden_waits();
         Ok(())
     }
 
-    /// Ends what the governor has ended, and sets the probes again when it allows.
+    /// Finishes any window that the governor has ended. If the pause after it is over, sets the probes again and opens
+    /// the next.
     pub(super) fn follow_windows(&mut self) -> Result<()> {
         self.close_windows();
-        self.follow_contention();
+        self.update_cpu_share();
         if !self.sampler.try_resume() {
             return Ok(());
         }
-        self.tracer.iter_mut().for_each(|tracer| tracer.next_turns(&mut self.sampler));
+        if let Some(tracer) = &mut self.tracer {
+            tracer.next_turns(&mut self.sampler);
+        }
         for index in 0..self.vms.len() {
             let vm = &self.vms[index];
             if let Err(error) = self.sampler.restore_probes(&vm.target, vm.serial) {
                 self.go_on_without_probes(index, error)?;
             }
         }
-        self.arm(false)?;
+        self.arm_where_possible()?;
         self.open_window()
     }
 
-    pub(super) fn follow_contention(&mut self) {
+    /// Tells the governor how much of a CPU the targets can get, if there is a limit and a new measurement is due.
+    pub(super) fn update_cpu_share(&mut self) {
         if self.budget.as_ref().is_some_and(|budget| budget.max_overhead.is_some())
-            && let Some(share) = self.windows.contention.look(self.vms.iter().map(|vm| &vm.target))
+            && let Some(share) = self.windows.contention.measure(self.vms.iter().map(|vm| &vm.target))
         {
             self.sampler.set_cpu_share(share);
         }
     }
 
-    /// Takes in all that belongs to the windows that have ended.
+    /// Adds to the profile all that belongs to the windows that have ended.
     pub(super) fn close_windows(&mut self) {
         for window in self.sampler.take_windows() {
-            self.pause_polls();
+            self.pause_hidden_waits();
             while self.drain() {}
-            self.enter_blocks_until(0..self.vms.len(), Duration::ZERO, window.end);
+            self.add_open_blocks_until(0..self.vms.len(), Duration::ZERO, window.end);
             self.blocks = Default::default();
             self.windows.ended.push(window);
         }
         self.windows.has_gaps |= self.sampler.has_paused();
     }
 
-    /// Before the sampler is replaced. Nothing is recorded until its successor has started.
+    /// For when the sampler is about to be replaced. Nothing is recorded until its successor has started.
     pub(super) fn note_gap(&mut self) {
         self.windows.has_gaps |= self.budget.is_some();
         self.windows.earlier_cost_ns += self.sampler.cost_ns();
     }
 
-    /// From the start of the recording, with the one that is open.
+    /// All windows, including one that is open, in nanoseconds from the start of the recording.
     pub(super) fn windows(&self) -> Vec<Range<u64>> {
         let open = self.sampler.window_since_ns().map(|since_ns| since_ns..now_ns());
         let from_start =
@@ -81,9 +91,10 @@ impl Recorder {
         all.map(|window| from_start(window.start)..from_start(window.end)).filter(|window| !window.is_empty()).collect()
     }
 
-    /// `None` if all of the time was recorded.
+    /// Which part of the time was recorded, and at what cost. `None` if all of it was.
     pub(super) fn coverage(&self) -> Option<Coverage> {
-        let (budget, windows) = (self.budget.as_ref().filter(|_| self.windows.has_gaps)?, self.windows());
+        let budget = self.budget.as_ref().filter(|_| self.windows.has_gaps)?;
+        let windows = self.windows();
         Some(Coverage {
             traced_ns: length(&windows),
             windows,

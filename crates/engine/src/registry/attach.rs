@@ -1,20 +1,21 @@
-//! Attaching to a process, whichever runtime it is.
+//! Attaches to a process that the user has named, whichever runtime it is, and retries while that may still succeed.
 
 use super::{Registry, RegistryError};
-use beamsight_process::{ErrorKind, LiveProcess, ProcessError, Result, Target};
+use beamsight_process::{Error, ErrorKind, LiveProcess, ProcessError, Result, Target};
 use beamsight_runtime::{InferenceHints, InferredTable, Runtime, RuntimeInfo, Vm};
 use std::time::{Duration, Instant};
 
-/// The VM changes while it is read, so one failure proves nothing.
-const ATTEMPTS: usize = 4;
-/// A VM this young may still be starting, and is waited for.
-const STARTING: Duration = Duration::from_secs(5);
+/// How often even an old VM is tried. It changes while it is read, so one failure to validate its offsets means little.
+const LEAST_ATTEMPTS: usize = 4;
+/// A VM this young may still be starting, and is tried again however often it has failed.
+const STARTUP_TIME: Duration = Duration::from_secs(5);
 /// A process this young may be a wrapper that is about to become a VM, or may not have loaded its libraries yet.
-const LAUNCHING: Duration = Duration::from_secs(2);
+const LAUNCH_TIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The failures of attaching to one VM.
+/// Counts the failed attempts to attach to one VM.
 pub(crate) struct Retries {
+    /// When the first attempt was made.
     pub began: Instant,
     failures: usize,
 }
@@ -27,18 +28,19 @@ impl Retries {
     /// Counts a failure of a VM of this age, and says whether to try again.
     pub fn allows_another(&mut self, age: Duration) -> bool {
         self.failures += 1;
-        self.failures < ATTEMPTS || age.max(self.began.elapsed()) <= STARTING
+        self.failures < LEAST_ATTEMPTS || age.max(self.began.elapsed()) <= STARTUP_TIME
     }
 }
 
 impl Registry {
-    /// Waits for a VM that is still starting. If the process runs `exec` meanwhile, `target` becomes the new program.
+    /// Attaches to `target`, waiting for a VM that is still starting. If the process runs `exec` meanwhile, `target` is
+    /// replaced by the new program.
     pub fn attach(&self, target: &mut LiveProcess) -> Result<Box<dyn Vm>> {
         let vm = self.with_retries(target, |runtime, target| runtime.attach(target))?;
         self.accept(target, vm)
     }
 
-    /// For a target that does not change, such as a snapshot.
+    /// Makes a single attempt, for a target that does not change, such as a snapshot.
     pub fn attach_once(&self, target: &dyn Target) -> Result<Box<dyn Vm>> {
         match self.try_each(target, |runtime, target| runtime.attach(target)) {
             Some((_, vm)) => self.accept(target, vm?),
@@ -46,20 +48,22 @@ impl Registry {
         }
     }
 
+    /// Works out the offsets of the VM in `target` from its memory. It retries as [`Self::attach`] does.
     pub fn infer_table(&self, target: &mut LiveProcess, hints: &InferenceHints) -> Result<InferredTable> {
         self.with_retries(target, |runtime, target| runtime.infer_table(target, hints))
     }
 
     /// Refuses a VM for which the table that the user gave would go unused.
     fn accept(&self, target: &dyn Target, vm: Box<dyn Vm>) -> Result<Box<dyn Vm>> {
-        if self.has_given_table.is_some_and(|index| self.runtimes[index].info().name != vm.info().name) {
+        if self.given_table_runtime.is_some_and(|index| self.runtimes[index].info().name != vm.info().name) {
             return Err(RegistryError::OtherRuntime { pid: target.pid(), runs: vm.title() }.into());
         }
         tracing::info!(pid = target.pid(), vm = vm.title(), "attached");
         Ok(vm)
     }
 
-    /// The answer of the first runtime that takes `target` for one of its own.
+    /// Calls `attempt` with each runtime until one takes `target` for its own, and returns that runtime's answer.
+    /// `None` if none does.
     fn try_each<T>(
         &self,
         target: &dyn Target,
@@ -82,7 +86,7 @@ impl Registry {
         })
     }
 
-    /// Repeats `attempt` for as long as its failure may pass.
+    /// Repeats [`Self::try_each`] for as long as a later attempt may succeed.
     ///
     /// A [`LiveProcess`] is bound to one program, so it is opened again when its process has run `exec`.
     fn with_retries<T>(
@@ -96,17 +100,16 @@ impl Registry {
         loop {
             let outcome = self.try_each(target, &attempt);
             // After `exec` the program is new, however old its process is.
-            let is_launching = if has_run_exec { retries.began.elapsed() } else { target.lifetime() } < LAUNCHING;
+            let program_age = if has_run_exec { retries.began.elapsed() } else { target.lifetime() };
+            let is_launching = program_age < LAUNCH_TIME;
             match outcome {
                 Some((_, Ok(attached))) => return Ok(attached),
                 _ if target.is_gone() => {
-                    // A process that is exiting has lost its memory too, and never gets any again.
-                    if target.has_exited() || retries.began.elapsed() > STARTING {
+                    // A process that is exiting looks like one that is running `exec`, but never gets new memory.
+                    if target.has_exited() || retries.began.elapsed() > STARTUP_TIME {
                         return Err(ProcessError::Exited(target.pid).into());
                     }
-                    // Whether it has exited is asked afterwards, so that the pid cannot have passed to another process.
-                    if let Some(reopened) = LiveProcess::open(target.pid).ok().filter(|_| !target.has_exited()) {
-                        tracing::info!(pid = target.pid, program = ?reopened.program(), "the process has run exec");
+                    if let Some(reopened) = reopen_after_exec(target) {
                         *target = reopened;
                         has_run_exec = true;
                     }
@@ -119,8 +122,8 @@ impl Registry {
                     return Err(self.not_a_vm(target, hint).into());
                 }
                 Some((info, Err(error))) => {
-                    let may_pass = error.kind() == ErrorKind::Mismatch;
-                    if !may_pass || !(retries.allows_another(info.age(target)) || is_launching) {
+                    let may_succeed_later = error.kind() == ErrorKind::Mismatch;
+                    if !may_succeed_later || !(retries.allows_another(info.age(target)) || is_launching) {
                         return Err(error);
                     }
                 }
@@ -133,4 +136,18 @@ impl Registry {
         let kinds = Vec::from_iter(self.infos().map(|info| format!("{} {}", info.article, info.name))).join(" or ");
         RegistryError::NotAVm { pid: target.pid(), name: target.name(), kinds, hint }
     }
+}
+
+/// Opens the program that the process of `old` runs now. `None` if it has none yet, or has exited.
+fn reopen_after_exec(old: &LiveProcess) -> Option<LiveProcess> {
+    let pid = old.pid;
+    let log =
+        |error: &Error| tracing::debug!(pid, error = error as &dyn std::error::Error, "cannot reopen the process");
+    let reopened = LiveProcess::open(pid).inspect_err(log).ok()?;
+    // This is asked after opening, so that the pid cannot have passed to another process.
+    if old.has_exited() {
+        return None;
+    }
+    tracing::info!(pid, program = ?reopened.program(), "the process has run exec");
+    Some(reopened)
 }

@@ -1,4 +1,7 @@
 //! The runtimes that beamsight knows, and which of them a process is.
+//!
+//! There are two ways to ask. `detect` guesses from the program's file, which is cheap enough for every process on a
+//! machine. `attach` reads the process's memory, and makes sure.
 
 mod attach;
 mod detect;
@@ -31,17 +34,19 @@ impl From<RegistryError> for Error {
     }
 }
 
+/// A list of runtimes. The engine knows no runtime but through this.
 #[derive(Clone)]
 pub struct Registry {
     /// In the order in which they are tried.
     runtimes: Vec<Rc<dyn Runtime>>,
-    /// The index of the one for which the user gave an offset table.
-    has_given_table: Option<usize>,
+    /// The index of the runtime for which the user gave an offset table.
+    given_table_runtime: Option<usize>,
 }
 
 impl Registry {
+    /// `runtimes` are tried in this order.
     pub fn new(runtimes: Vec<Rc<dyn Runtime>>) -> Self {
-        Self { runtimes, has_given_table: None }
+        Self { runtimes, given_table_runtime: None }
     }
 
     pub fn runtimes(&self) -> &[Rc<dyn Runtime>] {
@@ -52,30 +57,28 @@ impl Registry {
         self.runtimes.iter().map(|runtime| runtime.info())
     }
 
-    /// With the offset table in this file, if there is one, in place of its runtime's built-in ones.
+    /// Like [`Self::with_table`], for the file that the user named. With no `path` it returns a copy of this registry.
     pub fn with_table_file(&self, path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(self.clone()) };
         let registry = read_table(path).and_then(|json| self.with_table(&json));
         registry.map_err(|source| RegistryError::BadTable { path: path.display().to_string(), source }.into())
     }
 
+    /// A copy of this registry in which the offset table `json` replaces the built-in tables of its runtime.
     pub fn with_table(&self, json: &str) -> Result<Self, BoxedError> {
         let mut runtimes = self.runtimes.clone();
         for (index, runtime) in self.runtimes.iter().enumerate() {
             if let Some(with_table) = runtime.with_table(json)? {
                 tracing::info!(runtime = runtime.info().name, "using the given offset table");
                 runtimes[index] = with_table;
-                return Ok(Self { runtimes, has_given_table: Some(index) });
+                return Ok(Self { runtimes, given_table_runtime: Some(index) });
             }
         }
-        Err(format!(
-            "it is for the runtime {:?}, which this beamsight does not know",
-            beamsight_offsets::runtime_of(json)?
-        )
-        .into())
+        let runtime = beamsight_offsets::runtime_of(json)?;
+        Err(format!("it is for the runtime {runtime:?}, which this beamsight does not know").into())
     }
 
-    /// A sentence that says how to list the VMs that are running.
+    /// The end of the error for a process that is no VM. It says how to list the VMs that are running.
     fn pgrep_hint(&self) -> String {
         let command = |info: &RuntimeInfo| format!("`pgrep -a {}`", info.program_prefix.trim_end_matches('.'));
         format!("{} list those that are", Vec::from_iter(self.infos().map(command)).join(" and "))

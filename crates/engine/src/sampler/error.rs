@@ -1,4 +1,4 @@
-//! Why this kernel cannot sample.
+//! The reasons why this kernel cannot sample, or cannot set a probe.
 
 use beamsight_process::{Error, ErrorKind};
 
@@ -49,7 +49,7 @@ impl From<SamplerError> for Error {
     }
 }
 
-/// The kernel's account of why it refused a program, if that is what happened.
+/// The verifier's whole log, if `error` is the kernel's refusal of a program.
 pub fn verifier_log(error: &Error) -> Option<&str> {
     match error.downcast_ref()? {
         SamplerError::Verifier { log, .. } => Some(log),

@@ -1,16 +1,17 @@
 //! Follows CPUs that come online during a recording.
 //!
-//! A perf event cannot be opened on a CPU that is offline, and one whose CPU goes offline stays dead when the CPU
-//! comes back. So eBPF counts the steps by which each CPU changes its state, and a CPU whose count has moved gets
-//! new events. That also catches a CPU that went and came back between two looks, as in a suspend.
+//! A perf event cannot be opened on a CPU that is offline, and an event whose CPU goes offline stays dead when the CPU
+//! comes back. So eBPF counts the steps by which each CPU changes its state, and a CPU whose count has moved gets new
+//! events. That also catches a CPU that went and came back between two polls, as in a suspend.
 
 use super::Sampler;
-use super::object::Object;
-use beamsight_process::{Error, Failed, Result};
+use super::object::BpfObject;
+use beamsight_process::{Failed, Result};
 use beamsight_unwinder::interface::Counter;
 
+/// The state of each CPU that this machine can ever have.
 pub(super) struct Cpus {
-    /// By the id of each CPU that this machine can ever have: its count of steps when its events were opened.
+    /// By the CPU's id: its count of steps when its events were last opened.
     steps: Vec<u64>,
 }
 
@@ -30,9 +31,10 @@ pub(super) fn online_cpus() -> Result<Vec<u32>> {
     aya::util::online_cpus().map_err(|(_, error)| error).or_cannot("list the online CPUs")
 }
 
-/// Starts counting. No change is missed if CPUs are listed, and their events opened, only after this.
-pub(super) fn watch(object: &mut Object) -> Result<()> {
-    object.trace(if object.has_ring_buffer { "hotplug_ring_buffer" } else { "hotplug_perf_buffer" }, "cpuhp_exit")
+/// Has eBPF count the steps. No change is missed if CPUs are listed, and their events opened, only after this.
+pub(super) fn start_counting(object: &mut BpfObject) -> Result<()> {
+    let program = if object.has_ring_buffer { "hotplug_ring_buffer" } else { "hotplug_perf_buffer" };
+    object.keep_on_tracepoint(program, "cpuhp_exit")
 }
 
 /// Turns the failure to open an event on a CPU that is offline into `None`.
@@ -59,7 +61,8 @@ impl Sampler {
         }
     }
 
-    fn reopen(&mut self, cpu: u32) -> Result<(), Error> {
+    fn reopen(&mut self, cpu: u32) -> Result<()> {
+        tracing::debug!(cpu, "a CPU has come online or gone offline");
         self.buffers.open_on(cpu)?;
         self.timers.open_on(cpu)
     }

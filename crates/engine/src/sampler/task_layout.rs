@@ -1,14 +1,17 @@
-//! Learns where the kernel saves a task's user registers and thread pointer, with no need for its BTF.
+//! Learns where the kernel saves a task's user registers and thread pointer, with no need for the kernel's BTF.
 //!
-//! They are at a fixed offset from `task->stack`. A `sys_enter` program sees their address for a
-//! system call of ours, and the one page-aligned word of our task just below it is `stack`.
-//! The thread pointer is the first word of our task that equals our own.
+//! The registers are at a fixed offset from `task->stack`. To find both offsets we make a system call of our own, with
+//! a unique *cookie* as its argument. A program on the `sys_enter` tracepoint recognises the call by that cookie, and
+//! sends back the address of our saved registers and a copy of our `task_struct`. In that copy:
+//!
+//! - `stack` is the one page-aligned word that points just below the registers.
+//! - The thread pointer is the first word that equals our own thread pointer.
 //!
 //! That program is also the first to read memory, so it shows whether this kernel lets eBPF do so.
 
 use super::UnknownLayout;
-use super::object::{Object, Plain};
-use crate::sampler::error::SamplerError;
+use super::error::SamplerError;
+use super::object::{BpfObject, Plain};
 use aya::maps::{Array, MapData};
 use aya::programs::{ProgramType, RawTracePoint};
 use aya::sys::{BpfHelper, is_helper_supported};
@@ -19,14 +22,24 @@ use beamsight_unwinder::interface::{TaskLayout, TaskProbe};
 /// The largest kernel stack: aarch64 with 64 KiB pages.
 const MAX_STACK_BYTES: u64 = 64 << 10;
 
-/// A seccomp filter runs before the tracepoint, and those of containers refuse any call that they do not know.
-/// This one has no effect, ignores its arguments, cannot fail, and is allowed by Docker and by systemd.
+/// The smallest page. A kernel stack is aligned to it, and has at least two.
+const PAGE_BYTES: u64 = 4096;
+
+/// The saved registers begin less than this far from the top of the kernel stack.
+const MAX_REGISTERS_DEPTH: u64 = 1024;
+
+/// `stack` is among this many first words of a `task_struct`. Later words of the copy may be another task's.
+const STACK_FIELD_WORDS: usize = 512;
+
+/// The system call that we make. A seccomp filter runs before the tracepoint, and the filters of containers refuse any
+/// call that they do not know. This call has no effect, ignores its arguments, cannot fail, and is allowed by Docker
+/// and by systemd.
 const SYSCALL: libc::c_long = libc::SYS_getppid;
 
-/// A page that is being moved cannot be read, so one failure proves nothing.
+/// How often the call is made at most. eBPF cannot read a page that is being moved, so one failure means little.
 const ATTEMPTS: usize = 3;
 
-/// What the program saw.
+/// What one run of the program has shown.
 #[derive(Debug, PartialEq, Eq)]
 enum Finding {
     Layout(Result<TaskLayout, UnknownLayout>),
@@ -34,20 +47,23 @@ enum Finding {
     UserMemoryUnreadable,
 }
 
-/// Fails where no stack at all could be walked. With no layout, Erlang code is still sampled outside the kernel.
-pub(super) fn learn(object: &mut Object) -> Result<Result<TaskLayout, UnknownLayout>> {
+/// The outer error is for a kernel on which no stack at all can be walked. The inner error says why the layout is
+/// unknown. A runtime that needs no thread pointer can then still be sampled while it is outside the kernel.
+pub(super) fn learn(object: &mut BpfObject) -> Result<Result<TaskLayout, UnknownLayout>> {
     learn_with(object, |cookie| std::ptr::from_ref(cookie).expose_provenance() as u64)
 }
 
+/// Whether `layout` says where a task has its thread pointer.
 pub(super) fn has_thread_pointer(layout: Result<TaskLayout, UnknownLayout>) -> Result<(), UnknownLayout> {
     if layout?.thread_pointer == 0 { Err(UnknownLayout::Unrecognised) } else { Ok(()) }
 }
 
-/// `address_of` says where the program is to look for the cookie in user memory.
-fn learn_with(object: &mut Object, address_of: fn(&u64) -> u64) -> Result<Result<TaskLayout, UnknownLayout>> {
-    // The two helpers came together. Since Linux 5.13, and in later releases of 5.10, lockdown hides one from the
-    // verifier. Asking securityfs would not do, since containers do not mount it.
-    let has = |helper| is_helper_supported(ProgramType::TracePoint, helper).ok();
+/// `address_of` says where the program is to look for the cookie in user memory. A test passes a bad address.
+fn learn_with(object: &mut BpfObject, address_of: fn(&u64) -> u64) -> Result<Result<TaskLayout, UnknownLayout>> {
+    // These two helpers came in the same release, so a kernel that has only one is hiding the other. Lockdown does that
+    // since Linux 5.13, and in later releases of 5.10. Asking securityfs would not do, since containers do not mount
+    // it.
+    let has = |helper| or_log(is_helper_supported(ProgramType::TracePoint, helper), "test for an eBPF helper");
     if has(BpfHelper::BPF_FUNC_probe_read_kernel) == Some(false)
         && has(BpfHelper::BPF_FUNC_probe_read_user) == Some(true)
     {
@@ -60,10 +76,19 @@ fn learn_with(object: &mut Object, address_of: fn(&u64) -> u64) -> Result<Result
     }
 }
 
-/// `None` if the program cannot be run.
-fn probe(object: &mut Object, address_of: fn(&u64) -> u64) -> Option<Finding> {
-    let mut map: Array<MapData, Plain<TaskProbe>> = object.take_map("TASK_PROBE").ok()?;
-    let program: &mut RawTracePoint = object.program("probe_task").try_into().ok()?;
+/// Logs the cause of a failure that leaves the layout unknown, or a question about the kernel unanswered.
+fn or_log<T>(result: Result<T, impl std::error::Error + 'static>, step: &str) -> Option<T> {
+    result
+        .inspect_err(|error| {
+            tracing::debug!(step, error = error as &dyn std::error::Error, "a step of probing the kernel failed")
+        })
+        .ok()
+}
+
+/// Attaches the program, makes the system call, and detaches the program. `None` if it cannot be run.
+fn probe(object: &mut BpfObject, address_of: fn(&u64) -> u64) -> Option<Finding> {
+    let mut map: Array<MapData, Plain<TaskProbe>> = or_log(object.take_map("TASK_PROBE"), "open the map")?;
+    let program: &mut RawTracePoint = or_log(object.program("probe_task").try_into(), "find the program")?;
     let link = program.load().and_then(|()| program.attach("sys_enter"));
     let link = link
         .inspect_err(|error| tracing::info!(error = error as &dyn std::error::Error, "cannot use sys_enter"))
@@ -78,24 +103,26 @@ fn probe(object: &mut Object, address_of: fn(&u64) -> u64) -> Option<Finding> {
         }
         finding
     };
-    // On aarch64 only a thread that `clone` made is sure to have its pointer saved.
+    // On aarch64 only a thread that `clone` made is sure to have its thread pointer in its task, so a new one calls.
     let finding = std::thread::scope(|scope| scope.spawn(attempts).join()).ok().flatten();
-    // While it is attached, every system call on the machine takes a slower path.
-    program.detach(link).ok()?;
+    // While the program is attached, every system call on the machine takes a slower path.
+    or_log(program.detach(link), "detach the program")?;
     finding
 }
 
 fn attempt(map: &mut Array<MapData, Plain<TaskProbe>>, address_of: fn(&u64) -> u64) -> Option<Finding> {
-    // The high bits keep it from being any address, and the time from being another beamsight's.
+    // The high bits keep the cookie from being an address, and the time keeps it from being another beamsight's.
     let cookie = 0xbea3 << 48 ^ now_ns();
     let request =
         TaskProbe { syscall: SYSCALL as u64, cookie, cookie_address: address_of(&cookie), ..TaskProbe::EMPTY };
-    map.set(0, Plain(request), 0).ok()?;
+    or_log(map.set(0, Plain(request), 0), "write the request")?;
     // SAFETY: the call takes no arguments, so the kernel ignores these two.
     if unsafe { libc::syscall(SYSCALL, cookie, cookie) } < 0 {
+        let error = std::io::Error::last_os_error();
+        tracing::debug!(%error, "getppid was refused");
         return Some(Finding::Layout(Err(UnknownLayout::SyscallRefused)));
     }
-    let Plain(answer) = map.get(&0, 0).ok()?;
+    let Plain(answer) = or_log(map.get(&0, 0), "read the answer")?;
     Some(interpret(&answer, own_thread_pointer()))
 }
 
@@ -117,7 +144,7 @@ fn own_thread_pointer() -> u64 {
     unsafe {
         std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags))
     };
-    // SAFETY: it only reads a register.
+    // SAFETY: the instruction only reads a register.
     #[cfg(target_arch = "aarch64")]
     unsafe {
         std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, nomem, preserves_flags))
@@ -125,19 +152,16 @@ fn own_thread_pointer() -> u64 {
     pointer
 }
 
+/// Finds the two fields in the copy of our task. `None` unless exactly one word can be `stack`.
 fn derive(probe: &TaskProbe, own_pointer: u64) -> Option<TaskLayout> {
     let words = (0..).step_by(8).zip(probe.task.as_flattened().iter().copied());
     let thread_pointer = words.clone().find(|&(_, word)| word == own_pointer).map_or(0, |(offset, _)| offset);
-    // `stack` is among the first fields, and another task may follow.
-    let mut candidates = words.take(512).filter_map(|(stack, word)| {
+    let mut candidates = words.take(STACK_FIELD_WORDS).filter_map(|(offset, word)| {
         let registers = probe.registers_address.checked_sub(word)?;
-        // They are at the very top of a stack of two or more pages, whose size is a power of two.
-        let at_top = registers.checked_next_power_of_two()? - registers < 1024;
-        (word % 4096 == 0 && (4096..MAX_STACK_BYTES).contains(&registers) && at_top).then_some(TaskLayout {
-            stack,
-            registers,
-            thread_pointer,
-        })
+        // The registers are at the very top of the stack, whose size is a power of two.
+        let is_at_top = registers.checked_next_power_of_two()? - registers < MAX_REGISTERS_DEPTH;
+        let is_stack = word % PAGE_BYTES == 0 && (PAGE_BYTES..MAX_STACK_BYTES).contains(&registers) && is_at_top;
+        is_stack.then_some(TaskLayout { stack: offset, registers, thread_pointer })
     });
     let first = candidates.next()?;
     candidates.next().is_none().then_some(first)
@@ -170,7 +194,7 @@ mod tests {
     #[test]
     #[ignore = "needs root"]
     fn a_kernel_that_cannot_read_user_memory_is_refused() {
-        let object = || Object::open(&[], None, crate::sampler::Transport::Best, 1 << 20).unwrap();
+        let object = || BpfObject::open(&[], None, crate::sampler::Transport::Best, 1 << 20).unwrap();
         assert!(learn(&mut object()).unwrap().is_ok_and(|layout| layout.thread_pointer != 0));
         let error = learn_with(&mut object(), |_| 8).unwrap_err();
         assert!(matches!(error.downcast_ref(), Some(SamplerError::UserMemoryUnreadable)), "{error}");

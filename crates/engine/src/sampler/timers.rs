@@ -1,9 +1,10 @@
-//! The events, one on each CPU, that run the first program.
+//! The perf events, one on each CPU, that run the program which begins a walk.
+//!
+//! They count CPU time for an ordinary recording, and context switches for `--off-cpu`.
 
 use super::hotplug::{online_cpus, unless_offline};
 use aya::programs::ProgramFd;
-use beamsight_process::Privilege;
-use beamsight_process::{Failed, Result};
+use beamsight_process::{Failed, Privilege, Result};
 use perf_event_open_sys::bindings::{
     PERF_COUNT_SW_CPU_CLOCK, PERF_FLAG_FD_CLOEXEC, PERF_TYPE_SOFTWARE, perf_event_attr, perf_sw_ids,
 };
@@ -13,6 +14,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
 
+/// Arguments of `perf_event_open`.
+const ANY_PROCESS: libc::pid_t = -1;
+const NO_GROUP: libc::c_int = -1;
+
 /// Runs a program at every `period` of a software `event`, unless the CPU is idle, until it is dropped.
 pub struct Timers {
     program: ProgramFd,
@@ -21,11 +26,13 @@ pub struct Timers {
     by_cpu: BTreeMap<u32, OwnedFd>,
 }
 
-/// The events of a sampler, if it has any at present. Off CPU, the governor's thread closes them.
+/// A sampler's events, if it has any at present. They are shared because with `--off-cpu` the governor closes them from
+/// another thread.
 #[derive(Clone, Default)]
 pub(super) struct SharedTimers(Arc<Mutex<Option<Timers>>>);
 
 impl SharedTimers {
+    /// Closes the present events, and keeps `timers` in their place.
     pub fn replace(&self, timers: Option<Timers>) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = timers;
     }
@@ -37,12 +44,13 @@ impl SharedTimers {
 }
 
 impl Timers {
-    /// `frequency` times for each second of CPU time. It needs no performance counters, which many virtual machines lack.
+    /// Runs `program` `frequency` times for each second of CPU time. This clock needs no performance counters, which
+    /// many virtual machines lack.
     pub fn on_cpu_clock(program: &ProgramFd, frequency: u32) -> Result<Self> {
         Self::open(program, PERF_COUNT_SW_CPU_CLOCK, 1_000_000_000 / u64::from(frequency))
     }
 
-    /// On each CPU that is online.
+    /// Opens an event on each CPU that is online.
     pub(super) fn open(program: &ProgramFd, event: perf_sw_ids, period: u64) -> Result<Self> {
         let program = program.try_clone().or_cannot("open a perf event")?;
         let mut timers = Self { program, event, period, by_cpu: BTreeMap::new() };
@@ -52,30 +60,29 @@ impl Timers {
 
     /// Replaces the event of one CPU. A CPU that is offline gets none.
     pub fn open_on(&mut self, cpu: u32) -> Result<()> {
-        // The old one is closed first, so that nothing is sampled twice.
+        // The old event is closed first, so that nothing is sampled twice.
         self.by_cpu.remove(&cpu);
         let opened = unless_offline(open(&self.program, self.event, self.period, cpu));
-        self.by_cpu.extend(opened.or_denied("open a perf event", Privilege::PerfEvents)?.map(|event| (cpu, event)));
+        if let Some(event) = opened.or_denied("open a perf event", Privilege::PerfEvents)? {
+            self.by_cpu.insert(cpu, event);
+        }
         Ok(())
     }
 }
 
 fn open(program: &ProgramFd, event: perf_sw_ids, period: u64, cpu: u32) -> io::Result<OwnedFd> {
     let checked = |result| if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) };
-    let (size, config) = (size_of::<perf_event_attr>() as u32, event.into());
-    let mut attributes = perf_event_attr { type_: PERF_TYPE_SOFTWARE, size, config, ..Default::default() };
+    let size = size_of::<perf_event_attr>() as u32;
+    let mut attributes =
+        perf_event_attr { type_: PERF_TYPE_SOFTWARE, size, config: event.into(), ..Default::default() };
     attributes.__bindgen_anon_1.sample_period = period;
     attributes.set_exclude_idle(1);
-    // SAFETY: the attributes have the size that they state, and the descriptor is new, so it has no other owner.
-    let event = unsafe {
-        OwnedFd::from_raw_fd(checked(perf_event_open(
-            &mut attributes,
-            -1,
-            cpu as i32,
-            -1,
-            PERF_FLAG_FD_CLOEXEC.into(),
-        ))?)
-    };
+    // SAFETY: the attributes have the size that they state.
+    let descriptor = checked(unsafe {
+        perf_event_open(&mut attributes, ANY_PROCESS, cpu as i32, NO_GROUP, PERF_FLAG_FD_CLOEXEC.into())
+    })?;
+    // SAFETY: the descriptor is new, so it has no other owner.
+    let event = unsafe { OwnedFd::from_raw_fd(descriptor) };
     // SAFETY: both descriptors are open, and the call takes no pointer.
     checked(unsafe { ioctls::SET_BPF(event.as_raw_fd(), program.as_fd().as_raw_fd() as u32) })?;
     Ok(event)

@@ -1,7 +1,8 @@
-//! Uprobes through `uprobe_multi` links, which aya does not have.
+//! Sets uprobes through `uprobe_multi` links, which aya has only from 0.15.
 //!
-//! The overhead budget needs them. Closing such a link removes its probe at once. Closing a perf event's uprobe first
-//! waits for a grace period, and then for every other uprobe that is being closed: a tenth of a second each.
+//! The overhead budget needs such links. Closing one removes its probe at once. Closing the perf event of an ordinary
+//! uprobe first waits for a grace period, and then for every other uprobe that is being closed: a tenth of a second
+//! each.
 
 use aya::util::KernelVersion;
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
@@ -12,19 +13,22 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 const ATTACH_TYPE: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 
-/// They came in Linux 6.6, but until 6.10 a link for a process saw only its main thread.
+/// Whether this kernel has working links. They came in Linux 6.6, but until 6.10 a link for a process saw only its main
+/// thread.
 pub(super) fn are_usable() -> bool {
     KernelVersion::current().is_ok_and(|own| own >= KernelVersion::new(6, 10, 0))
 }
 
-/// Loads programs for such links. The kernel wants to know that when it loads one, also of those that it tail-calls.
-pub(super) struct Loader {
+/// Loads programs for such links. The kernel must be told at loading that a program is for one, and that includes each
+/// program that it tail-calls.
+pub(super) struct LinkLoader {
     object: aya_obj::Object,
     loaded: HashMap<&'static str, OwnedFd>,
 }
 
-impl Loader {
-    /// `maps` are those that aya has made from the same object, and must be open for as long as programs are loaded.
+impl LinkLoader {
+    /// `bytes` is the eBPF object. `maps` are those that aya has made from it, and must stay open for as long as
+    /// programs are being loaded.
     pub fn new(bytes: &[u8], maps: &HashMap<&str, BorrowedFd>) -> io::Result<Self> {
         let mut object = aya_obj::Object::parse(bytes).map_err(io::Error::other)?;
         let definitions = std::mem::take(&mut object.maps);
@@ -33,6 +37,7 @@ impl Loader {
         Ok(Self { object, loaded: HashMap::new() })
     }
 
+    /// Loads the program `name`, unless it is loaded already.
     pub fn load(&mut self, name: &'static str) -> io::Result<()> {
         if !self.loaded.contains_key(name) {
             let function = &self.object.functions[&self.object.programs[name].function_key()];
@@ -41,6 +46,7 @@ impl Loader {
         Ok(())
     }
 
+    /// The program `name`, if it has been loaded.
     pub fn get(&self, name: &str) -> Option<BorrowedFd<'_>> {
         self.loaded.get(name).map(AsFd::as_fd)
     }
@@ -59,7 +65,8 @@ fn load(instructions: &[bpf_insn], license: &CString) -> io::Result<OwnedFd> {
 
 /// Runs `program` whenever the process `pid` comes to `offset` in the file at `path`, until the link is closed.
 pub(super) fn attach(program: BorrowedFd, path: &str, offset: u64, pid: u32) -> io::Result<OwnedFd> {
-    let (path, mut attributes) = (CString::new(path)?, no_attributes());
+    let path = CString::new(path)?;
+    let mut attributes = no_attributes();
     attributes.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
     attributes.link_create.attach_type = ATTACH_TYPE;
     attributes.link_create.__bindgen_anon_3.uprobe_multi.path = path.as_ptr() as u64;
@@ -71,7 +78,7 @@ pub(super) fn attach(program: BorrowedFd, path: &str, offset: u64, pid: u32) -> 
 }
 
 fn no_attributes() -> bpf_attr {
-    // SAFETY: it is a union of integers.
+    // SAFETY: `bpf_attr` is a union of structures of integers, for which zeros are valid.
     unsafe { std::mem::zeroed() }
 }
 

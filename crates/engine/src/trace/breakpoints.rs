@@ -87,7 +87,7 @@ impl Breakpoints {
         self.taken.contains(&address)
     }
 
-    /// Whether the function's calls end at its breakpoints exits, whoever made them.
+    /// Whether the function's calls end at its own exits, whoever made them.
     pub fn has_exits(&self, function: u64) -> bool {
         !self.by_return.contains(&function)
     }

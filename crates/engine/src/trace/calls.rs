@@ -125,7 +125,8 @@ impl Turn {
             return;
         }
         let is_direct = caller == Some(Caller::Direct);
-        // A return to a direct site can only end a call of this function, so it may end one that began earlier in the turn.
+        // A return to a direct site can only end a call of this function, so it may end one that began earlier in the
+        // turn.
         let since_ns = if is_direct { self.since_ns } else { 0 };
         let points = caller.map(|it| self.breakpoints.add_caller(function, address, it)).unwrap_or_default();
         let watched_since_ns = (points.is_empty() && self.breakpoints.has(address)).then_some(self.since_ns);

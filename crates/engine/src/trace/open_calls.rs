@@ -197,8 +197,8 @@ fn newest_calls_in_c(in_kernel: &HashMap<Key, Pending>) -> HashMap<(u64, u64), u
     newest
 }
 
-/// How to report a call that ended with no record. Once any record has been lost, a call that seems to have been unwound
-/// may have returned after all.
+/// How to report a call that ended with no record. Once any record has been lost, a call that seems to have been
+/// unwound may have returned after all.
 fn unfinished(was_unwound: bool, sampler: &Sampler) -> Unfinished {
     if was_unwound && sampler.lost() == 0 { Unfinished::Aborted } else { Unfinished::Unseen }
 }

@@ -20,13 +20,14 @@ const RETRY_AFTER_MISSING: Duration = Duration::from_millis(100);
 /// How soon a VM is tried again if the kernel has refused a probe in it.
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
-/// How long a group of functions keeps the breakpoints, if there are too many functions to have them all at once. A turn
-/// is shorter in a short trace, so that each group gets one.
+/// How long a group of functions keeps the breakpoints, if there are too many functions to have them all at once. A
+/// turn is shorter in a short trace, so that each group gets one.
 const TURN: Duration = Duration::from_secs(1);
 /// With a high threshold a turn is longer, so that slow calls fit in it: this many times the threshold.
 const THRESHOLDS_PER_TURN: u64 = 10;
 
-/// The state of one trace. The recorder calls [`Self::arm`] for each VM at each poll, and passes it the probes' records.
+/// The state of one trace. The recorder calls [`Self::arm`] for each VM at each poll, and passes it the probes'
+/// records.
 pub struct Tracer {
     pub request: Request,
     /// The kind of frame that a traced function has.

@@ -1,7 +1,10 @@
-//! Opening the target's files. Its paths are not trusted: they stay inside its root, and only
-//! regular files are ever opened, since opening a device or a pipe can hang or have effects.
+//! Opens a target's files safely.
+//!
+//! The target controls its paths, so they are not trusted. A path stays inside the target's root, and only regular
+//! files are ever opened, since opening a device or a pipe can hang or have effects. So each file is first reached as a
+//! *handle* (`O_PATH`), which names it without opening it, and is opened only once it has been checked.
 
-use super::LiveProcess;
+use super::{LiveProcess, cause};
 use crate::mappings::{Backing, Region};
 use rustix::fs::{FileType, Mode, OFlags, fstat, fstatfs, openat, readlinkat};
 use std::ffi::{OsStr, OsString};
@@ -11,69 +14,87 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-/// As in the kernel.
+/// The most symbolic links that one path may pass, as in the kernel.
 const MAX_LINKS: usize = 40;
 
-/// File systems whose files pass for regular, but are made up as they are read, as `/proc/kmsg` is: proc, sysfs,
-/// debugfs, tracefs, securityfs, cgroup, cgroup2, configfs, efivarfs and bpf.
-const MADE_UP: [u32; 10] = [
-    0x9fa0,
-    0x6265_6572,
-    0x6462_6720,
-    0x7472_6163,
-    0x7363_6673,
-    0x27_e0eb,
-    0x6367_7270,
-    0x6265_6570,
-    0xde5e_81e4,
-    0xcafe_4a11,
+/// The magic numbers of the file systems whose files look regular, but are made up as they are read. Reading one can
+/// block or have effects, as with `/proc/kmsg`.
+const VIRTUAL_FILE_SYSTEMS: [u32; 10] = [
+    0x9fa0,      // proc
+    0x6265_6572, // sysfs
+    0x6462_6720, // debugfs
+    0x7472_6163, // tracefs
+    0x7363_6673, // securityfs
+    0x27_e0eb,   // cgroup
+    0x6367_7270, // cgroup2
+    0x6265_6570, // configfs
+    0xde5e_81e4, // efivarfs
+    0xcafe_4a11, // bpf
 ];
 
-/// Names a file without opening it.
+/// The flags that give a handle.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
+/// Tries three ways to the file. The last two may lead to another file by now, so they must find the mapped inode.
 pub(super) fn open_mapped(process: &LiveProcess, region: &Region) -> Option<File> {
     let Backing::File { path, inode, .. } = &region.backing else { return None };
-    let is_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == *inode);
+    let has_mapped_inode = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == *inode);
     // `map_files` has even a deleted file, but needs CAP_SYS_ADMIN or CAP_CHECKPOINT_RESTORE.
-    (handle(process, &format!("map_files/{:x}-{:x}", region.start, region.end)).and_then(regular))
-        .or_else(|| handle(process, "exe").and_then(regular).filter(is_it))
-        .or_else(|| open_in_root(process, path).filter(is_it))
+    (handle(process, &format!("map_files/{:x}-{:x}", region.start, region.end)).and_then(open_if_regular))
+        .or_else(|| handle(process, "exe").and_then(open_if_regular).filter(has_mapped_inode))
+        .or_else(|| open_in_root(process, path).filter(has_mapped_inode))
 }
 
 pub(super) fn open_in_root(process: &LiveProcess, path: &Path) -> Option<File> {
-    regular(resolve(handle(process, "root")?, path)?)
+    open_if_regular(resolve(handle(process, "root")?, path)?)
 }
 
+/// A handle for what the link `name`, in the process's folder of `/proc`, leads to.
 fn handle(process: &LiveProcess, name: &str) -> Option<OwnedFd> {
-    let handle = process.folder.open_relative_flags(name, HANDLE);
-    handle.inspect_err(|error| tracing::trace!(%error, "cannot open a file in /proc")).ok().map(OwnedFd::from)
+    let log = |error| tracing::trace!(pid = process.pid, error = cause(error), "cannot open a file in /proc");
+    process.folder.open_relative_flags(name, HANDLE).map_err(log).ok().map(OwnedFd::from)
 }
 
-fn regular(handle: OwnedFd) -> Option<File> {
-    FileType::from_raw_mode(fstat(&handle).ok()?.st_mode).is_file().then_some(())?;
-    (!MADE_UP.contains(&(fstatfs(&handle).ok()?.f_type as u32))).then_some(())?;
-    // Opening would wait for whoever has a lease on the file.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+/// Logs why a target's file could not be opened. The path is the target's data, and is left out.
+fn or_log<T>(result: Result<T, impl Into<std::io::Error>>) -> Option<T> {
+    result.map_err(Into::into).inspect_err(|error| tracing::trace!(%error, "cannot open a file of the target")).ok()
 }
 
-/// What `openat2` does with `RESOLVE_IN_ROOT`, which Linux 5.4 lacks.
+fn open_if_regular(handle: OwnedFd) -> Option<File> {
+    let is_regular = FileType::from_raw_mode(or_log(fstat(&handle))?.st_mode).is_file()
+        && !VIRTUAL_FILE_SYSTEMS.contains(&(or_log(fstatfs(&handle))?.f_type as u32));
+    if !is_regular {
+        tracing::trace!("a file of the target is not regular, and is not opened");
+        return None;
+    }
+    // Without `O_NONBLOCK`, opening would wait for whoever has a lease on the file.
+    let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
+    or_log(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path))
+}
+
+/// A handle for `path`, as if `root` were the root folder. `openat2` does this with `RESOLVE_IN_ROOT`, but Linux 5.4
+/// lacks that call.
 fn resolve(root: OwnedFd, path: &Path) -> Option<OwnedFd> {
     let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-    let (mut trail, mut rest, mut links) = (vec![root], reversed(path), 0);
+    // The handles from the root to where the walk is now. `..` pops one, and never the root.
+    let mut trail = vec![root];
+    // The components that are still to be followed, with the next one last.
+    let mut rest = reversed(path);
+    let mut links = 0;
     while let Some(name) = rest.pop() {
         match name.as_bytes() {
             b"/" => trail.truncate(1),
             b"." => {}
             b".." => trail.truncate((trail.len() - 1).max(1)),
             _ => {
-                let handle = openat(trail.last()?, &name, HANDLE | OFlags::NOFOLLOW, Mode::empty()).ok()?;
+                let handle = or_log(openat(trail.last()?, &name, HANDLE | OFlags::NOFOLLOW, Mode::empty()))?;
                 match readlinkat(&handle, "", []) {
                     Ok(_) if links == MAX_LINKS => return None,
                     Ok(link) => {
                         links += 1;
                         rest.extend(reversed(Path::new(OsStr::from_bytes(link.as_bytes()))));
                     }
+                    // It is no symbolic link.
                     Err(_) => trail.push(handle),
                 }
             }
@@ -101,7 +122,7 @@ mod tests {
         rustix::fs::mkfifoat(rustix::fs::CWD, root.join("pipe"), Mode::RWXU).unwrap();
 
         let read = |path| {
-            let file = regular(resolve(File::open(&root).unwrap().into(), Path::new(path))?)?;
+            let file = open_if_regular(resolve(File::open(&root).unwrap().into(), Path::new(path))?)?;
             std::io::read_to_string(file).ok()
         };
         for path in ["/file", "/../file", "/lib/absolute", "/lib/up", "lib/./../file"] {

@@ -1,8 +1,10 @@
 //! A running process, read through `/proc`.
 
+mod container;
 mod files;
-mod identity;
 mod threads;
+
+pub use threads::SchedulerTimes;
 
 use crate::clock::since;
 use crate::error::{Failed, ProcessError, Result};
@@ -14,31 +16,49 @@ use procfs::process::Process;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// Its descriptors are bound to one process and one program, so a reused pid is never taken for it.
+/// No more is read of a text file in `/proc`, such as a command line.
+const MAX_TEXT_BYTES: u64 = 1 << 20;
+
+/// A running process, as it is between two calls of `exec`.
+///
+/// It is held by descriptors, and never by its pid alone, so a later process that gets the same pid is never taken for
+/// it.
 pub struct LiveProcess {
     pub pid: u32,
+    /// Its open folder in `/proc`.
     folder: Process,
+    /// Its `mem` file, which is bound to the address space that it had when it was opened.
     memory: File,
+    /// A pidfd.
     exit: OwnedFd,
 }
 
 impl LiveProcess {
-    /// The id of a thread stands for its process.
+    /// Opens the process that has this id, or that has a thread with this id.
     pub fn open(id: u32) -> Result<Self> {
         let missing = || ProcessError::NoSuchProcess(id);
-        let thread = Process::new(id.try_into().map_err(|_| missing())?).map_err(|_| missing())?;
-        let pid = thread.status().map_err(|_| missing())?.tgid;
-        let folder = Process::new(pid).map_err(|_| missing())?;
+        let unopened = |error: ProcError| {
+            // Any other cause, such as a lack of descriptors, would be hidden by the error that is returned.
+            if !matches!(error, ProcError::NotFound(_)) {
+                tracing::debug!(pid = id, %error, "cannot open its folder in /proc");
+            }
+            missing()
+        };
+        let thread = Process::new(id.try_into().map_err(|_| missing())?).map_err(unopened)?;
+        let pid = thread.status().map_err(unopened)?.tgid;
+        let folder = Process::new(pid).map_err(unopened)?;
         let exit = match pidfd_open(Pid::from_raw(pid).ok_or_else(missing)?, PidfdFlags::empty()) {
             Err(rustix::io::Errno::SRCH) => return Err(missing().into()),
             other => other.or_cannot("watch the process")?,
         };
-        // Opened last and through the folder, it shows that the pid still meant the same process.
+        // The memory is opened last, and through the folder. If that works, the pidfd is of the same process as the
+        // folder.
         let memory = folder.mem().inspect_err(|error| tracing::debug!(pid, %error, "cannot open its memory"));
         let memory = memory.map_err(|error| match error {
             ProcError::PermissionDenied(_) => ProcessError::NoAccess(pid as u32),
@@ -48,35 +68,63 @@ impl LiveProcess {
         Ok(Self { pid: pid as u32, folder, memory, exit })
     }
 
-    /// It becomes readable when the process exits.
+    /// A descriptor that becomes readable when the process exits.
     pub fn exit_signal(&self) -> BorrowedFd<'_> {
         self.exit.as_fd()
     }
 
+    /// Whether the process has exited. Unlike [`Target::is_gone`], this stays false after `exec`.
     pub fn has_exited(&self) -> bool {
         poll(&mut [PollFd::new(&self.exit, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     /// When it was started, in clock ticks after boot. With the pid, this tells it from every other process.
     pub fn started(&self) -> Option<u64> {
-        self.folder.stat().ok().map(|stat| stat.starttime)
+        self.or_log(self.folder.stat(), "stat").map(|stat| stat.starttime)
     }
 
-    /// The path of its program, as it sees that itself.
+    /// The path of its program, as the process itself sees it.
     pub fn program(&self) -> Option<PathBuf> {
-        self.folder.exe().ok()
+        self.or_log(self.folder.exe(), "exe")
     }
 
-    /// Nearest first.
+    /// The pids of its children, then of their children, and so on. This reads every process on the machine.
     pub fn descendants(&self) -> Vec<u32> {
         let all = procfs::process::all_processes().into_iter().flatten().flatten();
         let mut rest: Vec<_> = all.filter_map(|process| process.stat().ok()).collect();
-        let (mut found, mut next) = (vec![self.pid], 0);
+        let mut found = vec![self.pid];
+        let mut next = 0;
         while let Some(&parent) = found.get(next) {
             found.extend(rest.extract_if(.., |stat| stat.ppid as u32 == parent).map(|stat| stat.pid as u32));
             next += 1;
         }
         found.split_off(1)
+    }
+
+    /// The start of the file `name` in its folder of `/proc`, as far as that can be read.
+    fn text(&self, name: &str) -> String {
+        let mut bytes = Vec::new();
+        if let Some(file) = self.or_log(self.folder.open_relative(name), name) {
+            self.or_log(file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes), name);
+        }
+        String::from_utf8_lossy(&bytes).into()
+    }
+
+    /// Logs why `file`, in its folder of `/proc`, could not be read. That is routine once the process has exited.
+    fn or_log<T>(&self, result: Result<T, impl Into<ProcError>>, file: &str) -> Option<T> {
+        let log = |error| tracing::trace!(pid = self.pid, file, error = cause(error), "cannot read a file in /proc");
+        result.map_err(Into::into).map_err(log).ok()
+    }
+}
+
+/// The cause of `error`, for a log. Its own text is not fit for that: it has a path, which can show an address of the
+/// target, and it may quote the text that could not be parsed.
+fn cause(error: ProcError) -> String {
+    match error {
+        ProcError::PermissionDenied(_) => "permission denied".into(),
+        ProcError::NotFound(_) => "no such file or process".into(),
+        ProcError::Io(error, _) => error.to_string(),
+        _ => "its contents make no sense".into(),
     }
 }
 
@@ -86,12 +134,12 @@ impl Target for LiveProcess {
     }
 
     fn namespace_pid(&self) -> u32 {
-        let nested = self.folder.status().ok().and_then(|status| status.nspid?.pop());
+        let nested = self.or_log(self.folder.status(), "status").and_then(|status| status.nspid?.pop());
         nested.map_or(self.pid, |pid| pid as u32)
     }
 
     fn name(&self) -> String {
-        self.folder.stat().map(|stat| stat.comm).unwrap_or_default()
+        self.or_log(self.folder.stat(), "stat").map(|stat| stat.comm).unwrap_or_default()
     }
 
     fn arguments(&self) -> Vec<String> {
@@ -99,7 +147,7 @@ impl Target for LiveProcess {
     }
 
     fn container(&self) -> Option<String> {
-        identity::container(&self.text("cgroup"))
+        container::short_id(&self.text("cgroup"))
     }
 
     fn lifetime(&self) -> Duration {
@@ -112,7 +160,8 @@ impl Target for LiveProcess {
     }
 
     fn is_gone(&self) -> bool {
-        // An unmapped address is an error while the address space lives, and the end of the file afterwards.
+        // Reading address 0 is an error while the address space lives. After `exec` has replaced it, every read is
+        // empty.
         self.has_exited() || matches!(self.memory.read_at(&mut [0], 0), Ok(0))
     }
 

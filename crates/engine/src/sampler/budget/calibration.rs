@@ -1,31 +1,34 @@
-//! What one hit of a probe costs. Most of that is the trap, which eBPF cannot time, and which differs tenfold between
-//! machines: in a virtual one the hypervisor takes part. So it is measured here, on functions of our own.
+//! Measures what one hit of a probe costs the thread that hits it.
+//!
+//! Most of that is the trap, which eBPF cannot time, and which differs tenfold between machines: in a virtual machine
+//! the hypervisor takes part. So we set a probe on an empty function of our own, and time calls of that.
 
 use crate::sampler::error::SamplerError;
-use beamsight_process::Result;
-use beamsight_process::{Mappings, Memory};
+use beamsight_process::{Mappings, Memory, Result};
 use std::time::Instant;
 
-/// A run of an entry program, up to where it may start a walk. eBPF times the walk itself.
+/// The cost of the program that a hit runs, up to where it may start a walk. eBPF times the walk itself.
 pub(in crate::sampler) const PROGRAM_NS: u64 = 300;
 
-/// With `--off-cpu`: the perf event and the two tracepoints of one context switch.
+/// The cost of one context switch under `--off-cpu`: the perf event and the two tracepoints.
 pub(in crate::sampler) const OFF_CPU_SWITCH_NS: u64 = 1000;
 
 /// How the kernel carries out the instruction that a uprobe has replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(in crate::sampler) enum Execution {
+    /// In the kernel's handler, with no further trap.
     Emulated,
-    /// Out of line, which takes a second trap.
+    /// By single-stepping a copy of it, which takes a second trap.
     Stepped,
 }
 
 impl Execution {
-    /// By arch/x86/kernel/uprobes.c and arch/arm64/kernel/probes/decode-insn.c. What only newer kernels emulate counts
-    /// as stepped.
+    /// Classifies the instruction at `address`, by the rules in the kernel's `arch/x86/kernel/uprobes.c` and
+    /// `arch/arm64/kernel/probes/decode-insn.c`. An instruction that only newer kernels emulate counts as stepped.
     pub fn of(code: &dyn Memory, address: u64) -> Self {
         let word = code.number(address, 0, 4).unwrap_or(0) as u32;
         let is_emulated = if cfg!(target_arch = "aarch64") {
+            // Masks and values for the top byte.
             // `b` and `bl`; `cbz`, `tbz` and their opposites; `b.cond`; `br`, `blr` and `ret`; `adr` and `adrp`.
             let forms = [(0x7c, 0x14), (0x7c, 0x34), (0xff, 0x54), (0xff, 0xd6), (0x1f, 0x10)];
             forms.iter().any(|&(mask, bits)| word >> 24 & mask == bits)
@@ -48,7 +51,7 @@ impl Execution {
     }
 }
 
-// SAFETY: it only returns.
+// SAFETY: the function only jumps to its own `ret`, and changes no register.
 #[unsafe(naked)]
 extern "C" fn starts_with_a_jump() {
     #[cfg(target_arch = "x86_64")]
@@ -57,7 +60,7 @@ extern "C" fn starts_with_a_jump() {
     std::arch::naked_asm!("b 2f", "2: ret");
 }
 
-// SAFETY: it only changes the register of a result, which a caller does not expect to be kept.
+// SAFETY: the function only changes the register for a result, which a caller does not expect to be kept.
 #[unsafe(naked)]
 extern "C" fn starts_with_a_move() {
     #[cfg(target_arch = "x86_64")]
@@ -69,13 +72,15 @@ extern "C" fn starts_with_a_move() {
 /// The offset of one of our functions in our program's file.
 pub(in crate::sampler) fn offset_in_program(function: extern "C" fn()) -> Result<u64> {
     let address = function as usize as u64;
-    let maps = std::fs::File::open("/proc/self/maps").ok().map(std::io::BufReader::new).and_then(Mappings::read);
-    let offset = maps.as_ref().and_then(|maps| maps.find(address)).map(|it| it.offset + (address - it.start));
-    let unknown = || SamplerError::OwnMappingsUnreadable;
-    Ok(offset.ok_or_else(unknown)?)
+    let file = std::fs::File::open("/proc/self/maps");
+    let file = file.inspect_err(|error| tracing::debug!(%error, "cannot open our own mappings")).ok();
+    let mappings = file.map(std::io::BufReader::new).and_then(Mappings::read).unwrap_or_default();
+    let region = mappings.find(address).ok_or(SamplerError::OwnMappingsUnreadable)?;
+    Ok(region.offset + (address - region.start))
 }
 
-/// The cost of a hit of the probe that is on `function`. The fastest round is the one that nothing interrupted.
+/// The nanoseconds that one hit of the probe on `function` costs. It takes the fastest of several rounds, since nothing
+/// has interrupted that one.
 pub(in crate::sampler) fn measure(function: extern "C" fn()) -> u64 {
     const ROUNDS: usize = 8;
     const CALLS: u64 = 8;

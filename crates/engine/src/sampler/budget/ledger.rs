@@ -1,39 +1,56 @@
 //! Decides from what the probes have cost whether they may stay, and when they may come back.
+//!
+//! Cost is a debt that time repays: at a budget of 5%, a millisecond of cost takes twenty to repay. An [`Account`]
+//! keeps its debt as the time at which it will be repaid. A window ends when that time is more than [`BURST_NS`] away,
+//! and the next one may begin when it has come. This module only calculates: the governor reads the clocks and the
+//! maps.
 
 use beamsight_unwinder::budget::{Account, REPAYMENT_SCALE};
 
-/// A burst may cost as much as this time repays: 50 ms at a budget of 5%.
+/// The debt may grow to what this much time repays: 50 ms of cost at a budget of 5%.
 const BURST_NS: u64 = 1_000_000_000;
 
-/// The kernel updates another process's CPU time only at its ticks, so a shorter interval would give noise.
+/// The least time over which parallelism is measured. The kernel updates another process's CPU time only at its ticks,
+/// so a shorter interval would give noise.
 const PARALLELISM_INTERVAL_NS: u64 = 20_000_000;
 
-/// What is known at one moment. Costs and times are sums since the start.
+/// What the governor has read at one moment. Costs and CPU times are sums since the start.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reading {
     pub now_ns: u64,
     /// The cost to all threads together.
     pub spent_ns: u64,
+    /// The highest cost and the highest debt of any one thread.
     pub worst_thread: Account,
-    /// The CPU time of the targets.
+    /// The CPU time of all targets together.
     pub cpu_ns: u64,
-    /// Whether probes that were being hit are still in, though eBPF no longer sees them.
+    /// Whether a busy probe is half removed: it still traps, but runs no program, so eBPF no longer counts its cost.
     pub is_unmetered: bool,
 }
 
+/// The state of the ledger when a window began.
+#[derive(Clone, Copy)]
+struct WindowStart {
+    time_ns: u64,
+    spent_ns: u64,
+}
+
 pub(super) struct Ledger {
+    /// See [`super::Budget::max_overhead`].
     share: f64,
     /// The share of one CPU that the targets can get, up to 1.
     pub cpu_share: f64,
     last: Reading,
-    /// The cost to all threads, divided by how many run at once. Threads that take turns, as those of a Ruby do, or
-    /// many on few CPUs, each stay within the budget while their sum does not.
+    /// The cost to all threads together, divided by `parallelism`. The kernel's account for each thread is not enough:
+    /// threads that take turns, under a VM's global lock or on few CPUs, can each stay within the budget while their
+    /// sum does not.
     shared: Account,
+    /// How many CPUs the targets have lately been using at once, and at least 1.
     parallelism: f64,
+    /// The reading from which `parallelism` will next be measured.
     parallelism_since: Reading,
-    /// The time at which the present window began, and the cost up to then.
-    window: (u64, u64),
-    /// The share of the time that the last window cost.
+    window: WindowStart,
+    /// The share of its time that the last window cost. Unmetered probes are taken to go on costing that much.
     load: f64,
     /// The estimated cost of probes while they were unmetered.
     unmetered_ns: u64,
@@ -42,15 +59,14 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(share: f64, now_ns: u64) -> Self {
         let last = Reading { now_ns, ..Reading::default() };
-        let (shared, window) = (Account::default(), (now_ns, 0));
         Self {
             share,
             cpu_share: 1.0,
             last,
-            shared,
+            shared: Account::default(),
             parallelism: 1.0,
             parallelism_since: last,
-            window,
+            window: WindowStart { time_ns: now_ns, spent_ns: 0 },
             load: 0.0,
             unmetered_ns: 0,
         }
@@ -61,30 +77,43 @@ impl Ledger {
         (REPAYMENT_SCALE as f64 / self.share) as u64
     }
 
+    /// Charges what the probes have cost since the last reading.
     pub fn update(&mut self, reading: Reading) {
-        let (since, now_ns) = (self.parallelism_since, reading.now_ns);
-        if now_ns - since.now_ns >= PARALLELISM_INTERVAL_NS {
-            // The first reading has no CPU time, and one after a target's exit has less.
-            let used = if since.cpu_ns == 0 { 0 } else { reading.cpu_ns.saturating_sub(since.cpu_ns) };
-            self.parallelism = (used as f64 / (now_ns - since.now_ns) as f64).max(1.0);
-            self.parallelism_since = reading;
-        }
-        let (elapsed_ns, repayment) = (now_ns - self.last.now_ns, self.repayment());
-        // Whatever the estimates, no thread loses more time than has passed.
+        self.update_parallelism(reading);
+        let since_ns = self.last.now_ns;
+        let elapsed_ns = reading.now_ns - since_ns;
         let cost_ns = (reading.spent_ns.saturating_sub(self.last.spent_ns) as f64 / self.parallelism) as u64;
-        // With half of a CPU, what the probes take sets the target back by twice as long.
+        // Whatever the estimates say, no thread loses more time than has passed. But a target that gets only half of a
+        // CPU is set back by twice the time that the probes take.
         let setback_ns = (cost_ns.min(elapsed_ns) as f64 / self.cpu_share) as u64;
-        self.shared.charge(setback_ns, self.last.now_ns, repayment);
+        self.shared.charge(setback_ns, since_ns, self.repayment());
         self.last = reading;
         if reading.is_unmetered {
-            let mut account = self.account();
-            let cost_ns = (elapsed_ns as f64 * self.load) as u64;
-            account.charge(cost_ns, now_ns - elapsed_ns, repayment);
-            self.shared.repaid_at_ns = account.repaid_at_ns;
-            self.unmetered_ns += cost_ns;
+            self.charge_unmetered(since_ns, elapsed_ns);
         }
     }
 
+    fn update_parallelism(&mut self, reading: Reading) {
+        let since = self.parallelism_since;
+        let elapsed_ns = reading.now_ns - since.now_ns;
+        if elapsed_ns >= PARALLELISM_INTERVAL_NS {
+            // The first reading has no CPU time, and the sum falls when a target exits.
+            let used_ns = if since.cpu_ns == 0 { 0 } else { reading.cpu_ns.saturating_sub(since.cpu_ns) };
+            self.parallelism = (used_ns as f64 / elapsed_ns as f64).max(1.0);
+            self.parallelism_since = reading;
+        }
+    }
+
+    /// Adds the estimated cost of unmetered probes to the highest debt there is.
+    fn charge_unmetered(&mut self, since_ns: u64, elapsed_ns: u64) {
+        let cost_ns = (elapsed_ns as f64 * self.load) as u64;
+        let mut account = self.account();
+        account.charge(cost_ns, since_ns, self.repayment());
+        self.shared.repaid_at_ns = account.repaid_at_ns;
+        self.unmetered_ns += cost_ns;
+    }
+
+    /// The account by which decisions are made.
     fn account(&self) -> Account {
         self.shared.worse(self.last.worst_thread)
     }
@@ -94,29 +123,32 @@ impl Ledger {
         self.account().spent_ns + self.unmetered_ns
     }
 
-    /// `whole_ns` is the length of the whole trace, if that is known. Its budget holds for it too, however short it is.
-    fn is_used_up(&self, whole_ns: Option<u64>) -> bool {
-        whole_ns.is_some_and(|whole_ns| self.spent_ns() as f64 >= self.share * whole_ns as f64)
+    /// Whether the probes have cost all that the whole trace may. In a short trace that is less than one burst.
+    /// `trace_length_ns` is `None` if the trace has no deadline.
+    fn is_used_up(&self, trace_length_ns: Option<u64>) -> bool {
+        trace_length_ns.is_some_and(|trace_length_ns| self.spent_ns() as f64 >= self.share * trace_length_ns as f64)
     }
 
-    pub fn is_overdrawn(&self, whole_ns: Option<u64>) -> bool {
-        self.account().repaid_at_ns > self.last.now_ns + BURST_NS || self.is_used_up(whole_ns)
+    /// Whether the present window must end.
+    pub fn is_overdrawn(&self, trace_length_ns: Option<u64>) -> bool {
+        self.account().repaid_at_ns > self.last.now_ns + BURST_NS || self.is_used_up(trace_length_ns)
     }
 
-    /// Waiting for all of the debt makes windows as long as they can be, so that slow calls fit in them.
-    pub fn is_repaid(&self, whole_ns: Option<u64>) -> bool {
-        self.account().repaid_at_ns <= self.last.now_ns && !self.is_used_up(whole_ns)
+    /// Whether a new window may begin. Waiting until all of the debt is repaid makes windows as long as they can be, so
+    /// that slow calls fit in them.
+    pub fn is_repaid(&self, trace_length_ns: Option<u64>) -> bool {
+        self.account().repaid_at_ns <= self.last.now_ns && !self.is_used_up(trace_length_ns)
     }
 
     pub fn begin_window(&mut self) {
-        self.window = (self.last.now_ns, self.spent_ns());
+        self.window = WindowStart { time_ns: self.last.now_ns, spent_ns: self.spent_ns() };
     }
 
     pub fn end_window(&mut self) {
-        let (began_ns, spent_ns) = self.window;
-        // The thread that is hit hardest may be another by now, which has spent less in all.
-        let cost_ns = self.spent_ns().saturating_sub(spent_ns);
-        self.load = (cost_ns as f64 / (self.last.now_ns - began_ns).max(1) as f64).min(1.0);
+        // The difference may be negative, since another thread may be the hardest hit by now.
+        let cost_ns = self.spent_ns().saturating_sub(self.window.spent_ns);
+        let length_ns = (self.last.now_ns - self.window.time_ns).max(1);
+        self.load = (cost_ns as f64 / length_ns as f64).min(1.0);
     }
 }
 
@@ -185,6 +217,9 @@ mod tests {
     fn a_short_trace_gets_less_than_a_whole_burst() {
         let mut ledger = Ledger::new(0.05, 0);
         ledger.update(Reading { now_ns: 15_000_000, spent_ns: 15_000_000, ..Reading::default() });
-        assert_eq!([None, Some(200_000_000)].map(|whole_ns| ledger.is_overdrawn(whole_ns)), [false, true]);
+        assert_eq!(
+            [None, Some(200_000_000)].map(|trace_length_ns| ledger.is_overdrawn(trace_length_ns)),
+            [false, true]
+        );
     }
 }

@@ -1,0 +1,180 @@
+//! The start of a recording, from a list of pids to a sampler that is running.
+
+use super::blocks::Blocks;
+use super::hidden_waits::HiddenWaits;
+use super::members::{announcement, prepare};
+use super::windows::Windows;
+use super::{Mode, Recorder, Scope};
+use crate::attached::AttachedVm;
+use crate::discovery::{Discovery, FoundVm};
+use crate::registry::Registry;
+use crate::sampler::{Capacity, Sampler, Transport};
+use crate::trace::Tracer;
+use beamsight_native::{KernelSymbols, Libraries};
+use beamsight_process::clock::now_ns;
+use beamsight_process::{Error, LiveProcess, Privilege, Result, why_denied};
+use beamsight_profile::{Heading, Profile, printable};
+use beamsight_unwinder::WalkKind;
+use std::time::SystemTime;
+
+/// Room for the unwind tables of libraries that are loaded later: 1 MiB.
+const SPARE_TABLE_CHUNKS: usize = 64;
+
+/// The least capacity of a sampler when more VMs may be discovered, so that the first few need no larger one.
+const LEAST_CAPACITY_WITH_DISCOVERY: Capacity = Capacity { targets: 4, table_chunks: 192 };
+
+impl Recorder {
+    /// Attaches to the VMs that are running, and starts recording them.
+    pub fn start(scope: &Scope, mode: Mode, registry: Registry, transport: Transport) -> Result<Self> {
+        let mut initial = InitialVms::attach(scope, &registry)?;
+        // The kernel's symbols are read while the unwind tables are made and the programs load. A probe's records have
+        // no kernel frames.
+        let kernel_reader = mode.trace_request().is_none().then(|| std::thread::spawn(KernelSymbols::load));
+        initial.read_native_code();
+
+        let mut sampler = Sampler::load(mode.trigger(), initial.capacity(), initial.walks(&registry), transport)?;
+        sampler.upload(initial.libraries.chunks_from(0))?;
+        let kernel = kernel_reader.and_then(|thread| thread.join().ok()).unwrap_or_default();
+
+        let refusals = std::mem::take(&mut initial.refusals);
+        let mut recorder = Self::new(initial, &mode, registry, sampler, kernel);
+        recorder.mention_kernel_limits();
+        recorder.update_cpu_share();
+        recorder.start_sampler(Self::admit)?;
+        for why in refusals {
+            recorder.leave_out(why);
+        }
+        if recorder.discovery.is_none() {
+            recorder.arm_or_fail()?;
+        } else {
+            recorder.arm_where_possible()?;
+        }
+        // Setting probes takes a while, which is no part of the recording.
+        if recorder.budget.is_some() {
+            recorder.restart_clock();
+        }
+        recorder.open_window()?;
+        tracing::debug!(vms = recorder.vms.len(), "the recording has begun");
+        Ok(recorder)
+    }
+
+    fn new(initial: InitialVms, mode: &Mode, registry: Registry, sampler: Sampler, kernel: KernelSymbols) -> Self {
+        let heading = Heading {
+            measure: mode.measure(),
+            period_ns: mode.period_ns(),
+            start_unix_ns: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
+            host: printable(&rustix::system::uname().nodename().to_string_lossy()),
+        };
+        Self {
+            attached: initial.vms.len() as u64,
+            vms: initial.vms,
+            sampler,
+            profile: Profile::new(heading, true),
+            registry,
+            discovery: initial.discovery,
+            libraries: initial.libraries,
+            kernel,
+            blocks: Blocks::default(),
+            hidden_waits: HiddenWaits::new(mode.period_ns()),
+            tracer: mode.trace_request().cloned().map(Tracer::new),
+            budget: mode.budget().cloned(),
+            windows: Windows::default(),
+            waker: None,
+            left_out: 0,
+            start_ns: now_ns(),
+            stop_ns: None,
+            lost_by_earlier_samplers: 0,
+            late_forks: 0,
+            messages: initial.messages,
+        }
+    }
+
+    /// Tells the user what the profile will lack on this kernel, or with our privileges.
+    fn mention_kernel_limits(&mut self) {
+        if self.kernel.is_empty() && self.tracer.is_none() {
+            let why = why_denied(Privilege::KernelAddresses);
+            self.messages
+                .push(format!("note: kernel frames have no names, since /proc/kallsyms hides its addresses: {why}"));
+        }
+        if let Err(why) = self.sampler.support.saved_registers {
+            self.messages.push(format!("note: samples in the kernel have no user stack, since {why}"));
+        }
+    }
+}
+
+/// The VMs that are running when a recording starts. They are attached to before the sampler is loaded, so that it can
+/// be made large enough for them, and so that the time this takes is no part of the recording.
+#[derive(Default)]
+struct InitialVms {
+    vms: Vec<AttachedVm>,
+    discovery: Option<Discovery>,
+    libraries: Libraries,
+    /// Why each other VM that discovery found cannot be recorded.
+    refusals: Vec<Error>,
+    messages: Vec<String>,
+}
+
+impl InitialVms {
+    fn attach(scope: &Scope, registry: &Registry) -> Result<Self> {
+        let open = |pids: &[u32]| pids.iter().copied().map(LiveProcess::open).collect::<Result<Vec<_>>>();
+        match scope {
+            Scope::Pids(pids) => Self::attach_to_each(open(pids)?, registry),
+            Scope::Below(pids) => Ok(Self::discover(Discovery::new(registry.clone(), Some(open(pids)?)))),
+            Scope::All => Ok(Self::discover(Discovery::new(registry.clone(), None))),
+        }
+    }
+
+    /// The user has named these processes, so failing to attach to any of them is an error.
+    fn attach_to_each(targets: Vec<LiveProcess>, registry: &Registry) -> Result<Self> {
+        let mut initial = Self::default();
+        for mut target in targets {
+            let is_repeated = initial.vms.iter().any(|vm| vm.target.pid == target.pid);
+            if !is_repeated {
+                let vm = registry.attach(&mut target)?;
+                initial.add(FoundVm { target, vm });
+            }
+        }
+        Ok(initial)
+    }
+
+    fn discover(mut discovery: Discovery) -> Self {
+        let mut initial = Self::default();
+        for found in discovery.find_running(&mut initial.libraries) {
+            match found {
+                Ok(found) => initial.add(found),
+                Err(error) => initial.refusals.push(error),
+            }
+        }
+        initial.messages.extend(initial.vms.iter().map(announcement));
+        initial.discovery = Some(discovery);
+        initial
+    }
+
+    fn add(&mut self, found: FoundVm) {
+        let serial = self.vms.len() as u64;
+        self.vms.push(prepare(found, serial, &mut self.messages));
+    }
+
+    /// Reads each VM's mappings, and makes the unwind tables of the files in them.
+    fn read_native_code(&mut self) {
+        for vm in &mut self.vms {
+            vm.read_mappings(&mut self.libraries);
+        }
+    }
+
+    fn capacity(&self) -> Capacity {
+        let mut capacity =
+            Capacity { targets: self.vms.len(), table_chunks: self.libraries.chunks_used() + SPARE_TABLE_CHUNKS };
+        if self.discovery.is_some() {
+            capacity.targets = capacity.targets.max(LEAST_CAPACITY_WITH_DISCOVERY.targets);
+            capacity.table_chunks = capacity.table_chunks.max(LEAST_CAPACITY_WITH_DISCOVERY.table_chunks);
+        }
+        capacity
+    }
+
+    /// The walks whose programs must be loaded: those of the VMs at hand, or of every runtime if more VMs may come.
+    fn walks(&self, registry: &Registry) -> Vec<WalkKind> {
+        let is_in_use = |walk| self.vms.iter().any(|vm| vm.symbolizer.vm.info().walk == walk);
+        registry.infos().map(|info| info.walk).filter(|&walk| self.discovery.is_some() || is_in_use(walk)).collect()
+    }
+}
