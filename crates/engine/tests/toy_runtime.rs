@@ -6,9 +6,9 @@
 use beamsight_engine::dump;
 use beamsight_engine::recorder::{Mode, Recorder, Scope};
 use beamsight_engine::registry::Registry;
-use beamsight_engine::sampler::Transport;
+use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
 use beamsight_process::{Memory, Result, Snapshot, Target};
-use beamsight_profile::{Format, FrameId, Kind, Process, View};
+use beamsight_profile::{Format, FrameId, Kind, Measure, Process, View};
 use beamsight_runtime::*;
 use beamsight_unwinder::WalkKind;
 use std::rc::Rc;
@@ -36,7 +36,7 @@ static INFO: RuntimeInfo = RuntimeInfo {
     is_own_perf_map_entry: None,
 };
 
-/// Each of these has the address of the VM's state.
+// Each of these holds the address of the VM's state.
 struct Toy(u64);
 struct ToyVm(u64);
 struct Tasks(u64);
@@ -66,7 +66,7 @@ impl Describe for ToyVm {
 }
 
 impl Symbolize for ToyVm {
-    /// All that runs is under its main function.
+    /// The toy VM has no walk in eBPF, so every sample is put under its main function.
     fn resolve(&mut self, raw: &RawSample, context: &mut Context) -> VmStack {
         let frames = vec![context.frames.named(INFO.function_kind, FUNCTIONS[0])];
         VmStack { frames, native_frames: raw.native.len(), stop: None, in_process: false }
@@ -160,4 +160,21 @@ fn it_is_sampled_and_its_frames_survive_a_capture() {
     let stacks = Vec::from_iter(profile.sums().iter().map(|sum| Vec::from_iter(profile.stack(sum.place))));
     assert!(profile.samples >= 50 && stacks.iter().all(|stack| stack[0].kind == INFO.function_kind));
     assert!(stacks.iter().flatten().any(|frame| frame.name.ends_with("Recorder::poll")), "{stacks:?}");
+}
+
+/// The name of this test's program starts with the toy runtime's prefix, so discovery takes it for a candidate.
+#[test]
+#[ignore = "needs root"]
+fn it_is_discovered_and_its_blocked_time_is_recorded() {
+    let scope = Scope::Below(vec![std::process::id()]);
+    let mode = Mode::sampling(99, true, Some(DEFAULT_MAX_OVERHEAD));
+    let mut recorder = Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Transport::Best).unwrap();
+    let start = Instant::now();
+    while recorder.profile.samples < 5 && start.elapsed() < Duration::from_secs(20) {
+        recorder.poll(Duration::from_millis(10)).unwrap();
+    }
+    assert!(recorder.take_messages().iter().any(|line| line.starts_with("Attached to Toy 1")));
+    let (profile, vms) = recorder.into_parts();
+    assert_eq!((profile.heading.measure, vms.len()), (Measure::Blocked, 1));
+    assert!(profile.samples >= 5);
 }
