@@ -97,7 +97,7 @@ pub struct Support {
 
 impl Support {
     /// Fails if the stacks of the process `pid`, a VM of this runtime, cannot be read on this kernel.
-    pub(crate) fn check(&self, pid: u32, runtime: &RuntimeInfo) -> Result<()> {
+    pub fn check(&self, pid: u32, runtime: &RuntimeInfo) -> Result<()> {
         match self.thread_pointer {
             Err(source) if runtime.walk.needs_thread_pointer() => {
                 Err(SamplerError::NoThreadPointer { pid, runtime: runtime.name, source }.into())
