@@ -1,7 +1,7 @@
 //! Where a C function's calls end. A uretprobe would find that by changing a return address, which kills a
 //! program that switches stacks, so each exit gets a plain uprobe.
 
-use crate::machine::aarch64::{Operation, decode_one};
+use crate::machine::aarch64::{self, INSTRUCTION_BYTES, Operation};
 use beamsight_offsets::Arch;
 use beamsight_process::Memory;
 use iced_x86::{Decoder, DecoderOptions, FlowControl};
@@ -24,14 +24,14 @@ pub enum Transfer {
 pub fn transfers(arch: Arch, memory: &dyn Memory, code: &Range<u64>) -> Vec<(u64, Transfer)> {
     let bytes = memory.bytes(code.start, (code.end - code.start).min(MAX_FUNCTION_BYTES) as usize).unwrap_or_default();
     if arch == Arch::Aarch64 {
-        let transfer = |(address, word): (u64, &[u8; 4])| match decode_one(u32::from_le_bytes(*word), address) {
+        let transfer = |(address, operation)| match operation {
             Operation::Return => Some((address, Transfer::Return)),
             Operation::Call(target) => Some((address, Transfer::Call(target))),
             Operation::Jump(target) => Some((address, Transfer::Jump(target))),
             Operation::Branch(target) => Some((address, Transfer::Branch(target))),
             _ => None,
         };
-        return (code.start..).step_by(4).zip(bytes.as_chunks().0).filter_map(transfer).collect();
+        return aarch64::decode_all(&bytes, code.start).filter_map(transfer).collect();
     }
     // A probe that is not at the start of an instruction would change the program, so decoding ends at the first that is none.
     let is_sound = |instruction: &iced_x86::Instruction| !instruction.is_invalid();
@@ -56,7 +56,7 @@ pub fn transfers(arch: Arch, memory: &dyn Memory, code: &Range<u64>) -> Vec<(u64
 pub fn next_instruction(arch: Arch, memory: &dyn Memory, address: u64) -> Option<u64> {
     const LONGEST_X86_INSTRUCTION: usize = 15;
     if arch == Arch::Aarch64 {
-        return Some(address + 4);
+        return Some(address + INSTRUCTION_BYTES as u64);
     }
     let bytes = memory.bytes(address, LONGEST_X86_INSTRUCTION)?;
     let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();

@@ -1,18 +1,16 @@
 //! What compiled aarch64 code does to its stack.
 
 use super::{Effect, Flow, Instruction};
-use crate::machine::aarch64::{Operation, Transfer, decode_one};
+use crate::machine::aarch64::{Operation, Transfer, decode_all};
 use beamsight_unwinder::registers::DWARF_AARCH64;
 
 const FRAME: u8 = 29;
 const STACK: u8 = 31;
 
 pub(super) fn decode(code: &[u8], start: u64) -> Vec<Instruction> {
-    let decode = |(address, &word): (u64, &[u8; 4])| {
-        let operation = decode_one(u32::from_le_bytes(word), address);
-        Instruction { address, flow: flow(operation), effects: effects(operation) }
-    };
-    (start..).step_by(4).zip(code.as_chunks().0).map(decode).collect()
+    decode_all(code, start)
+        .map(|(address, operation)| Instruction { address, flow: flow(operation), effects: effects(operation) })
+        .collect()
 }
 
 fn flow(operation: Operation) -> Flow {
