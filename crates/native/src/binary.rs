@@ -1,22 +1,18 @@
 //! What is kept of one ELF file: its functions, their names, and its unwind table.
 
-use super::cfi::Place;
-use super::symbols::Symbols;
-use super::table::{Table, TableBuilder};
-use super::{cfi, debug_file, derive};
+use crate::cfi::Place;
+use crate::elf::{Elf, arch};
+use crate::symbols::Symbols;
+use crate::table::{Table, TableBuilder};
+use crate::{cfi, debug_file, derive};
 use beamsight_offsets::Arch;
 use beamsight_process::{BoundedFile, Image, Region, Target};
 use beamsight_unwinder::native::Base;
 use beamsight_unwinder::registers::LINK;
-use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Architecture, LittleEndian, Object, ObjectSection, ReadRef, RelocationTarget, elf};
+use object::read::elf::ProgramHeader;
+use object::{LittleEndian, Object, ObjectSection, ReadRef, RelocationTarget, elf};
 use std::fs::File;
 use std::ops::Range;
-
-pub(super) type Elf<'data, R> = ElfFile64<'data, LittleEndian, R>;
-
-/// Larger sections are not read.
-pub(super) const MAX_SECTION_BYTES: u64 = 256 << 20;
 
 /// An executable segment.
 struct Segment {
@@ -24,7 +20,7 @@ struct Segment {
     file_offset: u64,
 }
 
-pub(super) struct Binary {
+pub(crate) struct Binary {
     segments: Vec<Segment>,
     /// Ascending. A stripped file's functions are still known from their unwind information.
     functions: Vec<Range<u64>>,
@@ -94,10 +90,6 @@ impl Binary {
         let index = self.functions.partition_point(|function| function.start <= address).checked_sub(1)?;
         Some(self.functions[index].clone()).filter(|function| function.contains(&address))
     }
-}
-
-pub(super) fn arch<'a>(elf: &Elf<'a, impl ReadRef<'a>>) -> Arch {
-    if elf.architecture() == Architecture::Aarch64 { Arch::Aarch64 } else { Arch::X86_64 }
 }
 
 /// Reads rules from the code of a file in which most of it has none.

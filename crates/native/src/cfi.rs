@@ -1,13 +1,13 @@
 //! Turns DWARF call frame information, from `.eh_frame` or `.debug_frame`, into unwind rules.
 
-use super::binary::{Elf, MAX_SECTION_BYTES};
-use super::table::TableBuilder;
+use crate::elf::{Elf, arch, bounded_range};
+use crate::table::TableBuilder;
 use beamsight_offsets::Arch;
 use beamsight_unwinder::native::{Base, LOST, MAX_SPAN_WORDS, Rule, UNCHANGED};
 use beamsight_unwinder::registers::{DWARF_AARCH64, DWARF_X86_64, FRAME, LINK, TRACKED};
 use gimli::{BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, Operation, Register, RegisterRule};
 use gimli::{UnwindContext, UnwindOffset, UnwindSection, UnwindTableRow};
-use object::{CompressionFormat, Object, ObjectSection, ReadRef};
+use object::{Object, ObjectSection, ReadRef};
 use std::borrow::Cow;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
@@ -17,15 +17,12 @@ const MAX_COMMON_BYTES: u64 = 256;
 /// A function ends here, for want of rules.
 const MAX_FUNCTION_ROWS: usize = 1 << 20;
 
-pub(super) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
-    let arch = super::binary::arch(elf);
+pub(crate) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
+    let arch = arch(elf);
     let vendor = if arch == Arch::Aarch64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
     let section = |name| -> Option<(u64, Cow<[u8]>)> {
         let section = elf.section_by_name(name)?;
-        let stored = section.compressed_file_range().ok()?;
-        // The decoder of zstd goes on past the size that is claimed, without bound.
-        (stored.uncompressed_size <= MAX_SECTION_BYTES && stored.format != CompressionFormat::Zstandard)
-            .then_some(())?;
+        bounded_range(&section)?;
         Some((section.address(), section.uncompressed_data().ok()?))
     };
     if let Some((address, data)) = section(".eh_frame") {
@@ -141,7 +138,7 @@ fn rule<'a>(row: &UnwindTableRow<usize>, section: &impl UnwindSection<Slice<'a>>
 
 /// Where a frame has its caller's value of a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(crate) enum Place {
     Unchanged,
     /// Bytes from the canonical frame address.
     At(i64),
@@ -149,7 +146,7 @@ pub(super) enum Place {
 }
 
 /// `None` if the numbers do not fit a rule.
-pub(super) fn compose(base: Base, offset: i64, addend: u8, places: [Place; TRACKED]) -> Option<Rule> {
+pub(crate) fn compose(base: Base, offset: i64, addend: u8, places: [Place; TRACKED]) -> Option<Rule> {
     let mut rule = Rule { offset: offset.try_into().ok()?, addend, ..Rule::end(base) };
     let offsets = places.iter().filter_map(|place| if let Place::At(offset) = *place { Some(offset) } else { None });
     let lowest = offsets.min().unwrap_or(0);

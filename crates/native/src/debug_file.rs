@@ -1,6 +1,6 @@
 //! Finds a binary's separate debug file under the target's root, where GDB would look.
 
-use super::binary::Elf;
+use crate::elf::Elf;
 use beamsight_process::{Backing, BoundedFile, Region, Target};
 use beamsight_profile::printable;
 use object::{Object, ReadRef};
@@ -16,7 +16,7 @@ const DEBUG_ROOT: &str = "/usr/lib/debug";
 /// Checking a link's CRC means reading the whole file.
 const MAX_LINKED_BYTES: u64 = 1 << 30;
 
-pub(super) fn find<'a>(
+pub(crate) fn find<'a>(
     target: &dyn Target,
     region: &Region,
     elf: &Elf<'a, impl ReadRef<'a>>,

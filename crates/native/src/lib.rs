@@ -4,6 +4,7 @@ mod binary;
 mod cfi;
 mod debug_file;
 mod derive;
+mod elf;
 pub mod exits;
 mod foreign;
 mod kernel;

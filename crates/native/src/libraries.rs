@@ -1,6 +1,6 @@
 //! The files that targets have mapped, each read once however many share it, and the pool of their unwind tables.
 
-use super::binary::Binary;
+use crate::binary::Binary;
 use beamsight_process::{Backing, Region, Target};
 use beamsight_unwinder::native::TableChunk;
 use std::cell::Cell;
@@ -18,7 +18,7 @@ fn file_id(file: &File) -> std::io::Result<FileId> {
     file.metadata().map(|it| (it.dev(), it.ino(), it.size(), it.mtime(), it.mtime_nsec()))
 }
 
-pub(super) struct Library {
+pub(crate) struct Library {
     id: FileId,
     pub binary: Binary,
     /// Where its unwind table is in the pool.
@@ -49,7 +49,7 @@ pub struct Libraries {
 }
 
 impl Libraries {
-    pub(super) fn load(&mut self, target: &dyn Target, region: &Region) -> Result<Rc<Library>, String> {
+    pub(crate) fn load(&mut self, target: &dyn Target, region: &Region) -> Result<Rc<Library>, String> {
         let file = match region.backing {
             Backing::Vdso => None,
             _ => Some(target.open_mapped(region).ok_or("it cannot be opened")?),
@@ -67,7 +67,7 @@ impl Libraries {
     }
 
     /// Drops the oldest files that no target maps, down to [`MAX_IDLE_CHUNKS`].
-    pub(super) fn trim(&mut self) {
+    pub(crate) fn trim(&mut self) {
         let weight = |library: &Rc<Library>| if is_mapped(library) { 0 } else { library.chunks().len().max(1) };
         let mut idle: usize = self.all.iter().map(weight).sum();
         self.all.retain(|library| {

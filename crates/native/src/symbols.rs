@@ -1,6 +1,6 @@
 //! The names of a file's functions.
 
-use super::binary::{Elf, MAX_SECTION_BYTES};
+use crate::elf::{Elf, MAX_SECTION_BYTES};
 use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian, ReadRef, elf};
 use std::fmt;
@@ -16,7 +16,7 @@ struct Symbol {
 }
 
 #[derive(Default)]
-pub(super) struct Symbols {
+pub(crate) struct Symbols {
     /// Ascending, and one for each address.
     symbols: Vec<Symbol>,
     choosers: Vec<u64>,

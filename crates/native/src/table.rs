@@ -13,7 +13,7 @@ const PAGE: u32 = 1 << PAGE_BITS;
 /// The rule for code that no function covers.
 const MISSING: u32 = 0;
 
-pub(super) struct Table {
+pub(crate) struct Table {
     /// The file's own address of the first page.
     pub origin: u64,
     pub pages: u64,
@@ -27,7 +27,7 @@ struct Function {
     rows: Range<usize>,
 }
 
-pub(super) struct TableBuilder {
+pub(crate) struct TableBuilder {
     code: Range<u64>,
     origin: u64,
     rules: Vec<[u32; 4]>,

@@ -7,8 +7,8 @@
 mod aarch64;
 mod x86_64;
 
-use super::cfi::{Place, compose};
-use super::table::TableBuilder;
+use crate::cfi::{Place, compose};
+use crate::table::TableBuilder;
 use beamsight_offsets::Arch;
 use beamsight_process::ReadBudget;
 use beamsight_unwinder::native::{Base, Rule};
@@ -16,7 +16,7 @@ use beamsight_unwinder::registers::{LINK, TRACKED};
 use std::collections::BTreeSet;
 
 /// Larger libraries take too long, and have unwind information anyway.
-pub(super) const MAX_CODE_BYTES: u64 = 4 << 20;
+pub(crate) const MAX_CODE_BYTES: u64 = 4 << 20;
 /// A path that proves unsound is forgotten, and may be followed again from another entry. This is how often, on average.
 const MAX_VISITS: u64 = 32;
 
@@ -114,7 +114,7 @@ fn decode(arch: Arch, code: &[u8], start: u64) -> Vec<Instruction> {
 }
 
 /// How far the frame pointer is above the stack pointer at `address`, in the function `code` that is at `start`.
-pub(super) fn frame_pointer_offset(arch: Arch, code: &[u8], start: u64, address: u64) -> Option<i32> {
+pub(crate) fn frame_pointer_offset(arch: Arch, code: &[u8], start: u64, address: u64) -> Option<i32> {
     let instructions = decode(arch, code, start);
     let marks = follow(&instructions, std::iter::once(start), State::at_entry(arch));
     let offset = |index: usize| marks[index].and_then(|(_, state)| state.stack?.checked_sub(state.frame?));
@@ -129,7 +129,7 @@ pub(super) fn frame_pointer_offset(arch: Arch, code: &[u8], start: u64, address:
 }
 
 /// `code` is at `start`. `entries` are the functions that symbols name or data points to.
-pub(super) fn add_rules(
+pub(crate) fn add_rules(
     arch: Arch,
     code: &[u8],
     start: u64,
