@@ -1,6 +1,7 @@
 //! What is kept of one ELF file: its functions, their names, and its unwind table.
 
 use crate::cfi::Place;
+use crate::dwarf::{DebugInfo, DwarfUsage};
 use crate::elf::{Elf, arch};
 use crate::symbols::Symbols;
 use crate::table::{Table, TableBuilder};
@@ -26,6 +27,8 @@ pub(crate) struct Binary {
     functions: Vec<Range<u64>>,
     pub symbols: Symbols,
     pub table: Table,
+    /// `None` unless the file or its debug file has DWARF.
+    pub debug_info: Option<DebugInfo>,
 }
 
 impl Binary {
@@ -34,6 +37,7 @@ impl Binary {
         target: &dyn Target,
         region: &Region,
         file: Option<File>,
+        dwarf_usage: &DwarfUsage,
         notices: &mut Vec<String>,
     ) -> Result<Self, String> {
         let Some(file) = file else {
@@ -41,13 +45,21 @@ impl Binary {
             let elf = Elf::parse(&image.bytes[..]).map_err(|error| error.to_string())?;
             return Ok(Self::from_files(&elf, None::<&Elf<&[u8]>>));
         };
-        let data = BoundedFile::new(file);
+        // `BoundedFile` takes its file, so DWARF needs a second descriptor. It is closed at once if there is no DWARF.
+        let with_copy = |file: File| (file.try_clone().ok(), BoundedFile::new(file));
+        let (copy, data) = with_copy(file);
         let elf = Elf::parse(&data).map_err(|error| error.to_string())?;
-        let debug_data = debug_file::find(target, region, &elf, notices).map(BoundedFile::new);
-        Ok(Self::from_files(&elf, debug_data.as_ref().and_then(|data| Elf::parse(data).ok()).as_ref()))
+        let (debug_copy, debug_data) = debug_file::find(target, region, &elf, notices).map(with_copy).unzip();
+        let debug = debug_data.as_ref().and_then(|data| Elf::parse(data).ok());
+
+        let binary = Self::from_files(&elf, debug.as_ref());
+        let debug_info = debug
+            .and_then(|debug| DebugInfo::locate(&debug, debug_copy??, dwarf_usage))
+            .or_else(|| DebugInfo::locate(&elf, copy?, dwarf_usage));
+        Ok(Self { debug_info, ..binary })
     }
 
-    pub fn from_files<'a, 'b>(elf: &Elf<'a, impl ReadRef<'a>>, debug: Option<&Elf<'b, impl ReadRef<'b>>>) -> Self {
+    fn from_files<'a, 'b>(elf: &Elf<'a, impl ReadRef<'a>>, debug: Option<&Elf<'b, impl ReadRef<'b>>>) -> Self {
         let segments: Vec<_> = (elf.elf_program_headers().iter())
             .filter(|header| {
                 header.p_type(LittleEndian) == elf::PT_LOAD && header.p_flags(LittleEndian) & elf::PF_X != 0
@@ -72,7 +84,7 @@ impl Binary {
         derive_missing_rules(elf, &symbols, &mut builder);
         add_linkage_tables(elf, &mut builder);
         let (table, functions) = builder.finish();
-        Self { segments, functions, symbols, table }
+        Self { segments, functions, symbols, table, debug_info: None }
     }
 
     /// How far the file was moved when `region` of it was mapped.

@@ -4,6 +4,7 @@ mod binary;
 mod cfi;
 mod debug_file;
 mod derive;
+mod dwarf;
 mod elf;
 pub mod exits;
 mod foreign;

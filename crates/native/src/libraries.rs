@@ -1,22 +1,15 @@
 //! The files that targets have mapped, each read once however many share it, and the pool of their unwind tables.
 
 use crate::binary::Binary;
+use crate::dwarf::DwarfUsage;
+use crate::elf::FileId;
 use beamsight_process::{Backing, Region, Target};
 use beamsight_unwinder::native::TableChunk;
 use std::cell::Cell;
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 
 /// Files that no target maps are kept for the next one, up to 2 MiB of their tables.
 const MAX_IDLE_CHUNKS: usize = 128;
-
-/// Device, inode, size and time of change: an inode's number is reused. All zeros is the vDSO.
-type FileId = (u64, u64, u64, i64, i64);
-
-fn file_id(file: &File) -> std::io::Result<FileId> {
-    file.metadata().map(|it| (it.dev(), it.ino(), it.size(), it.mtime(), it.mtime_nsec()))
-}
 
 pub(crate) struct Library {
     id: FileId,
@@ -28,7 +21,7 @@ pub(crate) struct Library {
 impl Library {
     /// Whether `region` now has another file, which the mappings need not show.
     pub fn is_replaced(&self, target: &dyn Target, region: &Region) -> bool {
-        target.open_mapped(region).is_some_and(|file| file_id(&file).is_ok_and(|id| id != self.id))
+        target.open_mapped(region).is_some_and(|file| FileId::of(&file).is_ok_and(|id| id != self.id))
     }
 
     fn chunks(&self) -> &[TableChunk] {
@@ -45,6 +38,7 @@ pub struct Libraries {
     /// In the order of the pool. One that is dropped leaves a gap there, since a walk may still be in its table.
     all: Vec<Rc<Library>>,
     chunks_used: usize,
+    pub(crate) dwarf_usage: DwarfUsage,
     pub notices: Vec<String>,
 }
 
@@ -54,11 +48,11 @@ impl Libraries {
             Backing::Vdso => None,
             _ => Some(target.open_mapped(region).ok_or("it cannot be opened")?),
         };
-        let id = file.as_ref().map(file_id).transpose().map_err(|error| error.to_string())?.unwrap_or_default();
+        let id = file.as_ref().map(FileId::of).transpose().map_err(|error| error.to_string())?.unwrap_or_default();
         if let Some(known) = self.all.iter().find(|library| library.id == id) {
             return Ok(known.clone());
         }
-        let binary = Binary::load(target, region, file, &mut self.notices)?;
+        let binary = Binary::load(target, region, file, &self.dwarf_usage, &mut self.notices)?;
         tracing::debug!(file = ?region.backing, table_chunks = binary.table.chunks.len(), "read a mapped file");
         let library = Rc::new(Library { id, binary, first_chunk: self.chunks_used.into() });
         self.chunks_used += library.chunks().len();
@@ -68,6 +62,8 @@ impl Libraries {
 
     /// Drops the oldest files that no target maps, down to [`MAX_IDLE_CHUNKS`].
     pub(crate) fn trim(&mut self) {
+        // A file with DWARF is not kept idle: it holds much memory, or a descriptor that pins a container's file.
+        self.all.retain(|library| is_mapped(library) || library.binary.debug_info.is_none());
         let weight = |library: &Rc<Library>| if is_mapped(library) { 0 } else { library.chunks().len().max(1) };
         let mut idle: usize = self.all.iter().map(weight).sum();
         self.all.retain(|library| {

@@ -1,11 +1,12 @@
 //! The files of native code that one target has mapped, each at its place in that address space.
 
 use crate::derive;
+use crate::dwarf::{InlinedCall, SourcePosition};
 use crate::foreign::Foreign;
 use crate::libraries::{Libraries, Library};
 use beamsight_offsets::Arch;
 use beamsight_process::{Backing, Mappings, Memory, Region, Target};
-use beamsight_profile::{FrameId, Frames, Kind, UNKNOWN};
+use beamsight_profile::{Frame, FrameId, Frames, Kind, UNKNOWN};
 use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping};
 use foldhash::HashMap;
 use std::ops::Range;
@@ -18,12 +19,30 @@ struct Placed {
     file: Option<Rc<Library>>,
 }
 
+impl Placed {
+    fn function_name(&self, address: u64) -> String {
+        let Some(file) = &self.file else { return label(&self.region) };
+        let in_file = address.wrapping_sub(self.bias);
+        file.binary.symbols.name(in_file).unwrap_or_else(|| {
+            let start = file.binary.function(in_file).map_or(in_file, |function| function.start);
+            format!("{}+{start:#x}", label(&self.region))
+        })
+    }
+
+    fn source_position(&self, address: u64) -> Option<SourcePosition> {
+        self.file.as_ref()?.binary.debug_info.as_ref()?.find(address.wrapping_sub(self.bias))
+    }
+}
+
 #[derive(Default)]
 pub struct NativeCode {
     /// Ascending.
     regions: Vec<Placed>,
     address_mask: u64,
-    names: HashMap<u64, FrameId>,
+    /// The frame of the physical function at each address that has been symbolized.
+    physical_frames: HashMap<u64, FrameId>,
+    /// The frames above that one, for those of the addresses that are in inlined code.
+    inlined_frames: HashMap<u64, Box<[FrameId]>>,
     pub foreign: Foreign,
 }
 
@@ -58,7 +77,7 @@ impl NativeCode {
         }
         libraries.trim();
         self.address_mask = mappings.address_mask();
-        self.names.clear();
+        self.forget_frames();
         true
     }
 
@@ -141,31 +160,51 @@ impl NativeCode {
         placed.file.as_ref()?.binary.symbols.name(address.wrapping_sub(placed.bias))
     }
 
-    pub fn forget_frames(&mut self) {
-        self.names.clear();
+    /// The name in the frame of the physical function at `address`: its symbol, or else its file and offset.
+    pub fn function_name(&self, address: u64) -> Option<String> {
+        self.find(address).map(|placed| placed.function_name(address))
     }
 
-    pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
-        if let Some(&id) = self.names.get(&address) {
-            return id;
-        }
+    /// Forgets all frame ids. Call it when the [`Frames`] that they index is replaced.
+    pub fn forget_frames(&mut self) {
+        self.physical_frames.clear();
+        self.inlined_frames.clear();
+    }
+
+    /// Appends the frames for `address` to `stack`, root first: the physical function, and then any functions that are
+    /// inlined there. For a caller, `address` must be inside its call instruction, and not the return address.
+    pub fn push_frames(&mut self, address: u64, frames: &mut Frames, stack: &mut Vec<FrameId>) {
+        let known = self.physical_frames.get(&address).copied();
+        stack.push(known.unwrap_or_else(|| self.symbolize(address, frames)));
+        stack.extend(self.inlined_frames(address));
+    }
+
+    /// The frames that [`Self::push_frames`] has put above the physical function for `address`.
+    pub fn inlined_frames(&self, address: u64) -> &[FrameId] {
+        self.inlined_frames.get(&address).map_or(&[], |inlined| inlined)
+    }
+
+    /// Makes and caches the frames for `address`, and returns that of the physical function.
+    fn symbolize(&mut self, address: u64, frames: &mut Frames) -> FrameId {
         let Some(placed) = self.find(address) else {
+            // Not cached, since a JIT may put other code at this address.
             return match self.foreign.name(address) {
                 Some(name) => frames.named(Kind::Native, name),
                 None => frames.named(Kind::NativeMarker, UNKNOWN),
             };
         };
-        let name = match &placed.file {
-            Some(file) => {
-                let own = address.wrapping_sub(placed.bias);
-                let start = || file.binary.function(own).map_or(own, |function| function.start);
-                file.binary.symbols.name(own).unwrap_or_else(|| format!("{}+{:#x}", label(&placed.region), start()))
-            }
-            None => label(&placed.region),
+        let (location, inlined) = match placed.source_position(address) {
+            Some(SourcePosition { location, inlined }) => (location, inlined),
+            None => (None, Vec::new()),
         };
-        let id = frames.named(Kind::Native, &name);
-        self.names.insert(address, id);
-        id
+        let mut intern = |name: &str, location| frames.intern(Frame { location, ..Frame::named(Kind::Native, name) });
+        let physical = intern(&placed.function_name(address), location);
+        self.physical_frames.insert(address, physical);
+        if !inlined.is_empty() {
+            let ids = inlined.into_iter().map(|InlinedCall { name, location }| intern(&name, location));
+            self.inlined_frames.insert(address, ids.collect());
+        }
+        physical
     }
 }
 

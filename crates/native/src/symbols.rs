@@ -71,10 +71,14 @@ impl Symbols {
     pub fn name(&self, address: u64) -> Option<String> {
         let symbol = &self.symbols[self.symbols.partition_point(|symbol| symbol.start <= address).checked_sub(1)?];
         (address - symbol.start < symbol.size.into()).then_some(())?;
-        let rest = &self.strings[symbol.name as usize..];
-        let name = rest[..rest.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next()?;
-        (!name.is_empty()).then(|| demangle(&String::from_utf8_lossy(name)))
+        display_name(&self.strings[symbol.name as usize..])
     }
+}
+
+/// The name that a frame shows for a symbol or a DWARF function. `raw` ends at its first zero byte, if it has one.
+pub(crate) fn display_name(raw: &[u8]) -> Option<String> {
+    let name = raw[..raw.len().min(MAX_NAME_BYTES)].split(|&byte| byte == 0).next()?;
+    (!name.is_empty()).then(|| demangle(&String::from_utf8_lossy(name)))
 }
 
 /// A mangled name refers back to its own parts, so its text can double with every few bytes.

@@ -91,7 +91,9 @@ impl Symbolizer {
         if native_stop.is_some() && stack.last().is_none_or(|&last| &*frames.get(last).name != TRUNCATED) {
             stack.push(frames.named(Kind::NativeMarker, TRUNCATED));
         }
-        stack.extend(raw.native[..native_frames].iter().rev().map(|&address| self.native.frame(address, frames)));
+        for &address in raw.native[..native_frames].iter().rev() {
+            self.native.push_frames(address, frames, &mut stack);
+        }
         // The VM's stack pointer comes from unwinding C. So if both failed, the failure in C is the cause to report.
         let stop = if stop == Some(Stop::StackPointerUnproved) { native_stop.or(stop) } else { stop.or(native_stop) };
         Stack { frames: stack, stop, in_process }

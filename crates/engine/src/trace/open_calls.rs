@@ -311,7 +311,11 @@ impl Call {
             let callee = thread.native.iter().take_while(|&&site| site + 1 != self.pending.return_address).last();
             callee.is_some_and(|address| parts.iter().any(|part| part.contains(address)))
         };
-        if (thread.stack.frames.iter().any(is_function) || has_jumped()) && self.is_current(sweep) {
+        // A frame with the function's name may also be a copy that was inlined elsewhere, which no probe saw begin.
+        let is_physical =
+            |&address: &u64| vm.symbolizer.native.function_name(address).is_some_and(|name| *name == *probes.function);
+        let has_frame = thread.stack.frames.iter().any(is_function) && thread.native.iter().any(is_physical);
+        if (has_frame || has_jumped()) && self.is_current(sweep) {
             self.seen_open_ns = blocked.read_ns;
             self.place = Some((thread.stack.frames.clone(), thread.origin.clone()));
         }

@@ -51,7 +51,9 @@ impl Tracer {
                 stack.push(frames.named(self.callee_kind, &function))
             }
             // The exit may be in another function, which the traced one has tail-called. The traced one is shown.
-            action::LEAVE if stack.pop_if(|leaf| frames.get(*leaf).kind == Kind::Native).is_some() => {
+            action::LEAVE if stack.last().is_some_and(|&leaf| frames.get(leaf).kind == Kind::Native) => {
+                let inlined = raw.native.first().map_or(0, |&exit| vm.symbolizer.native.inlined_frames(exit).len());
+                stack.truncate(stack.len().saturating_sub(1 + inlined));
                 stack.push(frames.named(Kind::Native, &function));
             }
             _ => {}
