@@ -1,8 +1,8 @@
-//! What is kept of one ELF file: its functions, their names, and its unwind table.
+//! Reads one ELF file, and keeps what profiling needs of it: its functions, their names, and its unwind table.
 
-use crate::cfi::Place;
 use crate::dwarf::{DebugInfo, DwarfUsage};
 use crate::elf::{Elf, arch};
+use crate::rule::{Place, compose};
 use crate::symbols::Symbols;
 use crate::table::{Table, TableBuilder};
 use crate::{cfi, debug_file, derive};
@@ -15,12 +15,19 @@ use object::{LittleEndian, Object, ObjectSection, ReadRef, RelocationTarget, elf
 use std::fs::File;
 use std::ops::Range;
 
+/// The first entry of `.plt`, which enters the dynamic linker and gets no rule.
+const AARCH64_PLT_HEADER_BYTES: u64 = 32;
+const X86_64_PLT_HEADER_BYTES: u64 = 16;
+/// An x86_64 `.plt` entry is `jmp *slot; push index; jmp header`. From this offset on, it has pushed a word.
+const X86_64_PLT_PUSHED_FROM: u8 = 11;
+
 /// An executable segment.
 struct Segment {
     addresses: Range<u64>,
     file_offset: u64,
 }
 
+/// All addresses here are the file's own, as its headers give them. [`Binary::bias`] relates them to a target's.
 pub(crate) struct Binary {
     segments: Vec<Segment>,
     /// Ascending. A stripped file's functions are still known from their unwind information.
@@ -32,7 +39,8 @@ pub(crate) struct Binary {
 }
 
 impl Binary {
-    /// The vDSO has no file.
+    /// Reads `file`, which `target` has mapped at `region`, and its separate debug file if there is one. `file` is
+    /// `None` for the vDSO, which is copied from the target's memory. An error is a reason to show to the user.
     pub fn load(
         target: &dyn Target,
         region: &Region,
@@ -87,61 +95,61 @@ impl Binary {
         Self { segments, functions, symbols, table, debug_info: None }
     }
 
-    /// How far the file was moved when `region` of it was mapped.
+    /// What to add to one of the file's own addresses to get the target's, where the file is mapped as `region`.
+    /// `None` if the region has no part of an executable segment.
     pub fn bias(&self, region: &Region) -> Option<u64> {
         let mapped = region.offset..region.offset.saturating_add(region.end - region.start);
         let segment = self.segments.iter().find(|segment| {
             let length = segment.addresses.end - segment.addresses.start;
             segment.file_offset < mapped.end && mapped.start < segment.file_offset.saturating_add(length)
         })?;
-        let own = segment.addresses.start.wrapping_sub(segment.file_offset).wrapping_add(region.offset);
-        Some(region.start.wrapping_sub(own))
+        let start_in_file = segment.addresses.start.wrapping_sub(segment.file_offset).wrapping_add(region.offset);
+        Some(region.start.wrapping_sub(start_in_file))
     }
 
+    /// The addresses of the function that holds `address`, according to the unwind information.
     pub fn function(&self, address: u64) -> Option<Range<u64>> {
         let index = self.functions.partition_point(|function| function.start <= address).checked_sub(1)?;
         Some(self.functions[index].clone()).filter(|function| function.contains(&address))
     }
 }
 
-/// Reads rules from the code of a file in which most of it has none.
-fn derive_missing_rules<'a>(
-    elf: &Elf<'a, impl ReadRef<'a>>,
-    symbols: &Symbols,
-    table: &mut TableBuilder,
-) -> Option<()> {
-    let text = elf
-        .section_by_name(".text")
-        .filter(|text| (2 * table.bytes_covered()..=derive::MAX_CODE_BYTES).contains(&text.size()))
-        .filter(|text| text.address() >> 63 == 0)?;
-    // A static function that is only called through a table, as a NIF is, has a relocation.
+/// Derives rules from the machine code, if the unwind information covers no more than half of it.
+fn derive_missing_rules<'a>(elf: &Elf<'a, impl ReadRef<'a>>, symbols: &Symbols, table: &mut TableBuilder) {
+    let Some(text) = elf.section_by_name(".text") else { return };
+    let is_mostly_uncovered = text.size() >= 2 * table.bytes_covered();
+    // No user code is in the upper half of the address space, where sums of addresses could overflow.
+    let is_in_user_space = text.address() >> 63 == 0;
+    if !is_mostly_uncovered || !is_in_user_space || text.size() > derive::MAX_CODE_BYTES {
+        return;
+    }
+    let Ok(code) = text.data() else { return };
+    // A static function that is only called through a table, as a NIF is, may have no symbol. But the table's
+    // pointer to it has a relocation.
     let relocations = elf.dynamic_relocations().into_iter().flatten();
     let pointed_to = relocations.filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute);
     let entries = symbols.starts().chain(pointed_to.map(|(_, relocation)| relocation.addend() as u64));
-    derive::add_rules(arch(elf), text.data().ok()?, text.address(), entries, table);
-    Some(())
+    derive::add_rules(arch(elf), code, text.address(), entries, table);
 }
 
-/// Only GNU ld for x86_64 describes the stubs through which a file calls others.
+/// Adds rules for the procedure linkage tables (PLTs), the stubs through which a file calls other files. Only GNU ld
+/// for x86_64 writes unwind information for them.
 fn add_linkage_tables<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
+    let arch = arch(elf);
+    let mut places = [Place::Unchanged; _];
+    if arch == Arch::X86_64 {
+        places[LINK] = Place::At(-8);
+    }
     for name in [".plt", ".plt.got", ".plt.sec", ".iplt"] {
         let Some(section) = elf.section_by_name(name) else { continue };
-        let mut places = [Place::Unchanged; _];
-        // The first entry of `.plt` enters the dynamic linker, and is left out.
-        let (header, base, offset, addend) = match (arch(elf), name) {
-            (Arch::Aarch64, ".plt") => (32, Base::Stack, 0, 0),
-            (Arch::Aarch64, _) => (0, Base::Stack, 0, 0),
-            // jmp *slot; push index; jmp first
-            (Arch::X86_64, ".plt") => (16, Base::Plt, 8, 11),
-            (Arch::X86_64, _) => (0, Base::Stack, 8, 0),
+        let (header_bytes, rule) = match (arch, name) {
+            (Arch::Aarch64, ".plt") => (AARCH64_PLT_HEADER_BYTES, compose(Base::Stack, 0, 0, places)),
+            (Arch::Aarch64, _) => (0, compose(Base::Stack, 0, 0, places)),
+            (Arch::X86_64, ".plt") => (X86_64_PLT_HEADER_BYTES, compose(Base::Plt, 8, X86_64_PLT_PUSHED_FROM, places)),
+            (Arch::X86_64, _) => (0, compose(Base::Stack, 8, 0, places)),
         };
-        if arch(elf) == Arch::X86_64 {
-            places[LINK] = Place::At(-8);
-        }
-        let stubs = section.address().saturating_add(header)..section.address().saturating_add(section.size());
-        table.add_function(
-            stubs.clone(),
-            cfi::compose(base, offset, addend, places).map(|rule| (stubs.start, rule)).as_slice(),
-        );
+        let start = section.address().saturating_add(header_bytes);
+        let end = section.address().saturating_add(section.size());
+        table.add_function(start..end, rule.map(|rule| (start, rule)).as_slice());
     }
 }

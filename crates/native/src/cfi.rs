@@ -1,22 +1,29 @@
 //! Turns DWARF call frame information, from `.eh_frame` or `.debug_frame`, into unwind rules.
 
 use crate::elf::{Elf, arch, bounded_range};
+use crate::rule::{Place, compose};
 use crate::table::TableBuilder;
 use beamsight_offsets::Arch;
-use beamsight_unwinder::native::{Base, LOST, MAX_SPAN_WORDS, Rule, UNCHANGED};
+use beamsight_unwinder::native::{Base, Rule};
 use beamsight_unwinder::registers::{DWARF_AARCH64, DWARF_X86_64, FRAME, LINK, TRACKED};
-use gimli::{BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, Operation, Register, RegisterRule};
-use gimli::{UnwindContext, UnwindOffset, UnwindSection, UnwindTableRow};
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindContext,
+    UnwindOffset, UnwindSection, UnwindTableRow,
+};
 use object::{Object, ObjectSection, ReadRef};
 use std::borrow::Cow;
 
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 
-/// A common entry, or CIE, is run again for each function that names it. Real ones are under 64 bytes.
-const MAX_COMMON_BYTES: u64 = 256;
-/// A function ends here, for want of rules.
+/// A common information entry (CIE) is evaluated again for each function that refers to it, so a long one would make
+/// the work quadratic. Real ones are under 64 bytes.
+const MAX_CIE_BYTES: u64 = 256;
+/// The code of a function beyond this many rows gets no rules.
 const MAX_FUNCTION_ROWS: usize = 1 << 20;
+/// One more than the longest CFA expression that is recognized, so that a longer one matches no pattern.
+const MAX_EXPRESSION_OPERATIONS: usize = 10;
 
+/// Adds the rules of every function that `elf` describes to `table`.
 pub(crate) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
     let arch = arch(elf);
     let vendor = if arch == Arch::Aarch64 { gimli::Vendor::AArch64 } else { gimli::Vendor::Default };
@@ -39,7 +46,7 @@ pub(crate) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder
     }
 }
 
-/// Damage costs the function that has it, or at worst the rest of the section.
+/// A damaged entry loses the rules of its own function, or at worst those of the rest of the section.
 fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     section: &S,
     data: &[u8],
@@ -52,16 +59,17 @@ fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     let mut rules = Vec::new();
     while let Ok(Some(entry)) = entries.next() {
         let CieOrFde::Fde(partial) = entry else { continue };
-        let is_short =
-            common_length(data, UnwindOffset::into(partial.cie_offset())).is_some_and(|it| it <= MAX_COMMON_BYTES);
-        let Some(Ok(function)) = is_short.then(|| partial.parse(S::cie_from_offset)) else { continue };
+        if cie_length(data, UnwindOffset::into(partial.cie_offset())).is_none_or(|length| length > MAX_CIE_BYTES) {
+            continue;
+        }
+        let Ok(function) = partial.parse(S::cie_from_offset) else { continue };
         let Ok(mut rows) = function.rows(section, bases, &mut context) else { continue };
         rules.clear();
         let mut end = function.initial_address();
         while rules.len() < MAX_FUNCTION_ROWS
             && let Ok(Some(row)) = rows.next_row()
         {
-            // What a signal interrupted was not a call, so it is no caller.
+            // The walk stops at a signal trampoline: the code that the signal interrupted did not call the handler.
             let rule = if function.is_signal_trampoline() { None } else { rule(row, section, arch) };
             rules.push((row.start_address(), rule.unwrap_or(Rule::end(Base::Unsupported))));
             end = row.end_address();
@@ -70,21 +78,23 @@ fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     }
 }
 
-fn common_length(data: &[u8], offset: usize) -> Option<u64> {
+/// Reads the length field of the CIE at `offset`, in the 32-bit or the 64-bit format.
+fn cie_length(data: &[u8], offset: usize) -> Option<u64> {
     match data.get(offset..)?.split_first_chunk()? {
         ([0xff, 0xff, 0xff, 0xff], long) => long.first_chunk().copied().map(u64::from_le_bytes),
         (&short, _) => Some(u32::from_le_bytes(short).into()),
     }
 }
 
+/// Translates one row of the DWARF table. `None` if a [`Rule`] cannot express it.
 fn rule<'a>(row: &UnwindTableRow<usize>, section: &impl UnwindSection<Slice<'a>>, arch: Arch) -> Option<Rule> {
-    let (numbers, stack_pointer) = match arch {
+    let (dwarf_numbers, stack_pointer) = match arch {
         Arch::X86_64 => (DWARF_X86_64, gimli::X86_64::RSP),
         Arch::Aarch64 => (DWARF_AARCH64, gimli::AArch64::SP),
     };
     let mut places = [Place::Unchanged; TRACKED];
     for (register, rule) in row.registers() {
-        let Some(index) = numbers.iter().position(|&number| number == register.0) else { continue };
+        let Some(index) = dwarf_numbers.iter().position(|&number| number == register.0) else { continue };
         places[index] = match *rule {
             RegisterRule::Undefined if index == LINK => return Some(Rule::end(Base::Root)),
             RegisterRule::SameValue => Place::Unchanged,
@@ -97,27 +107,31 @@ fn rule<'a>(row: &UnwindTableRow<usize>, section: &impl UnwindSection<Slice<'a>>
         return None;
     }
 
-    let base = |register, of_stack, of_frame| {
-        [(stack_pointer, of_stack), (Register(numbers[FRAME]), of_frame)]
-            .into_iter()
-            .find(|(known, _)| *known == register)
+    // The CFA can only be based on the stack pointer or the frame pointer.
+    let base = |register, of_stack, of_frame| match register {
+        _ if register == stack_pointer => Some(of_stack),
+        _ if register == Register(dwarf_numbers[FRAME]) => Some(of_frame),
+        _ => None,
     };
     let (base, offset, addend) = match row.cfa() {
-        &CfaRule::RegisterAndOffset { register, offset } => (base(register, Base::Stack, Base::Frame)?.1, offset, 0),
+        &CfaRule::RegisterAndOffset { register, offset } => (base(register, Base::Stack, Base::Frame)?, offset, 0),
         CfaRule::Expression(expression) => {
             let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
             let mut operations = expression.get(section).ok()?.operations(encoding);
-            let operations: Vec<_> = std::iter::from_fn(|| operations.next().ok()?).take(10).collect();
+            let operations: Vec<_> =
+                std::iter::from_fn(|| operations.next().ok()?).take(MAX_EXPRESSION_OPERATIONS).collect();
             use Operation::*;
             match operations[..] {
+                // A function that realigns its stack keeps the old stack pointer in memory.
                 [RegisterOffset { register, offset, .. }, Deref { size: 8, .. }, ref rest @ ..] => {
                     let addend = match *rest {
                         [] => 0,
                         [PlusConstant { value }] => value,
                         _ => return None,
                     };
-                    (base(register, Base::ThroughStack, Base::ThroughFrame)?.1, offset, addend)
+                    (base(register, Base::ThroughStack, Base::ThroughFrame)?, offset, addend)
                 }
+                // GNU ld's expression for a PLT: `rsp + offset + ((rip & 15 >= pushed_from) << 3)`.
                 [
                     RegisterOffset { register: gimli::X86_64::RSP, offset, .. },
                     RegisterOffset { register: gimli::X86_64::RA, offset: 0, .. },
@@ -134,36 +148,6 @@ fn rule<'a>(row: &UnwindTableRow<usize>, section: &impl UnwindSection<Slice<'a>>
         }
     };
     compose(base, offset, addend.try_into().ok()?, places)
-}
-
-/// Where a frame has its caller's value of a register.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
-    Unchanged,
-    /// Bytes from the canonical frame address.
-    At(i64),
-    Lost,
-}
-
-/// `None` if the numbers do not fit a rule.
-pub(crate) fn compose(base: Base, offset: i64, addend: u8, places: [Place; TRACKED]) -> Option<Rule> {
-    let mut rule = Rule { offset: offset.try_into().ok()?, addend, ..Rule::end(base) };
-    let offsets = places.iter().filter_map(|place| if let Place::At(offset) = *place { Some(offset) } else { None });
-    let lowest = offsets.min().unwrap_or(0);
-    rule.span_start = (lowest / 8).try_into().ok()?;
-    for (place, saved) in places.into_iter().zip(&mut rule.saved) {
-        *saved = match place {
-            Place::Unchanged => UNCHANGED,
-            Place::Lost => LOST,
-            Place::At(offset) => {
-                let word = u8::try_from(offset.checked_sub(lowest)? / 8).ok();
-                let word = word.filter(|&word| word < MAX_SPAN_WORDS && offset % 8 == 0)?;
-                rule.span_words = rule.span_words.max(word + 1);
-                word
-            }
-        };
-    }
-    Some(rule)
 }
 
 #[cfg(test)]

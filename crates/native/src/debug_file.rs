@@ -13,9 +13,11 @@ use std::path::{Path, PathBuf};
 
 const DEBUG_ROOT: &str = "/usr/lib/debug";
 
-/// Checking a link's CRC means reading the whole file.
+/// The largest file that is accepted through `.gnu_debuglink`, since checking its CRC means reading all of it.
 const MAX_LINKED_BYTES: u64 = 1 << 30;
 
+/// Opens the debug file of `elf`, which is mapped at `region`: first by build id, and then by `.gnu_debuglink`. A file
+/// that is in the right place but belongs to another build is not used, and adds a notice for the user.
 pub(crate) fn find<'a>(
     target: &dyn Target,
     region: &Region,
@@ -42,12 +44,13 @@ pub(crate) fn find<'a>(
         }
     }
 
-    let (name, expected) = elf.gnu_debuglink().ok()??;
-    let (name, folder) = (Path::new(OsStr::from_bytes(name)).file_name()?, path.parent()?);
+    let (name, expected_crc) = elf.gnu_debuglink().ok()??;
+    let name = Path::new(OsStr::from_bytes(name)).file_name()?;
+    let folder = path.parent()?;
     let mirror = Path::new(DEBUG_ROOT).join(folder.strip_prefix("/").ok()?);
     for candidate in [folder.join(name), folder.join(".debug").join(name), mirror.join(name)] {
         match open(&candidate).map(|file| (crc(&file), file)) {
-            Some((Some(crc), file)) if crc == expected => return Some(file),
+            Some((Some(crc), file)) if crc == expected_crc => return Some(file),
             Some((Some(_), _)) => reject(&candidate, "its CRC is wrong"),
             Some((None, _)) => reject(&candidate, "it is unreadable, or over 1 GiB"),
             None => {}
@@ -62,9 +65,11 @@ fn has_build_id(file: &File, id: &[u8]) -> bool {
 }
 
 fn crc(file: &File) -> Option<u32> {
-    (file.metadata().ok()?.len() <= MAX_LINKED_BYTES).then_some(())?;
-    let (mut reader, mut hasher) =
-        (BufReader::with_capacity(1 << 16, file.take(MAX_LINKED_BYTES)), crc32fast::Hasher::new());
+    if file.metadata().ok()?.len() > MAX_LINKED_BYTES {
+        return None;
+    }
+    let mut reader = BufReader::with_capacity(1 << 16, file.take(MAX_LINKED_BYTES));
+    let mut hasher = crc32fast::Hasher::new();
     loop {
         let bytes = reader.fill_buf().ok()?;
         if bytes.is_empty() {

@@ -1,5 +1,7 @@
-//! Where a C function's calls end. A uretprobe would find that by changing a return address, which kills a
-//! program that switches stacks, so each exit gets a plain uprobe.
+//! Finds the instructions at which a call of a C function ends, so that `trace` can put a uprobe on each.
+//!
+//! A uretprobe would need no such search. But it works by changing a return address on the stack, which kills a program
+//! that switches stacks.
 
 use crate::machine::aarch64::{self, INSTRUCTION_BYTES, Operation};
 use beamsight_offsets::Arch;
@@ -8,10 +10,12 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// Of one function's cold parts and the functions that it tail-calls.
+/// How many parts of one [`Body`] are searched for exits.
 const MAX_PARTS: usize = 16;
+/// Only this much of each part is decoded.
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 
+/// A transfer of control, with its target. A `Jump` is unconditional and a `Branch` is conditional.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transfer {
     Return,
@@ -20,7 +24,7 @@ pub enum Transfer {
     Branch(u64),
 }
 
-/// The instructions of `code` that leave for a known place, each after its address.
+/// The returns and the direct calls, jumps and branches in `code`, each with the address of its instruction.
 pub fn transfers(arch: Arch, memory: &dyn Memory, code: &Range<u64>) -> Vec<(u64, Transfer)> {
     let bytes = memory.bytes(code.start, (code.end - code.start).min(MAX_FUNCTION_BYTES) as usize).unwrap_or_default();
     if arch == Arch::Aarch64 {
@@ -33,21 +37,22 @@ pub fn transfers(arch: Arch, memory: &dyn Memory, code: &Range<u64>) -> Vec<(u64
         };
         return aarch64::decode_all(&bytes, code.start).filter_map(transfer).collect();
     }
-    // A probe that is not at the start of an instruction would change the program, so decoding ends at the first that is none.
-    let is_sound = |instruction: &iced_x86::Instruction| !instruction.is_invalid();
+    // A probe in the middle of an instruction would corrupt the program. After bytes that do not decode, the starts of
+    // instructions are no longer known, so decoding ends there.
+    let is_valid = |instruction: &iced_x86::Instruction| !instruction.is_invalid();
     let transfer = |instruction: iced_x86::Instruction| {
-        let own = match instruction.flow_control() {
+        let transfer = match instruction.flow_control() {
             FlowControl::Return => Transfer::Return,
             FlowControl::Call if instruction.is_call_near() => Transfer::Call(instruction.near_branch_target()),
             FlowControl::UnconditionalBranch => Transfer::Jump(instruction.near_branch_target()),
             FlowControl::ConditionalBranch => Transfer::Branch(instruction.near_branch_target()),
             _ => return None,
         };
-        Some((instruction.ip(), own))
+        Some((instruction.ip(), transfer))
     };
     Decoder::with_ip(64, &bytes, code.start, DecoderOptions::NONE)
         .into_iter()
-        .take_while(is_sound)
+        .take_while(is_valid)
         .filter_map(transfer)
         .collect()
 }
@@ -67,11 +72,13 @@ pub fn next_instruction(arch: Arch, memory: &dyn Memory, address: u64) -> Option
 pub struct Body {
     /// The function, its cold parts and the functions that it tail-calls.
     pub parts: Vec<Range<u64>>,
-    /// Each `ret` of those, and each jump to another traced function.
+    /// The address of each `ret` in those parts, and of each jump to another traced function.
     pub exits: Vec<u64>,
 }
 
-/// `traced` are the entries of the traced functions. `extent` gives the function that holds an address.
+/// Follows the jumps and branches that leave `function`, to find all of its parts and exits.
+///
+/// `traced` has the entry addresses of all traced functions. `extent` gives the function that holds an address.
 pub fn body(
     arch: Arch,
     memory: &dyn Memory,
@@ -79,9 +86,10 @@ pub fn body(
     traced: &BTreeSet<u64>,
     extent: &dyn Fn(u64) -> Option<Range<u64>>,
 ) -> Body {
-    let (mut parts, mut next, mut exits) = (vec![function.clone()], 0, Vec::new());
-    while let Some(part) = parts.get(next).filter(|_| next < MAX_PARTS).cloned() {
-        next += 1;
+    let mut parts = vec![function.clone()];
+    let mut exits = Vec::new();
+    for index in 0..MAX_PARTS {
+        let Some(part) = parts.get(index).cloned() else { break };
         for (address, transfer) in transfers(arch, memory, &part) {
             match transfer {
                 Transfer::Return => exits.push(address),

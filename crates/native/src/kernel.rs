@@ -1,4 +1,6 @@
-//! The names of kernel functions. There are some 100,000, and few are ever needed, so they are kept compressed.
+//! Symbolizes kernel addresses from `/proc/kallsyms`.
+//!
+//! The kernel has some 100,000 functions and a profile needs few of them, so the listing is kept in compressed blocks.
 
 use beamsight_profile::{FrameId, Frames, Kind, UNKNOWN};
 use flate2::bufread::DeflateDecoder;
@@ -10,17 +12,20 @@ use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+/// The text of one block, before compression.
 const BLOCK_BYTES: usize = 4096;
 
-/// For so long, modules and eBPF programs are taken to be where they were.
-const FRESH: Duration = Duration::from_secs(60);
+/// For this long after they were listed, modules and eBPF programs are assumed not to have moved.
+const LISTING_LIFETIME: Duration = Duration::from_secs(60);
 
-/// Neighbouring lines of `/proc/kallsyms`. Those of modules are in no order.
+/// Consecutive lines of `/proc/kallsyms`. The lines of modules are not sorted, so the addresses of blocks can overlap.
 struct Block {
+    /// The lowest and the highest address at which a function of this block starts.
     lowest: u64,
     highest: u64,
     deflated: Box<[u8]>,
-    /// Kept once needed: the time to unpack it for each new address would let short-lived code go unnamed.
+    /// The start and name of each function, kept once the block has been needed. Unpacking it again for each new
+    /// address would delay the recorder, and short-lived code in the target would be gone before it was symbolized.
     unpacked: OnceCell<Vec<(u64, Box<str>)>>,
 }
 
@@ -28,51 +33,59 @@ impl Block {
     fn functions(&self) -> &[(u64, Box<str>)] {
         self.unpacked.get_or_init(|| {
             let text = std::io::read_to_string(DeflateDecoder::new(&*self.deflated)).unwrap_or_default();
-            text.lines().filter_map(function).map(|(start, name)| (start, name.into())).collect()
+            text.lines().filter_map(parse_function).map(|(start, name)| (start, name.into())).collect()
         })
     }
 }
 
+/// The kernel's functions. The default value has none, and names every address `[unknown]`.
 #[derive(Default)]
 pub struct KernelSymbols {
     blocks: Vec<Block>,
-    /// Where the kernel's own code is, and each module's.
-    own: Range<u64>,
+    /// The code of the kernel proper, which never moves.
+    core_code: Range<u64>,
+    /// The memory of each loaded module.
     modules: Vec<Range<u64>>,
-    /// When the modules were listed.
-    listed: Option<Instant>,
-    /// Whether code that is in neither, as eBPF programs are, may have been replaced.
-    is_old: bool,
-    /// By address.
+    /// When `modules` was last checked against `/proc/modules`.
+    listed_at: Option<Instant>,
+    /// Whether the symbols have outlived [`LISTING_LIFETIME`]. Code outside the kernel proper and its modules, such as
+    /// eBPF programs, may then have been replaced, and is no longer named.
+    is_stale: bool,
+    /// The names that have been looked up, by address. Unlike `frames`, they survive [`Self::forget_frames`].
     names: HashMap<u64, Box<str>>,
     frames: HashMap<u64, FrameId>,
 }
 
 impl KernelSymbols {
-    /// Empty if the kernel hides its addresses.
+    /// Reads `/proc/kallsyms`. The result is empty if the kernel hides its addresses from this process.
     pub fn load() -> Self {
-        let (modules, file) = (list_modules(), File::open("/proc/kallsyms"));
+        let modules = list_modules();
+        let file = File::open("/proc/kallsyms");
         let symbols = file.map(|file| Self::parse(BufReader::with_capacity(1 << 16, file))).unwrap_or_default();
-        Self { modules, listed: Some(Instant::now()), ..symbols }
+        Self { modules, listed_at: Some(Instant::now()), ..symbols }
     }
 
     fn parse(mut kallsyms: impl BufRead) -> Self {
-        let (mut blocks, mut compressor) = (Vec::new(), Compress::new(Compression::fast(), false));
-        let (mut text, mut lowest, mut highest) = (String::new(), u64::MAX, 0);
-        let mut own = Range { start: u64::MAX, end: 0 };
+        let mut blocks = Vec::new();
+        let mut compressor = Compress::new(Compression::fast(), false);
+        let mut core_code = Range { start: u64::MAX, end: 0 };
+        // The block that is being filled.
+        let mut text = String::new();
+        let (mut lowest, mut highest) = (u64::MAX, 0);
         loop {
             let start = text.len();
-            let goes_on = kallsyms.read_line(&mut text).is_ok_and(|length| length > 0);
-            match function(&text[start..]) {
+            let has_line = kallsyms.read_line(&mut text).is_ok_and(|length| length > 0);
+            match parse_function(&text[start..]) {
                 Some((address, _)) => {
                     (lowest, highest) = (lowest.min(address), highest.max(address));
+                    // The line of a module or an eBPF program ends with its owner in brackets.
                     if !text.ends_with("]\n") {
-                        own = own.start.min(address)..own.end.max(address);
+                        core_code = core_code.start.min(address)..core_code.end.max(address);
                     }
                 }
                 None => text.truncate(start),
             }
-            if text.len() >= BLOCK_BYTES || (!goes_on && !text.is_empty()) {
+            if text.len() >= BLOCK_BYTES || (!has_line && !text.is_empty()) {
                 let mut deflated = Vec::with_capacity(2 * text.len() + 64);
                 let _ = compressor.compress_vec(text.as_bytes(), &mut deflated, FlushCompress::Finish);
                 blocks.push(Block { lowest, highest, deflated: deflated[..].into(), unpacked: OnceCell::new() });
@@ -80,8 +93,8 @@ impl KernelSymbols {
                 text.clear();
                 (lowest, highest) = (u64::MAX, 0);
             }
-            if !goes_on {
-                return Self { blocks, own, ..Self::default() };
+            if !has_line {
+                return Self { blocks, core_code, ..Self::default() };
             }
         }
     }
@@ -90,41 +103,49 @@ impl KernelSymbols {
         self.blocks.is_empty()
     }
 
-    /// Also forgets the names that have been out of use since the last call.
+    /// Forgets all frame ids. Call it when the [`Frames`] that they index is replaced. To bound memory, it also drops
+    /// the unpacked blocks, and the names that have not been used since the last call.
     pub fn forget_frames(&mut self) {
         self.names.retain(|address, _| self.frames.contains_key(address));
         self.frames.clear();
-        self.blocks.iter_mut().for_each(|block| _ = block.unpacked.take());
+        for block in &mut self.blocks {
+            block.unpacked.take();
+        }
     }
 
+    /// The frame for a kernel address.
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
-        if !self.own.contains(&address) && self.listed.is_some_and(|time| time.elapsed() > FRESH) {
+        if !self.core_code.contains(&address) && self.listed_at.is_some_and(|time| time.elapsed() > LISTING_LIFETIME) {
             self.follow_modules(list_modules());
         }
         *self.frames.entry(address).or_insert_with(|| {
-            let is_sure = !self.is_old || self.modules.iter().chain([&self.own]).any(|code| code.contains(&address));
-            let name = || if is_sure { name(&self.blocks, address) } else { UNKNOWN.into() };
+            let is_trusted =
+                !self.is_stale || self.modules.iter().chain([&self.core_code]).any(|code| code.contains(&address));
+            let name = || if is_trusted { name_at(&self.blocks, address) } else { UNKNOWN.into() };
             frames.named(Kind::Kernel, self.names.entry(address).or_insert_with(name))
         })
     }
 
+    /// Reads all symbols again if the loaded modules have changed. Otherwise keeps them, marked as stale.
     fn follow_modules(&mut self, modules: Vec<Range<u64>>) {
         if modules != self.modules {
             *self = Self::load();
             return;
         }
-        if !std::mem::replace(&mut self.is_old, true) {
+        if !self.is_stale {
+            self.is_stale = true;
             (self.names, self.frames) = Default::default();
         }
-        self.listed = Some(Instant::now());
+        self.listed_at = Some(Instant::now());
     }
 }
 
 fn list_modules() -> Vec<Range<u64>> {
-    modules(&std::fs::read_to_string("/proc/modules").unwrap_or_default())
+    parse_modules(&std::fs::read_to_string("/proc/modules").unwrap_or_default())
 }
 
-fn modules(listing: &str) -> Vec<Range<u64>> {
+/// A line of `/proc/modules` is `NAME SIZE USERS DEPENDENTS STATE ADDRESS`.
+fn parse_modules(listing: &str) -> Vec<Range<u64>> {
     let module = |line: &str| {
         let [_, size, _, _, _, start, ..] = Vec::from_iter(line.split(' '))[..] else { return None };
         let start = u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?;
@@ -133,20 +154,26 @@ fn modules(listing: &str) -> Vec<Range<u64>> {
     listing.lines().filter_map(module).collect()
 }
 
-fn name(blocks: &[Block], address: u64) -> Box<str> {
-    let reached = blocks.iter().filter(|block| block.lowest <= address);
-    let known = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
-    let nearest = reached.clone().map(known).max().unwrap_or(0);
-    let near = reached.filter(|block| block.highest >= nearest).flat_map(Block::functions);
-    let before = near.filter(|(start, _)| *start <= address);
+/// The name of the last function that starts at or before `address`.
+fn name_at(blocks: &[Block], address: u64) -> Box<str> {
+    let candidates = blocks.iter().filter(|block| block.lowest <= address);
+    // A block's bounds are function starts that are known without unpacking it. The best of them rules out every block
+    // that ends before it.
+    let known_start = |block: &Block| if block.highest <= address { block.highest } else { block.lowest };
+    let best_known_start = candidates.clone().map(known_start).max().unwrap_or(0);
+    let functions = candidates.filter(|block| block.highest >= best_known_start).flat_map(Block::functions);
+    let before = functions.filter(|(start, _)| *start <= address);
     before.max_by_key(|(start, _)| *start).map_or(UNKNOWN.into(), |(_, name)| name.clone())
 }
 
-fn function(line: &str) -> Option<(u64, &str)> {
+/// The address and name in a line of `/proc/kallsyms`, if it is a function's and the address is not hidden.
+fn parse_function(line: &str) -> Option<(u64, &str)> {
     let mut fields = line.split_ascii_whitespace();
     let (address, "t" | "T" | "w" | "W", name) = (fields.next()?, fields.next()?, fields.next()?) else { return None };
-    // Padding before each function, and half of all symbols.
-    (!name.starts_with("__pfx_")).then_some(())?;
+    // These mark the padding before each function, and are half of all symbols.
+    if name.starts_with("__pfx_") {
+        return None;
+    }
     Some((u64::from_str_radix(address, 16).ok().filter(|&address| address != 0)?, name))
 }
 
@@ -165,7 +192,7 @@ mod tests {
     #[test]
     fn in_a_long_run_only_code_that_has_stayed_keeps_its_name() {
         let text = "1000 T first\n1100 T _etext\n2000 t in_module\t[ext4]\n3000 t bpf_prog_old\t[bpf]\n";
-        let listed = modules("ext4 256 1 jbd2, Live 0x0000000000002000 (E)\n");
+        let listed = parse_modules("ext4 256 1 jbd2, Live 0x0000000000002000 (E)\n");
         let mut symbols = KernelSymbols { modules: listed.clone(), ..KernelSymbols::parse(text.as_bytes()) };
         let names = |symbols: &mut KernelSymbols| {
             let mut frames = Frames::default();
@@ -176,7 +203,7 @@ mod tests {
         symbols.follow_modules(listed);
         assert_eq!(names(&mut symbols), ["first", "in_module", "[unknown]"]);
         symbols.follow_modules(Vec::new());
-        assert!(!symbols.is_old && !symbols.own.contains(&0x1010), "the symbols were not read anew");
+        assert!(!symbols.is_stale && !symbols.core_code.contains(&0x1010), "the symbols were not read anew");
     }
 
     #[test]

@@ -1,4 +1,7 @@
-//! The files that targets have mapped, each read once however many share it, and the pool of their unwind tables.
+//! The files that targets have mapped, each read once however many targets share it.
+//!
+//! The unwind tables of all files lie one after another in the *pool*, an eBPF array of fixed-size chunks. This module
+//! decides where in the pool each table goes, and the recorder uploads the chunks.
 
 use crate::binary::Binary;
 use crate::dwarf::DwarfUsage;
@@ -8,9 +11,10 @@ use beamsight_unwinder::native::TableChunk;
 use std::cell::Cell;
 use std::rc::Rc;
 
-/// Files that no target maps are kept for the next one, up to 2 MiB of their tables.
+/// A file that no target maps is idle. Idle files are kept for future targets, up to 2 MiB of unwind tables in all.
 const MAX_IDLE_CHUNKS: usize = 128;
 
+/// One file that has been read. Each target that maps it holds an `Rc` to it.
 pub(crate) struct Library {
     id: FileId,
     pub binary: Binary,
@@ -19,7 +23,8 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// Whether `region` now has another file, which the mappings need not show.
+    /// Whether the file behind `region` is no longer this one. `/proc/PID/maps` need not show that, since a new file
+    /// can have the old one's path, inode number and address.
     pub fn is_replaced(&self, target: &dyn Target, region: &Region) -> bool {
         target.open_mapped(region).is_some_and(|file| FileId::of(&file).is_ok_and(|id| id != self.id))
     }
@@ -29,20 +34,25 @@ impl Library {
     }
 }
 
+/// Whether any target holds the library, beside [`Libraries`] itself.
 fn is_mapped(library: &Rc<Library>) -> bool {
     Rc::strong_count(library) > 1
 }
 
+/// The files of all targets of one recording, and the layout of their unwind tables in the pool.
 #[derive(Default)]
 pub struct Libraries {
-    /// In the order of the pool. One that is dropped leaves a gap there, since a walk may still be in its table.
+    /// In the order of the pool. A dropped file leaves a gap there, since a walk in the kernel may still be reading
+    /// its table.
     all: Vec<Rc<Library>>,
     chunks_used: usize,
     pub(crate) dwarf_usage: DwarfUsage,
+    /// Messages for the user about files that could not be used. The owner drains them.
     pub notices: Vec<String>,
 }
 
 impl Libraries {
+    /// Reads the file that `target` has mapped at `region`, unless it is known. An error is a reason to show the user.
     pub(crate) fn load(&mut self, target: &dyn Target, region: &Region) -> Result<Rc<Library>, String> {
         let file = match region.backing {
             Backing::Vdso => None,
@@ -73,17 +83,17 @@ impl Libraries {
         });
     }
 
-    /// The pool's length, with its gaps.
+    /// The pool's length in chunks, including its gaps.
     pub fn chunks_used(&self) -> usize {
         self.chunks_used
     }
 
-    /// Its length after [`Self::compact`].
+    /// The length that the pool would have after [`Self::compact`].
     pub fn chunks_mapped(&self) -> usize {
         self.all.iter().filter(|library| is_mapped(library)).map(|library| library.chunks().len()).sum()
     }
 
-    /// Each with its place in the pool.
+    /// The chunks at index `first` and later, each with its index in the pool.
     pub fn chunks_from(&self, first: usize) -> impl Iterator<Item = (usize, &TableChunk)> {
         self.all.iter().flat_map(move |library| {
             let start = library.first_chunk.get();
@@ -92,7 +102,8 @@ impl Libraries {
         })
     }
 
-    /// Drops the files that no target maps from the part of the pool that the kernel has not seen, and closes its gaps.
+    /// Drops the idle files from the part of the pool that starts at chunk `first`, and closes the gaps in that part.
+    /// Tables move, so the kernel must not have been given that part yet.
     pub fn withdraw_from(&mut self, first: usize) {
         self.all.retain(|library| library.first_chunk.get() < first || is_mapped(library));
         self.chunks_used = first;
@@ -104,7 +115,7 @@ impl Libraries {
         }
     }
 
-    /// Drops all files that no target maps. The tables of the others move.
+    /// Drops all idle files and closes all gaps. Tables move, so the whole pool must then be uploaded to a new sampler.
     pub fn compact(&mut self) {
         self.withdraw_from(0);
     }

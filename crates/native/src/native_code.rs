@@ -1,8 +1,8 @@
-//! The files of native code that one target has mapped, each at its place in that address space.
+//! One target's native code: which files it has mapped where, and the functions and frames at its addresses.
 
 use crate::derive;
 use crate::dwarf::{InlinedCall, SourcePosition};
-use crate::foreign::Foreign;
+use crate::jit_symbols::JitSymbols;
 use crate::libraries::{Libraries, Library};
 use beamsight_offsets::Arch;
 use beamsight_process::{Backing, Mappings, Memory, Region, Target};
@@ -12,20 +12,22 @@ use foldhash::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-struct Placed {
+/// An executable mapping of a file, or the vDSO.
+struct MappedCode {
     region: Region,
     /// What to subtract from an address to get the file's own.
     bias: u64,
+    /// `None` if the file could not be read, or has no code in this region.
     file: Option<Rc<Library>>,
 }
 
-impl Placed {
+impl MappedCode {
     fn function_name(&self, address: u64) -> String {
-        let Some(file) = &self.file else { return label(&self.region) };
+        let Some(file) = &self.file else { return file_name(&self.region) };
         let in_file = address.wrapping_sub(self.bias);
         file.binary.symbols.name(in_file).unwrap_or_else(|| {
             let start = file.binary.function(in_file).map_or(in_file, |function| function.start);
-            format!("{}+{start:#x}", label(&self.region))
+            format!("{}+{start:#x}", file_name(&self.region))
         })
     }
 
@@ -34,42 +36,50 @@ impl Placed {
     }
 }
 
+/// The native code of one target. All addresses that it takes and returns are in the target's address space.
 #[derive(Default)]
 pub struct NativeCode {
     /// Ascending.
-    regions: Vec<Placed>,
+    regions: Vec<MappedCode>,
+    /// See [`Mappings::address_mask`].
     address_mask: u64,
     /// The frame of the physical function at each address that has been symbolized.
     physical_frames: HashMap<u64, FrameId>,
     /// The frames above that one, for those of the addresses that are in inlined code.
     inlined_frames: HashMap<u64, Box<[FrameId]>>,
-    pub foreign: Foreign,
+    /// Names for code that is in no file.
+    pub foreign: JitSymbols,
 }
 
 impl NativeCode {
-    /// Follows the target's mappings, and says whether its code changed.
+    /// Catches up with the target's mappings, and reads the files that are new. Returns whether its native code
+    /// changed, in which case the unwinder needs a new description.
     pub fn update(&mut self, target: &dyn Target, mappings: &Mappings, libraries: &mut Libraries) -> bool {
         let wanted = || mappings.0.iter().filter(|region| region.is_native_code()).take(MAX_MAPPINGS);
-        if wanted().eq(self.regions.iter().map(|placed| &placed.region)) {
+        if wanted().eq(self.regions.iter().map(|mapped| &mapped.region)) {
             return false;
         }
         let old = std::mem::take(&mut self.regions);
         let earlier_notices = libraries.notices.len();
         for region in wanted() {
-            let known = old.iter().chain(&self.regions).find(|placed| placed.region.backing == region.backing);
+            let known = old.iter().chain(&self.regions).find(|mapped| mapped.region.backing == region.backing);
             let file = match known {
-                Some(placed) => placed.file.clone(),
-                None => (libraries.load(target, region))
-                    .map_err(|why| {
-                        tracing::debug!(pid = target.pid(), file = label(region), why, "cannot load a mapped file");
-                        libraries.notices.push(format!("{} has no names or unwinding: {why}", label(region)))
-                    })
-                    .ok(),
+                Some(mapped) => mapped.file.clone(),
+                None => match libraries.load(target, region) {
+                    Ok(library) => Some(library),
+                    Err(why) => {
+                        let file = file_name(region);
+                        tracing::debug!(pid = target.pid(), file, why, "cannot load a mapped file");
+                        libraries.notices.push(format!("{file} has no names or unwinding: {why}"));
+                        None
+                    }
+                },
             };
             let bias = file.as_ref().and_then(|file| file.binary.bias(region));
-            let placed = Placed { region: region.clone(), bias: bias.unwrap_or(0), file: bias.and(file) };
-            self.regions.push(placed);
+            let mapped = MappedCode { region: region.clone(), bias: bias.unwrap_or(0), file: bias.and(file) };
+            self.regions.push(mapped);
         }
+        // Files that were only in the old mappings must count as idle when the libraries are trimmed.
         drop(old);
         // The files of a process that has just exited cannot be opened, which is worth no notice.
         if libraries.notices.len() > earlier_notices && target.is_gone() {
@@ -81,16 +91,18 @@ impl NativeCode {
         true
     }
 
-    /// Has the next update read those files again whose place another has taken, as a rebuilt NIF can.
+    /// Forgets each mapping whose file has been replaced by another, as when a NIF is rebuilt and loaded again. The
+    /// next [`Self::update`] then reads the new file.
     pub fn forget_replaced(&mut self, target: &dyn Target) {
-        let is_replaced = |it: &Placed| it.file.as_ref().is_some_and(|file| file.is_replaced(target, &it.region));
-        self.regions.retain(|placed| !is_replaced(placed));
+        let is_replaced = |it: &MappedCode| it.file.as_ref().is_some_and(|file| file.is_replaced(target, &it.region));
+        self.regions.retain(|mapped| !is_replaced(mapped));
     }
 
+    /// Tells the unwinder where each mapping is, and where in the pool its unwind table is.
     pub fn describe(&self, into: &mut beamsight_unwinder::native::Mappings) {
         into.address_mask = self.address_mask;
         into.count = self.regions.len() as u64;
-        for (Placed { region, bias, file }, mapping) in self.regions.iter().zip(&mut into.items) {
+        for (MappedCode { region, bias, file }, mapping) in self.regions.iter().zip(&mut into.items) {
             *mapping = Mapping { start: region.start, end: region.end, ..Mapping::default() };
             if let Some(file) = file {
                 let table = &file.binary.table;
@@ -101,19 +113,20 @@ impl NativeCode {
         }
     }
 
-    fn find(&self, address: u64) -> Option<&Placed> {
-        let index = self.regions.partition_point(|placed| placed.region.end <= address);
-        self.regions.get(index).filter(|placed| placed.region.start <= address)
+    fn find(&self, address: u64) -> Option<&MappedCode> {
+        let index = self.regions.partition_point(|mapped| mapped.region.end <= address);
+        self.regions.get(index).filter(|mapped| mapped.region.start <= address)
     }
 
     /// The addresses of the function that holds `address`.
     pub fn function(&self, address: u64) -> Option<Range<u64>> {
-        let placed = self.find(address)?;
-        let function = placed.file.as_ref()?.binary.function(address.wrapping_sub(placed.bias))?;
-        Some(function.start.wrapping_add(placed.bias)..function.end.wrapping_add(placed.bias))
+        let mapped = self.find(address)?;
+        let function = mapped.file.as_ref()?.binary.function(address.wrapping_sub(mapped.bias))?;
+        Some(function.start.wrapping_add(mapped.bias)..function.end.wrapping_add(mapped.bias))
     }
 
-    /// The frame pointer of the function that is at `address` with this stack pointer, as its code shows it.
+    /// Recovers the frame pointer of a thread that is at `address` with this stack pointer, by analyzing the function's
+    /// code. It is for blocked threads, whose frame pointer `/proc` does not show.
     pub fn frame_pointer(&self, memory: &dyn Memory, address: u64, stack_pointer: u64) -> Option<u64> {
         let function = self.function(address)?;
         let length = function.end.checked_sub(function.start).filter(|&length| length <= derive::MAX_CODE_BYTES)?;
@@ -122,47 +135,47 @@ impl NativeCode {
         stack_pointer.checked_add_signed(offset.into())
     }
 
-    /// The functions whose names `matches` takes, each with its addresses.
+    /// The functions whose symbols satisfy `matches`, each with its addresses. They are the candidates for tracing.
     pub fn functions(&self, matches: &dyn Fn(&str) -> bool) -> Vec<(String, Range<u64>)> {
-        let mut all = Vec::new();
-        // The dynamic linker has private copies of these, which nobody means.
-        let files = self.regions.iter().filter_map(|placed| placed.file.as_ref());
-        let chosen = Vec::from_iter(files.flat_map(|file| file.binary.symbols.choosers()));
-        for Placed { region, bias, file } in &self.regions {
-            let own =
-                file.iter().filter(|_| region.backing != Backing::Vdso).flat_map(|file| file.binary.symbols.all());
-            let placed = own.map(|(name, code)| (name, code.start.wrapping_add(*bias)..code.end.wrapping_add(*bias)));
-            all.extend(placed.filter(|(name, code)| {
-                (region.start..region.end).contains(&code.start)
-                    && !code.is_empty()
-                    && matches(name)
-                    && !chosen.contains(name)
-            }));
+        // An indirect function's name is left out in every file. Its own symbol is only the resolver, and the dynamic
+        // linker has a private function of the same name, which is not the one that a user means.
+        let files = self.regions.iter().filter_map(|mapped| mapped.file.as_ref());
+        let ifunc_names = Vec::from_iter(files.flat_map(|file| file.binary.symbols.ifunc_names()));
+        let mut found = Vec::new();
+        for MappedCode { region, bias, file } in &self.regions {
+            let Some(file) = file.as_ref().filter(|_| region.backing != Backing::Vdso) else { continue };
+            for (name, code) in file.binary.symbols.all() {
+                let code = code.start.wrapping_add(*bias)..code.end.wrapping_add(*bias);
+                let is_in_region = (region.start..region.end).contains(&code.start);
+                if is_in_region && !code.is_empty() && matches(&name) && !ifunc_names.contains(&name) {
+                    found.push((name, code));
+                }
+            }
         }
-        all
+        found
     }
 
     /// The addresses of a function that has no symbol, by the name that its frames have, such as `beam.smp+0x1a2b0`.
     pub fn unnamed_function(&self, name: &str) -> Option<Range<u64>> {
         let (file, start) = name.rsplit_once("+0x")?;
         let start = u64::from_str_radix(start, 16).ok()?;
-        let mut own = self.regions.iter().filter(|placed| label(&placed.region) == file);
-        own.find_map(|placed| {
-            let address = Some(start.wrapping_add(placed.bias))
-                .filter(|it| (placed.region.start..placed.region.end).contains(it))?;
+        let mut of_file = self.regions.iter().filter(|mapped| file_name(&mapped.region) == file);
+        of_file.find_map(|mapped| {
+            let address = Some(start.wrapping_add(mapped.bias))
+                .filter(|it| (mapped.region.start..mapped.region.end).contains(it))?;
             self.function(address).filter(|function| function.start == address)
         })
     }
 
     /// The symbol of the function that holds `address`.
     pub fn symbol(&self, address: u64) -> Option<String> {
-        let placed = self.find(address)?;
-        placed.file.as_ref()?.binary.symbols.name(address.wrapping_sub(placed.bias))
+        let mapped = self.find(address)?;
+        mapped.file.as_ref()?.binary.symbols.name(address.wrapping_sub(mapped.bias))
     }
 
     /// The name in the frame of the physical function at `address`: its symbol, or else its file and offset.
     pub fn function_name(&self, address: u64) -> Option<String> {
-        self.find(address).map(|placed| placed.function_name(address))
+        self.find(address).map(|mapped| mapped.function_name(address))
     }
 
     /// Forgets all frame ids. Call it when the [`Frames`] that they index is replaced.
@@ -186,19 +199,19 @@ impl NativeCode {
 
     /// Makes and caches the frames for `address`, and returns that of the physical function.
     fn symbolize(&mut self, address: u64, frames: &mut Frames) -> FrameId {
-        let Some(placed) = self.find(address) else {
+        let Some(mapped) = self.find(address) else {
             // Not cached, since a JIT may put other code at this address.
             return match self.foreign.name(address) {
                 Some(name) => frames.named(Kind::Native, name),
                 None => frames.named(Kind::NativeMarker, UNKNOWN),
             };
         };
-        let (location, inlined) = match placed.source_position(address) {
+        let (location, inlined) = match mapped.source_position(address) {
             Some(SourcePosition { location, inlined }) => (location, inlined),
             None => (None, Vec::new()),
         };
         let mut intern = |name: &str, location| frames.intern(Frame { location, ..Frame::named(Kind::Native, name) });
-        let physical = intern(&placed.function_name(address), location);
+        let physical = intern(&mapped.function_name(address), location);
         self.physical_frames.insert(address, physical);
         if !inlined.is_empty() {
             let ids = inlined.into_iter().map(|InlinedCall { name, location }| intern(&name, location));
@@ -209,7 +222,7 @@ impl NativeCode {
 }
 
 /// The name of a mapping's file, without its folder.
-fn label(region: &Region) -> String {
+fn file_name(region: &Region) -> String {
     match &region.backing {
         Backing::File { path, .. } => {
             beamsight_profile::printable(&path.file_name().unwrap_or_default().to_string_lossy())
@@ -225,7 +238,7 @@ mod tests {
     use std::os::unix::fs::MetadataExt;
     use std::path::Path;
 
-    /// Writes a program to `path`, and has it count as mapped.
+    /// Copies a program to `path`, and returns mappings that claim it is mapped.
     fn install(program: &str, path: &Path) -> Mappings {
         std::fs::write(path, std::fs::read(program).unwrap()).unwrap();
         let backing = Backing::File { path: path.into(), device: String::new(), inode: path.metadata().unwrap().ino() };

@@ -1,12 +1,15 @@
-//! The names of a file's functions.
+//! The names of a file's functions, from its ELF symbol tables, demangled on demand.
 
 use crate::elf::{Elf, MAX_SECTION_BYTES};
 use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian, ReadRef, elf};
 use std::fmt;
+use std::ops::Range;
 
 /// Longer names, as C++ templates make, are left mangled and cut.
 const MAX_NAME_BYTES: usize = 2048;
+/// A name whose demangled form is longer is left mangled.
+const MAX_DEMANGLED_BYTES: usize = 4 * MAX_NAME_BYTES;
 
 struct Symbol {
     start: u64,
@@ -19,12 +22,14 @@ struct Symbol {
 pub(crate) struct Symbols {
     /// Ascending, and one for each address.
     symbols: Vec<Symbol>,
-    choosers: Vec<u64>,
-    /// C strings.
+    /// The addresses of the `STT_GNU_IFUNC` symbols.
+    ifunc_resolvers: Vec<u64>,
+    /// Copies of the file's string tables, in which each name ends with a zero byte.
     strings: Vec<u8>,
 }
 
 impl Symbols {
+    /// Adds the functions in both symbol tables of `file`. It is called for the mapped file and for its debug file.
     pub fn read<'a>(&mut self, file: &Elf<'a, impl ReadRef<'a>>) {
         for table in [file.elf_dynamic_symbol_table(), file.elf_symbol_table()] {
             let section = file.elf_section_table().section(table.string_section()).ok();
@@ -37,15 +42,17 @@ impl Symbols {
             self.strings.push(0);
             for symbol in table.iter() {
                 let is_code = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC);
-                let (name, size) = (symbol.st_name(LittleEndian), symbol.st_size(LittleEndian) as u32);
+                let name = symbol.st_name(LittleEndian);
                 if is_code && !symbol.is_undefined(LittleEndian) && (name as usize) < strings.len() {
-                    self.choosers
-                        .extend((symbol.st_type() == elf::STT_GNU_IFUNC).then(|| symbol.st_value(LittleEndian)));
-                    self.symbols.push(Symbol { start: symbol.st_value(LittleEndian), size, name: base + name });
+                    let start = symbol.st_value(LittleEndian);
+                    if symbol.st_type() == elf::STT_GNU_IFUNC {
+                        self.ifunc_resolvers.push(start);
+                    }
+                    self.symbols.push(Symbol { start, size: symbol.st_size(LittleEndian) as u32, name: base + name });
                 }
             }
         }
-        // Of aliases, keep the one that people know: `write`, not `__write`.
+        // Of several names for one address, keep the one that people know: `write`, not `__write`.
         let underscores = |symbol: &Symbol| {
             self.strings[symbol.name as usize..].iter().take(4).take_while(|&&byte| byte == b'_').count()
         };
@@ -57,20 +64,25 @@ impl Symbols {
         self.symbols.iter().map(|symbol| symbol.start)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (String, std::ops::Range<u64>)> {
+    /// Every named function, with its addresses.
+    pub fn all(&self) -> impl Iterator<Item = (String, Range<u64>)> {
         let extent = |symbol: &Symbol| symbol.start..symbol.start.saturating_add(symbol.size.into());
         self.symbols.iter().filter_map(move |symbol| Some((self.name(symbol.start)?, extent(symbol))))
     }
 
-    /// The names of the functions that only choose the real one, at load time.
-    pub fn choosers(&self) -> impl Iterator<Item = String> {
-        self.choosers.iter().filter_map(|&start| self.name(start))
+    /// The names of the indirect functions, such as `memcpy`. The code at such a symbol is a resolver, which runs once
+    /// at load time to choose an implementation.
+    pub fn ifunc_names(&self) -> impl Iterator<Item = String> {
+        self.ifunc_resolvers.iter().filter_map(|&start| self.name(start))
     }
 
-    /// Only a symbol that covers `address` names it: in a stripped file the nearest is another function's.
+    /// The name of the symbol that covers `address`. The nearest symbol will not do: in a stripped file it is often
+    /// another function's.
     pub fn name(&self, address: u64) -> Option<String> {
         let symbol = &self.symbols[self.symbols.partition_point(|symbol| symbol.start <= address).checked_sub(1)?];
-        (address - symbol.start < symbol.size.into()).then_some(())?;
+        if address - symbol.start >= symbol.size.into() {
+            return None;
+        }
         display_name(&self.strings[symbol.name as usize..])
     }
 }
@@ -81,18 +93,24 @@ pub(crate) fn display_name(raw: &[u8]) -> Option<String> {
     (!name.is_empty()).then(|| demangle(&String::from_utf8_lossy(name)))
 }
 
-/// A mangled name refers back to its own parts, so its text can double with every few bytes.
-struct Demangled(String);
+/// A string that refuses to grow past [`MAX_DEMANGLED_BYTES`]. A mangled name can refer back to its own parts, so its
+/// demangled text can double with every few bytes.
+struct BoundedText(String);
 
-impl fmt::Write for Demangled {
+impl fmt::Write for BoundedText {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        (self.0.len() + text.len() <= 4 * MAX_NAME_BYTES).then(|| self.0.push_str(text)).ok_or(fmt::Error)
+        if self.0.len() + text.len() > MAX_DEMANGLED_BYTES {
+            return Err(fmt::Error);
+        }
+        self.0.push_str(text);
+        Ok(())
     }
 }
 
+/// Demangles a Rust or C++ name, without its hash, parameters or return type. Any other name is returned as it is.
 fn demangle(name: &str) -> String {
-    let (options, mut text) =
-        (cpp_demangle::DemangleOptions::new().no_params().no_return_type(), Demangled(String::new()));
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let mut text = BoundedText(String::new());
     let written = match rustc_demangle::try_demangle(name) {
         Ok(rust) => fmt::write(&mut text, format_args!("{rust:#}")).ok(),
         Err(_) if !name.starts_with("_Z") => None,

@@ -1,9 +1,10 @@
-//! What compiled aarch64 code does to its stack.
+//! Reduces compiled aarch64 code to its control flow and its effects on the stack.
 
 use super::{Effect, Flow, Instruction};
 use crate::machine::aarch64::{Operation, Transfer, decode_all};
 use beamsight_unwinder::registers::DWARF_AARCH64;
 
+/// The register numbers of the frame pointer, x29, and of `sp`.
 const FRAME: u8 = 29;
 const STACK: u8 = 31;
 

@@ -7,24 +7,28 @@
 mod aarch64;
 mod x86_64;
 
-use crate::cfi::{Place, compose};
+use crate::rule::{Place, compose};
 use crate::table::TableBuilder;
 use beamsight_offsets::Arch;
 use beamsight_process::ReadBudget;
 use beamsight_unwinder::native::{Base, Rule};
 use beamsight_unwinder::registers::{LINK, TRACKED};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Larger libraries take too long, and have unwind information anyway.
 pub(crate) const MAX_CODE_BYTES: u64 = 4 << 20;
-/// A path that proves unsound is forgotten, and may be followed again from another entry. This is how often, on average.
+/// How often each instruction may be visited, on average. A path that returns with an unbalanced stack is discarded,
+/// and other entries may lead to it again, so without a limit the work could be quadratic.
 const MAX_VISITS: u64 = 32;
 
+/// Where control goes after an instruction.
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
     Next,
-    /// As `Next`, and it takes this address. One in the code is a function, such as the one that starts a thread.
+    /// As `Next`, but the instruction also computes this address. If that is in the code, it is taken for a function's
+    /// entry, such as a thread's start routine.
     TakesAddress(u64),
+    /// With its target, unless the call is indirect.
     Call(Option<u64>),
     Branch(u64),
     Jump(u64),
@@ -33,6 +37,7 @@ enum Flow {
     End,
 }
 
+/// What an instruction does to the stack. Registers are indices among the tracked ones, and offsets are in bytes.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     None,
@@ -51,15 +56,28 @@ enum Effect {
 struct Instruction {
     address: u64,
     flow: Flow,
+    /// Applied in order.
     effects: [Effect; 3],
 }
 
-/// Depths are in bytes below the canonical frame address.
+/// What is known of a frame at one instruction. Each number is a depth, in bytes below the canonical frame address.
 #[derive(Clone, Copy, PartialEq)]
 struct State {
+    /// Where the stack pointer is. `None` after it has moved by an unknown amount.
     stack: Option<i32>,
+    /// Where the frame pointer points, once the function has set it.
     frame: Option<i32>,
+    /// Where the caller's value of each tracked register is. `None` while it is in the register.
     saved: [Option<i32>; TRACKED],
+}
+
+/// An instruction that some path reaches.
+#[derive(Clone, Copy)]
+struct Reached {
+    /// The index of the first instruction of the function that it belongs to.
+    function: usize,
+    /// The state before it runs.
+    state: State,
 }
 
 impl State {
@@ -90,6 +108,7 @@ impl State {
         self
     }
 
+    /// The unwind rule for this state. `entry` is the state at a function's entry.
     fn rule(self, entry: Self) -> Option<Rule> {
         let (base, depth) = match self.stack {
             // Only a new thread pops what it did not push: `clone` leaves its argument there.
@@ -116,19 +135,22 @@ fn decode(arch: Arch, code: &[u8], start: u64) -> Vec<Instruction> {
 /// How far the frame pointer is above the stack pointer at `address`, in the function `code` that is at `start`.
 pub(crate) fn frame_pointer_offset(arch: Arch, code: &[u8], start: u64, address: u64) -> Option<i32> {
     let instructions = decode(arch, code, start);
-    let marks = follow(&instructions, std::iter::once(start), State::at_entry(arch));
-    let offset = |index: usize| marks[index].and_then(|(_, state)| state.stack?.checked_sub(state.frame?));
+    let reached_at = follow(&instructions, std::iter::once(start), State::at_entry(arch));
+    let offset =
+        |index: usize| reached_at[index].and_then(|Reached { state, .. }| state.stack?.checked_sub(state.frame?));
     let index = instructions.partition_point(|instruction| instruction.address <= address).checked_sub(1)?;
-    if marks[index].is_some() {
+    if reached_at[index].is_some() {
         return offset(index);
     }
-    // The cases of a `switch` are reached by a computed jump, and have the frame that it has.
-    let mut at_jumps = (0..marks.len()).filter(|&index| instructions[index].flow == Flow::End).filter_map(offset);
+    // No path that was followed leads here, so this is a case of a `switch`, reached by a computed jump. It has the
+    // same frame as that jump, which is known if all such jumps agree.
+    let mut at_jumps = (0..reached_at.len()).filter(|&index| instructions[index].flow == Flow::End).filter_map(offset);
     let first = at_jumps.next()?;
     at_jumps.all(|other| other == first).then_some(first)
 }
 
-/// `code` is at `start`. `entries` are the functions that symbols name or data points to.
+/// Derives rules for `code`, which is at `start`, and adds them to `table`. `entries` are the addresses of the
+/// functions that symbols name or data points to.
 pub(crate) fn add_rules(
     arch: Arch,
     code: &[u8],
@@ -138,15 +160,17 @@ pub(crate) fn add_rules(
 ) {
     let instructions = decode(arch, code, start);
     let entry = State::at_entry(arch);
-    let marks = follow(&instructions, entries, entry);
+    let reached_at = follow(&instructions, entries, entry);
 
     let address =
         |index: usize| instructions.get(index).map_or(start + code.len() as u64, |instruction| instruction.address);
     let mut first = 0;
-    for run in marks.chunk_by(|a, b| a.map(|(owner, _)| owner) == b.map(|(owner, _)| owner)) {
+    for run in reached_at.chunk_by(|a, b| a.map(|it| it.function) == b.map(|it| it.function)) {
         let states = (first..).zip(run.iter().flatten());
         let mut rules: Vec<_> = states
-            .map(|(index, (_, state))| (address(index), state.rule(entry).unwrap_or(Rule::end(Base::Missing))))
+            .map(|(index, Reached { state, .. })| {
+                (address(index), state.rule(entry).unwrap_or(Rule::end(Base::Missing)))
+            })
             .collect();
         rules.dedup_by_key(|&mut (_, rule)| rule);
         if !rules.is_empty() {
@@ -156,12 +180,9 @@ pub(crate) fn add_rules(
     }
 }
 
-/// For each instruction that is reached, the entry that it belongs to and the state before it.
-fn follow(
-    instructions: &[Instruction],
-    entries: impl Iterator<Item = u64>,
-    entry: State,
-) -> Vec<Option<(usize, State)>> {
+/// Follows every path from `entries`, and from the functions that the code itself calls or takes the address of. The
+/// result has one item for each instruction.
+fn follow(instructions: &[Instruction], entries: impl Iterator<Item = u64>, entry: State) -> Vec<Option<Reached>> {
     let index = |address: u64| instructions.binary_search_by_key(&address, |instruction| instruction.address).ok();
     let called = instructions.iter().filter_map(|instruction| match instruction.flow {
         Flow::Call(target) => target,
@@ -169,45 +190,51 @@ fn follow(
         _ => None,
     });
     let entries: BTreeSet<usize> = entries.chain(called).filter_map(index).collect();
-    let mut marks = vec![None; instructions.len()];
+    let mut reached_at = vec![None; instructions.len()];
     let visits = ReadBudget::new(MAX_VISITS * instructions.len() as u64);
 
-    for &owner in &entries {
-        // What follows a call may be another block or another function, if the call never returns.
-        // So it waits until all that branches reach is marked.
-        let mut seeds = std::collections::BTreeMap::from([(owner, entry)]);
+    for &function in &entries {
+        // If a call never returns, the code after it is another block or another function, with another state. So that
+        // code is only followed once everything that branches reach has been.
+        let mut seeds = BTreeMap::from([(function, entry)]);
         while let Some(seed) = seeds.pop_first() {
-            let (mut pending, mut marked, mut continuations, mut sound) = (vec![seed], Vec::new(), Vec::new(), true);
+            let mut pending = vec![seed];
+            let mut marked = Vec::new();
+            let mut after_calls = Vec::new();
+            let mut is_valid = true;
             while let Some((at, before)) = pending.pop() {
-                if marks.get(at).is_none_or(Option::is_some) || (at != owner && entries.contains(&at)) {
+                if reached_at.get(at).is_none_or(Option::is_some) || (at != function && entries.contains(&at)) {
                     continue;
                 }
                 if visits.spend(1).is_none() {
-                    sound = false;
+                    is_valid = false;
                     break;
                 }
-                marks[at] = Some((owner, before));
+                reached_at[at] = Some(Reached { function, state: before });
                 marked.push(at);
                 let after = instructions[at].effects.into_iter().fold(before, State::after);
                 match instructions[at].flow {
                     Flow::Next | Flow::TakesAddress(_) => pending.push((at + 1, after)),
-                    Flow::Call(_) => continuations.push((at + 1, after)),
+                    Flow::Call(_) => after_calls.push((at + 1, after)),
                     Flow::Branch(target) => {
-                        pending.extend([Some(at + 1), index(target)].into_iter().flatten().map(|next| (next, after)))
+                        pending.push((at + 1, after));
+                        pending.extend(index(target).map(|next| (next, after)));
                     }
                     Flow::Jump(target) => pending.extend(index(target).map(|next| (next, after))),
-                    Flow::Return => sound &= before.stack == entry.stack,
+                    Flow::Return => is_valid &= before.stack == entry.stack,
                     Flow::End => {}
                 }
             }
-            if sound {
-                seeds.extend(continuations);
+            if is_valid {
+                seeds.extend(after_calls);
             } else {
-                marked.into_iter().for_each(|at| marks[at] = None);
+                for at in marked {
+                    reached_at[at] = None;
+                }
             }
         }
     }
-    marks
+    reached_at
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What compiled x86_64 code does to its stack.
+//! Reduces compiled x86_64 code to its control flow and its effects on the stack.
 
 use super::{Effect, Flow, Instruction};
 use beamsight_unwinder::registers::{FRAME, PROCESS, SECOND_STACK, SPARE_A, SPARE_B};

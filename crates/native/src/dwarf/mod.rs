@@ -1,8 +1,8 @@
 //! Inlined functions and source lines for native code, from the DWARF of a mapped file or of its debug file.
 //!
 //! When a file is loaded, only the places of its DWARF sections are noted, and the file is kept open, since the target
-//! may have exited by the time that its samples are symbolized. The sections are read when the first address in the
-//! file is. DWARF that is damaged or over a limit gives no answer, and frames then have their symbols alone.
+//! may have exited by the time that its samples are symbolized. The sections are read when an address in the file
+//! is first looked up. DWARF that is damaged or over a limit gives no answer, and frames then have only their symbols.
 
 mod reader;
 #[cfg(test)]

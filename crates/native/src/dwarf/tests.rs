@@ -30,7 +30,8 @@ struct Compiled {
     path: PathBuf,
 }
 
-/// `None` if there is no C compiler. The library's first unit is another, so that the one under test is not at offset 0.
+/// `None` if there is no C compiler. The library's first unit is another, so that the one under test is not at offset
+/// 0.
 fn compile(source: &str, flags: &[&str]) -> Option<Compiled> {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("first.c"), "int first(int x) { return x + 1; }").unwrap();

@@ -1,3 +1,3 @@
-//! Instruction decoding that is not particular to any runtime. For x86_64 it is iced's.
+//! Instruction decoding that all runtimes share. x86_64 needs no module here: its users call `iced-x86` directly.
 
 pub mod aarch64;
