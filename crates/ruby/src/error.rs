@@ -2,6 +2,7 @@
 
 use beamsight_process::{Error, ErrorKind};
 
+/// The advice that ends each message about a missing or wrong table.
 const NEW_TABLE: &str = "make a table for it with `cargo xtask offsets --ruby PATH/TO/ruby --source ITS/SOURCE`, and pass it with --offsets";
 
 #[derive(Debug, thiserror::Error)]

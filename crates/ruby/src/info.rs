@@ -1,10 +1,10 @@
-//! What holds for every CRuby.
+//! The facts about CRuby that the engine needs, and that are the same for every version and process.
 
 use beamsight_profile::Kind;
 use beamsight_runtime::RuntimeInfo;
 use beamsight_unwinder::WalkKind;
 
-/// The frame of a Ruby method, block or script, or of a method in C.
+/// The kind of the frame of a Ruby method, block or script, or of a method in C.
 pub(crate) const FUNCTION: Kind = Kind::function("ruby");
 
 pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
@@ -12,8 +12,8 @@ pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
     article: "a",
     function_kind: FUNCTION,
     walk: WalkKind::Ruby,
-    // A Ruby's program has or calls what starts the VM. The last two are in the dynamic loaders of glibc and musl,
-    // which may have been told to run a Ruby.
+    // A Ruby's executable defines or imports one of the first two, which start the VM. The last two are in the dynamic
+    // loaders of glibc and musl: a loader that is run as a program may have been told to run a Ruby.
     symbols: &[b"ruby_options\0", b"ruby_init\0", b"_dl_allocate_tls_init\0", b"\0__dls3\0"],
     program_prefix: "ruby",
     may_be_in_library: true,

@@ -1,69 +1,105 @@
-//! Reading Ruby's objects: strings, arrays, and the names of symbols.
+//! Reads Ruby's objects from the target's memory: strings, arrays, and the names of symbols.
 
-use super::classes::HiddenNames;
 use beamsight_offsets::ruby::{Field, Offsets};
 use beamsight_process::Memory;
 
-// offsets/src/ruby/probe.c asserts these.
-pub(super) const OBJECT: u64 = 1;
-pub(super) const CLASS: u64 = 2;
-pub(super) const MODULE: u64 = 3;
-pub(super) const STRING: u64 = 5;
-pub(super) const ARRAY: u64 = 7;
-pub(super) const DATA: u64 = 12;
-/// The types from here on are the VM's own, such as what a collection leaves where it moved an object.
-const MEMO: u64 = 26;
+// The types of objects, which are in the low bits of an object's flags. offsets/src/ruby/probe.c asserts this group.
+pub(crate) const T_OBJECT: u64 = 1;
+pub(crate) const T_CLASS: u64 = 2;
+pub(crate) const T_MODULE: u64 = 3;
+pub(crate) const T_STRING: u64 = 5;
+pub(crate) const T_ARRAY: u64 = 7;
+pub(crate) const T_DATA: u64 = 12;
+/// The types from here on are internal to the VM, such as that of the stub which the collector leaves where it has
+/// moved an object.
+const T_IMEMO: u64 = 26;
 const TYPE_MASK: u64 = 0x1f;
-/// Set in a string that is not embedded, and in an array that is.
-const EMBEDDING: u64 = 1 << 13;
+/// The flag of a string whose bytes are outside the object.
+const STRING_NOT_EMBEDDED: u64 = 1 << 13;
+/// The flag of an array whose elements are inside the object.
+const ARRAY_EMBEDDED: u64 = 1 << 13;
+/// Where the flags of an embedded array have its length.
+const ARRAY_LENGTH_SHIFT: u32 = 15;
+/// An `ID` that is not an operator's has its serial number above this many bits.
 const ID_SCOPE_BITS: u32 = 4;
+
+const ARRAY_LENGTH_MASK: u64 = 0x7f;
+/// Where the flags of an embedded string have its length, up to 3.1.
+const STRING_LENGTH_SHIFT: u32 = 14;
+const STRING_LENGTH_MASK: u64 = 0x1f;
+
+/// The offset of `RBasic.klass`. Every object starts with its flags and its class.
+const CLASS_OFFSET: u32 = 8;
+/// The offset of `RTypedData.data`, the pointer to the C structure that an object wraps.
+pub(crate) const TYPED_DATA_OFFSET: u32 = 32;
 
 /// `ID_ENTRY_UNIT`, in symbol.c.
 const SYMBOLS_PER_CHUNK: u64 = 512;
-/// `RTypedData.data`
-pub(super) const TYPED_DATA: u32 = 32;
 /// From 4.0, the data of a chunk of symbols starts with its size and capacity.
-const CHUNK_HEADER: u64 = 16;
+const CHUNK_HEADER_BYTES: u64 = 16;
 
-/// Longer texts are cut.
-const MAX_TEXT_BYTES: u64 = 4096;
+/// Longer strings are cut.
+const MAX_STRING_BYTES: u64 = 4096;
 
-/// A table's offsets, and what attaching found.
+/// All that is needed to read one Ruby's objects: the offsets of its table, and some values that attaching found.
 #[derive(Clone)]
-pub(super) struct Layout {
+pub(crate) struct Layout {
     pub offsets: Offsets,
     /// The address of `ruby_global_symbols.ids`, once that is found.
     pub symbols: Option<u64>,
-    /// The address of the VM's list of shapes, in 3.2.
+    /// The address of the VM's array of shapes in 3.2, and otherwise 0.
     pub shapes: u64,
-    pub hidden_names: HiddenNames,
+    pub hidden_variables: HiddenVariables,
+}
+
+/// Before 3.3, a class keeps two things in hidden instance variables. These are the `ID`s of those variables.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct HiddenVariables {
+    /// `__classpath__`, which holds the class's name.
+    pub class_path: u64,
+    /// `__attached__`, which holds the object that a singleton class belongs to.
+    pub attached: u64,
 }
 
 impl Layout {
+    /// A layout in which attaching has found nothing yet.
+    pub fn new(offsets: Offsets) -> Self {
+        Self { offsets, symbols: None, shapes: 0, hidden_variables: HiddenVariables::default() }
+    }
+
+    /// The value of `field` in the table, or `None` if this version lacks the field.
     pub fn get(&self, field: Field) -> Option<u32> {
         self.offsets.get(&field).copied()
     }
 
-    /// 0 for a field that this version lacks.
+    /// The value of `field` in the table, or 0 if this version lacks the field.
     pub fn offset(&self, field: Field) -> u64 {
         self.get(field).map_or(0, u64::from)
     }
+
+    /// Whether the version has Ractors, as all do from 3.0.
+    pub fn has_ractors(&self) -> bool {
+        self.get(Field::VmRactors).is_some()
+    }
 }
 
+/// A Ruby's memory, with the layout to read it by. `classes.rs` and `threads.rs` add more methods.
+///
+/// Each method returns `None` if a read fails, if the version lacks a field, or if an object has the wrong type.
 #[derive(Clone, Copy)]
-pub(super) struct Heap<'a> {
+pub(crate) struct Heap<'a> {
     pub layout: &'a Layout,
     pub memory: &'a dyn Memory,
 }
 
 /// `nil` is 8 up to 3.1, and 4 from 3.2.
-pub(super) fn is_nil(value: u64) -> bool {
+pub(crate) fn is_nil(value: u64) -> bool {
     matches!(value, 4 | 8)
 }
 
-/// Ruby's names may be in any encoding. A byte that is not UTF-8 becomes `\xF6`, as in `String#inspect`,
-/// so that names that differ only in such bytes stay apart.
-pub(super) fn decode(bytes: &[u8]) -> String {
+/// Decodes a name, which in Ruby may have any encoding. A byte that is not UTF-8 is written as `\xF6`, as in
+/// `String#inspect`, so that names which differ only in such bytes stay apart.
+pub(crate) fn decode(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         text.push_str(chunk.valid());
@@ -73,54 +109,70 @@ pub(super) fn decode(bytes: &[u8]) -> String {
 }
 
 impl Heap<'_> {
+    /// A 64-bit field of the structure at `base`.
     pub fn word(self, base: u64, field: Field) -> Option<u64> {
         self.memory.word(base, self.layout.get(field)?)
     }
 
-    pub fn half(self, base: u64, field: Field) -> Option<u64> {
+    /// A 32-bit field of the structure at `base`.
+    pub fn half_word(self, base: u64, field: Field) -> Option<u64> {
         self.memory.number(base, self.layout.get(field)?, 4)
     }
 
-    /// Element `index` of the words at `start`.
-    pub fn nth(self, start: u64, index: u64) -> Option<u64> {
+    /// An element of the C array of words at `start`.
+    pub fn nth_word(self, start: u64, index: u64) -> Option<u64> {
         self.memory.word(start.checked_add(index.checked_mul(8)?)?, 0)
     }
 
-    /// An object's flags, if it is of one of these types.
+    /// The flags of `value`, if it is an object of one of these types.
     pub fn flags(self, value: u64, types: &[u64]) -> Option<u64> {
-        (value.is_multiple_of(8) && value > 8).then_some(())?;
+        // Immediate values, such as integers, `nil` and `false`, are unaligned or at most 8.
+        if !value.is_multiple_of(8) || value <= 8 {
+            return None;
+        }
         self.memory.word(value, 0).filter(|flags| types.contains(&(flags & TYPE_MASK)))
     }
 
-    /// The type of an object that is alive.
-    pub fn kind(self, value: u64) -> Option<u64> {
-        Some(self.memory.word(value, 0)? & TYPE_MASK).filter(|kind| (OBJECT..MEMO).contains(kind))
+    /// Whether `value` is an object of this type.
+    pub fn has_type(self, value: u64, object_type: u64) -> bool {
+        self.flags(value, &[object_type]).is_some()
     }
 
-    pub fn class_of(self, value: u64) -> Option<u64> {
-        self.memory.word(value, 8)
+    /// The type of an object. `None` if it has been freed or moved, or is internal to the VM.
+    pub fn type_of(self, object: u64) -> Option<u64> {
+        let object_type = self.memory.word(object, 0)? & TYPE_MASK;
+        (T_OBJECT..T_IMEMO).contains(&object_type).then_some(object_type)
     }
 
-    pub fn text(self, string: u64) -> Option<String> {
-        let flags = self.flags(string, &[STRING])?;
+    pub fn class_of(self, object: u64) -> Option<u64> {
+        self.memory.word(object, CLASS_OFFSET)
+    }
+
+    /// The content of a Ruby `String`, [decoded](decode).
+    pub fn string(self, string: u64) -> Option<String> {
+        let flags = self.flags(string, &[T_STRING])?;
         let embedded = self.layout.offset(Field::StringEmbedded);
-        let (start, length) = if flags & EMBEDDING != 0 {
+        let (start, length) = if flags & STRING_NOT_EMBEDDED != 0 {
             (self.word(string, Field::StringPointer)?, self.word(string, Field::StringLength)?)
         } else if embedded == self.layout.offset(Field::StringLength) {
-            (string.checked_add(embedded)?, flags >> 14 & 0x1f)
+            // The bytes take the place of the length, which is therefore in the flags.
+            (string.checked_add(embedded)?, flags >> STRING_LENGTH_SHIFT & STRING_LENGTH_MASK)
         } else {
             (string.checked_add(embedded)?, self.word(string, Field::StringLength)?)
         };
-        Some(decode(&self.memory.bytes(start, length.min(MAX_TEXT_BYTES) as usize)?))
+        Some(decode(&self.memory.bytes(start, length.min(MAX_STRING_BYTES) as usize)?))
     }
 
+    /// An element of a Ruby `Array`.
     pub fn element(self, array: u64, index: u64) -> Option<u64> {
-        let flags = self.flags(array, &[ARRAY])?;
-        let (start, length) = match flags & EMBEDDING {
-            0 => (self.word(array, Field::ArrayPointer)?, self.word(array, Field::ArrayLength)?),
-            _ => (array.checked_add(self.layout.offset(Field::ArrayLength))?, flags >> 15 & 0x7f),
+        let flags = self.flags(array, &[T_ARRAY])?;
+        let (start, length) = if flags & ARRAY_EMBEDDED == 0 {
+            (self.word(array, Field::ArrayPointer)?, self.word(array, Field::ArrayLength)?)
+        } else {
+            let start = array.checked_add(self.layout.offset(Field::ArrayLength))?;
+            (start, flags >> ARRAY_LENGTH_SHIFT & ARRAY_LENGTH_MASK)
         };
-        self.nth(start, (index < length).then_some(index)?)
+        if index < length { self.nth_word(start, index) } else { None }
     }
 
     /// The name of an `ID`.
@@ -128,14 +180,20 @@ impl Heap<'_> {
         self.symbol_in(self.memory.word(self.layout.symbols?, 0)?, id)
     }
 
-    /// `chunks` is an array of them. Up to 3.4 each is an array in which a name comes before its symbol.
-    /// From 4.0 it is C data, in which it comes after.
+    /// The name of an `ID`, from the symbol table `chunks`.
+    ///
+    /// The table is an `Array` of chunks, and a chunk has two words for each symbol. Up to 3.4 a chunk is an `Array` in
+    /// which each name comes before its symbol. From 4.0 it is C data, in which each name comes after its symbol.
     pub fn symbol_in(self, chunks: u64, id: u64) -> Option<String> {
         let serial = if id <= self.layout.offset(Field::LastOperator) { id } else { id >> ID_SCOPE_BITS };
-        let (chunk, index) = (self.element(chunks, serial / SYMBOLS_PER_CHUNK)?, 2 * (serial % SYMBOLS_PER_CHUNK));
-        self.text(match self.flags(chunk, &[DATA]) {
-            Some(_) => self.nth(self.memory.word(chunk, TYPED_DATA)?.checked_add(CHUNK_HEADER)?, index + 1)?,
-            None => self.element(chunk, index)?,
-        })
+        let chunk = self.element(chunks, serial / SYMBOLS_PER_CHUNK)?;
+        let pair = 2 * (serial % SYMBOLS_PER_CHUNK);
+        let name = if self.has_type(chunk, T_DATA) {
+            let pairs = self.memory.word(chunk, TYPED_DATA_OFFSET)?.checked_add(CHUNK_HEADER_BYTES)?;
+            self.nth_word(pairs, pair + 1)?
+        } else {
+            self.element(chunk, pair)?
+        };
+        self.string(name)
     }
 }

@@ -1,19 +1,19 @@
-//! CRuby as a [`Runtime`].
+//! The [`Runtime`] that recognises a CRuby process and attaches to it.
 
 use crate::attach::program::Program;
 use crate::attach::try_attach;
 use crate::error::RubyError;
 use crate::info::INFO;
 use crate::resolve::RubyVm;
-use beamsight_offsets::TableError;
-use beamsight_offsets::ruby::Table;
+use beamsight_offsets::{TableError, ruby::Table};
 use beamsight_process::{Result, Target};
 use beamsight_runtime::{InferenceHints, InferredTable, Runtime, RuntimeInfo, Vm};
 use std::rc::Rc;
 
+/// The CRuby runtime. By default it uses the offset tables that are built in.
 #[derive(Default)]
 pub struct Ruby {
-    /// The one that the user gave, in place of those that are built in.
+    /// The table that the user gave with `--offsets`, which replaces all the built-in tables.
     table: Option<Table>,
 }
 
@@ -24,7 +24,7 @@ impl Runtime for Ruby {
 
     fn attach(&self, target: &dyn Target) -> Result<Option<Box<dyn Vm>>> {
         let attached = try_attach(target, self.table.as_ref())?;
-        Ok(attached.map(|attached| Box::new(RubyVm::new(attached)) as _))
+        Ok(attached.map(|attached| Box::new(RubyVm::new(attached)) as Box<dyn Vm>))
     }
 
     fn built_in_tables(&self) -> Vec<String> {

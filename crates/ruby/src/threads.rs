@@ -1,42 +1,53 @@
-//! A Ruby's threads, from the VM's own lists.
+//! Lists a Ruby's threads from the VM's own lists, and reads their states, for `dump`, `info` and `--off-cpu`.
+//!
+//! A thread is known by the address of its `rb_thread_struct`. That structure starts with its node in a circular list,
+//! so the address of a node is also the address of a thread, unless the node is the list's head.
 
-use super::objects::{Heap, Layout};
+use crate::objects::{Heap, Layout};
 use beamsight_offsets::ruby::Field;
 use beamsight_process::Memory;
-use beamsight_runtime::WalkMemory;
-use beamsight_runtime::{GvlUse, HiddenWait, ProcessStatus, ProcessTable};
+use beamsight_runtime::{GvlUse, HiddenWait, ProcessStatus, ProcessTable, WalkMemory};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::ruby::{Locks, ThreadState};
 use std::collections::{BTreeMap, HashSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-/// No list is followed further.
+/// No list is followed for more nodes than this.
 const MAX_NODES: usize = 1 << 17;
 
-/// Of a deeper stack, only this much of the newest control frames tells whether the thread has run.
-const STAMPED_BYTES: u64 = 64 << 10;
+/// No VM stack is taken to have more words than this, whatever size its context gives.
+const MAX_STACK_WORDS: u64 = 1 << 32;
 
-/// `rb_thread_status`, as `Thread#inspect` spells it.
-const STATES: [&str; 4] = ["run", "sleep", "sleep_forever", "dead"];
+/// A thread's stamp covers at most this many bytes of its newest control frames.
+const MAX_STAMPED_BYTES: u64 = 64 << 10;
 
+/// The values of `rb_thread_status`, as `Thread#inspect` spells them.
+const STATUS_NAMES: [&str; 4] = ["run", "sleep", "sleep_forever", "dead"];
+const THREAD_RUNNABLE: usize = 0;
+const THREAD_KILLED: usize = 3;
+/// The status is a bit field of two bits.
+const STATUS_MASK: u64 = 3;
+
+/// What it takes to find and read the threads of one Ruby.
 #[derive(Clone)]
-pub(super) struct Threads {
+pub(crate) struct Threads {
     pub layout: Layout,
+    /// The address of the main thread.
     pub main: u64,
     pub locks: Locks,
-    /// Where a thread has its name, if that was found.
-    pub name: Option<u32>,
+    /// The offset of the name in a thread, if that was found.
+    pub name_offset: Option<u32>,
 }
 
-/// What stands for a thread's pid: its `Thread` object, as `inspect` prints that.
-pub(super) fn thread_pid(object: u64) -> Arc<str> {
+/// What outputs show as the pid of a thread: the address of its `Thread` object, as `inspect` prints it.
+pub(crate) fn thread_pid(object: u64) -> Arc<str> {
     format!("#<Thread:{object:#018x}>").into()
 }
 
-/// What a thread's structure says of it at one moment.
+/// The state of a thread at one moment.
 struct Snapshot {
-    /// An index into [`STATES`].
+    /// An index into [`STATUS_NAMES`].
     status: usize,
     /// False for an M:N thread that has been switched out.
     has_native_thread: bool,
@@ -45,82 +56,101 @@ struct Snapshot {
 }
 
 impl Heap<'_> {
-    /// The thread of this execution context, which may have gone on to another fiber.
-    pub(super) fn owner_of(self, context: u64) -> Option<u64> {
+    /// The thread that an execution context belongs to. The thread may since have switched to another fiber.
+    pub(crate) fn thread_of(self, context: u64) -> Option<u64> {
         let thread = self.word(context, Field::ContextThread)?;
         self.is_thread(thread, self.word(thread, Field::ThreadVm)?).then_some(thread)
     }
 
-    /// The same, if the context has a stack.
-    pub(super) fn thread_of(self, context: u64) -> Option<u64> {
-        let thread = self.owner_of(context)?;
-        let used = self.word(context, Field::ContextFrame)?.checked_sub(self.word(context, Field::ContextStack)?)?;
-        (used / 8 <= self.word(context, Field::ContextStackSize)?.min(1 << 32)).then_some(thread)
+    /// As [`Self::thread_of`], but only if the context has a VM stack, and its newest frame is in that stack.
+    pub(crate) fn thread_of_live(self, context: u64) -> Option<u64> {
+        let thread = self.thread_of(context)?;
+        let frame = self.word(context, Field::ContextFrame)?;
+        let frame_offset = frame.checked_sub(self.word(context, Field::ContextStack)?)?;
+        let stack_words = self.word(context, Field::ContextStackSize)?.min(MAX_STACK_WORDS);
+        (frame_offset / 8 <= stack_words).then_some(thread)
     }
 
-    /// Its `pthread_t`.
-    pub(super) fn native_thread(self, thread: u64) -> Option<u64> {
+    /// The `pthread_t` of the native thread that runs `thread`.
+    pub(crate) fn pthread_of(self, thread: u64) -> Option<u64> {
         match self.word(thread, Field::ThreadNative) {
             Some(native) => self.word(native, Field::NativeThreadId),
             None => self.word(thread, Field::ThreadId),
         }
     }
 
-    /// The other nodes of the ring that `node` is in.
-    pub(super) fn ring(self, node: u64) -> Vec<u64> {
+    /// The other nodes of the circular list that `node` is in, in order from the one after `node`.
+    pub(crate) fn other_nodes(self, node: u64) -> Vec<u64> {
         let mut seen = HashSet::from([node]);
-        let all = std::iter::successors(self.memory.word(node, 0), |&node| self.memory.word(node, 0));
-        all.take_while(|&node| seen.insert(node)).take(MAX_NODES).collect()
+        let nodes = std::iter::successors(self.memory.word(node, 0), |&node| self.memory.word(node, 0));
+        nodes.take_while(|&node| seen.insert(node)).take(MAX_NODES).collect()
     }
 
-    /// Whether a node of a list of threads is a thread of `vm`, and not the list's head.
-    pub(super) fn is_thread(self, node: u64, vm: u64) -> bool {
-        let owner = self.word(node, Field::ThreadContext).and_then(|context| self.word(context, Field::ContextThread));
-        owner == Some(node) && self.word(node, Field::ThreadVm) == Some(vm)
+    /// The head of the list of threads that `thread` is in.
+    pub(crate) fn list_head(self, thread: u64, vm: u64) -> Option<u64> {
+        self.other_nodes(thread).into_iter().find(|&node| !self.is_thread(node, vm))
+    }
+
+    /// Whether `address` is that of a thread of `vm`, and not, for example, the head of a list of threads. A thread's
+    /// context points back to the thread.
+    pub(crate) fn is_thread(self, address: u64, vm: u64) -> bool {
+        let context = self.word(address, Field::ThreadContext);
+        let owner = context.and_then(|context| self.word(context, Field::ContextThread));
+        owner == Some(address) && self.word(address, Field::ThreadVm) == Some(vm)
     }
 }
 
 impl Threads {
-    /// Where a Ractor has its lists differs between architectures, and the main one shows it.
+    fn heap<'a>(&'a self, memory: &'a dyn Memory) -> Heap<'a> {
+        Heap { layout: &self.layout, memory }
+    }
+
+    /// The threads of all Ractors, starting with the main thread.
     pub fn all(&self, memory: &dyn Memory) -> Option<Vec<u64>> {
-        let heap = Heap { layout: &self.layout, memory };
+        let heap = self.heap(memory);
         let vm = heap.word(self.main, Field::ThreadVm)?;
-        let own = heap.ring(self.main);
-        let mut nodes = [&[self.main][..], &own].concat();
-        if let Some(ractors) = self.layout.get(Field::VmRactors).map(|offset| heap.ring(vm.wrapping_add(offset.into())))
-        {
-            let head = own.iter().find(|&&node| !heap.is_thread(node, vm))?;
-            let distance = head.wrapping_sub(*ractors.first()?);
+        let mut nodes = vec![self.main];
+        nodes.extend(heap.other_nodes(self.main));
+        if let Some(offset) = self.layout.get(Field::VmRactors) {
+            let ractors = heap.other_nodes(vm.wrapping_add(offset.into()));
+            // Where a Ractor has its list of threads differs between architectures, so no table has the offset. It is
+            // measured in the main Ractor, which is the first.
+            let main_head = nodes[1..].iter().find(|&&node| !heap.is_thread(node, vm))?;
+            let distance = main_head.wrapping_sub(*ractors.first()?);
             for ractor in &ractors[1..] {
-                nodes.extend(heap.ring(ractor.wrapping_add(distance)));
-                (nodes.len() <= MAX_NODES).then_some(())?;
+                nodes.extend(heap.other_nodes(ractor.wrapping_add(distance)));
+                if nodes.len() > MAX_NODES {
+                    return None;
+                }
             }
         }
         nodes.retain(|&node| heap.is_thread(node, vm));
         Some(nodes)
     }
 
+    /// Copies the thread's fields in one read, so that they agree with each other.
     fn snapshot(&self, memory: &dyn Memory, thread: u64) -> Option<Snapshot> {
-        let status_byte = self.layout.offset(Field::ThreadPriority).checked_sub(1)?;
-        let last = status_byte.max(self.locks.thread_queue).max(self.locks.thread_unblock);
-        let words = memory.words(thread, last as usize / 8 + 1)?;
-        let field = |offset: u64| words.get(offset as usize / 8).copied().unwrap_or(0);
-        let status = (field(status_byte) >> (status_byte % 8 * 8) & 3) as usize;
-        let state = self.locks.thread(thread, status == 0, field);
+        let status_offset = self.layout.offset(Field::ThreadPriority).checked_sub(1)?;
+        let last_offset = status_offset.max(self.locks.thread_queue).max(self.locks.thread_unblock);
+        let words = memory.words(thread, last_offset as usize / 8 + 1)?;
+        let word_at = |offset: u64| words.get(offset as usize / 8).copied().unwrap_or(0);
+        let status = (word_at(status_offset) >> (status_offset % 8 * 8) & STATUS_MASK) as usize;
+        let state = self.locks.thread(thread, status == THREAD_RUNNABLE, word_at);
         Some(Snapshot {
             status,
-            has_native_thread: self.layout.get(Field::ThreadNative).is_none_or(|native| field(native.into()) != 0),
+            has_native_thread: self.layout.get(Field::ThreadNative).is_none_or(|offset| word_at(offset.into()) != 0),
             waits_for_gvl: self.locks.waits_for_gvl(&state, &WalkMemory::new(memory)),
             state,
         })
     }
 
-    /// Each thread's `pthread_t`, by the top of the C stack that it is on: its own, or its fiber's.
-    pub fn stacks(&self, memory: &dyn Memory) -> BTreeMap<u64, u64> {
-        let heap = Heap { layout: &self.layout, memory };
-        let top = |thread| heap.word(heap.word(thread, Field::ThreadContext)?, Field::ContextMachineStack);
-        let all = self.all(memory).unwrap_or_default();
-        all.into_iter().filter_map(|thread| top(thread).zip(heap.native_thread(thread))).collect()
+    /// Each thread's `pthread_t`, keyed by the highest address of the C stack that the thread is on. That stack is its
+    /// own, or its current fiber's.
+    pub fn pthreads_by_stack_top(&self, memory: &dyn Memory) -> BTreeMap<u64, u64> {
+        let heap = self.heap(memory);
+        let stack_top = |thread| heap.word(heap.word(thread, Field::ThreadContext)?, Field::ContextMachineStack);
+        let threads = self.all(memory).unwrap_or_default();
+        threads.into_iter().filter_map(|thread| stack_top(thread).zip(heap.pthread_of(thread))).collect()
     }
 }
 
@@ -134,10 +164,11 @@ impl ProcessTable for Threads {
     }
 
     fn status(&self, memory: &dyn Memory, thread: u64) -> Option<ProcessStatus> {
-        let (stamp, now) = (self.stamp(memory, thread)?, self.snapshot(memory, thread)?);
+        let stamp = self.stamp(memory, thread)?;
+        let now = self.snapshot(memory, thread)?;
         let is_on_a_thread = now.state.is_runnable && now.has_native_thread && !now.waits_for_gvl;
         Some(ProcessStatus {
-            state: STATES[now.status],
+            state: STATUS_NAMES[now.status],
             is_on_a_thread,
             message_queue_len: None,
             memory: None,
@@ -146,7 +177,7 @@ impl ProcessTable for Threads {
         })
     }
 
-    /// A page that was cached a moment ago may have another string where a thread's name is now.
+    /// In a page that was cached a moment ago, the place of a thread's name may still hold an earlier string.
     fn may_cache_pages(&self) -> bool {
         false
     }
@@ -157,7 +188,7 @@ impl ProcessTable for Threads {
 
     fn gvl(&self, memory: &dyn Memory, thread: u64) -> Option<GvlUse> {
         let now = self.snapshot(memory, thread).filter(|_| self.locks.are_known())?;
-        let heap = Heap { layout: &self.layout, memory };
+        let heap = self.heap(memory);
         match self.locks.gvl_holder(&now.state, &WalkMemory::new(memory)).ok()? {
             holder if holder == thread => Some(GvlUse::Holds),
             holder => now.waits_for_gvl.then(|| GvlUse::Waits(heap.word(holder, Field::ThreadObject).map(thread_pid))),
@@ -167,25 +198,28 @@ impl ProcessTable for Threads {
     fn hidden_wait(&self, memory: &dyn Memory, thread: u64) -> Option<HiddenWait> {
         let Snapshot { status, has_native_thread, waits_for_gvl, .. } = self.snapshot(memory, thread)?;
         if !has_native_thread {
-            return (STATES[status] != "dead").then_some(HiddenWait::Parked { waits_for_gvl });
+            return (status != THREAD_KILLED).then_some(HiddenWait::Parked { waits_for_gvl });
         }
-        let heap = waits_for_gvl.then_some(Heap { layout: &self.layout, memory })?;
-        Some(HiddenWait::Woken(thread_pid(heap.word(thread, Field::ThreadObject)?)))
+        if !waits_for_gvl {
+            return None;
+        }
+        Some(HiddenWait::Woken(thread_pid(self.heap(memory).word(thread, Field::ThreadObject)?)))
     }
 
     fn stamp(&self, memory: &dyn Memory, thread: u64) -> Option<[u64; 3]> {
-        let heap = Heap { layout: &self.layout, memory };
+        let heap = self.heap(memory);
         let context = heap.word(thread, Field::ThreadContext)?;
         let frame = heap.word(context, Field::ContextFrame)?;
-        // The newest frame's pc moves all the time in a thread that runs, while its callers stay as they are.
+        // In a running thread the newest frame's pc changes all the time, while its callers stay as they are. So the
+        // stamp has the callers' frames whole, but of the newest frame only the iseq.
         let callers = frame.checked_add(self.layout.offset(Field::FrameSize))?;
-        let words = heap.word(context, Field::ContextStackSize)?;
-        let end = heap.word(context, Field::ContextStack)?.checked_add(words.checked_mul(8)?)?;
-        let callers = memory.bytes(callers, end.saturating_sub(callers).min(STAMPED_BYTES) as usize);
-        let top = heap.word(frame, Field::FrameIseq);
-        // It may be back at the same place under another name, or another thread may have its address.
-        let name = self.name.and_then(|offset| heap.text(memory.word(thread, offset)?));
+        let stack_words = heap.word(context, Field::ContextStackSize)?;
+        let stack_end = heap.word(context, Field::ContextStack)?.checked_add(stack_words.checked_mul(8)?)?;
+        let callers = memory.bytes(callers, stack_end.saturating_sub(callers).min(MAX_STAMPED_BYTES) as usize);
+        let top_iseq = heap.word(frame, Field::FrameIseq);
+        // The thread may be back at the same place under another name, or a new thread may have taken its address.
+        let name = self.name_offset.and_then(|offset| heap.string(memory.word(thread, offset)?));
         let object = heap.word(thread, Field::ThreadObject);
-        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top, callers, name, object))])
+        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top_iseq, callers, name, object))])
     }
 }

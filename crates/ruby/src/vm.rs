@@ -1,17 +1,22 @@
-//! A Ruby that has been attached to, as the engine sees it.
+//! Implements the traits through which the engine uses a Ruby that has been attached to.
 
-use super::info::INFO;
-use super::resolve::{RubyVm, is_compiled};
+use crate::info::INFO;
+use crate::resolve::{RubyVm, is_jit_code};
 use beamsight_native::NativeCode;
 use beamsight_offsets::ruby::Minor;
-use beamsight_process::Result;
-use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, Target};
+use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, Result, Target};
 use beamsight_profile::{FrameId, Process};
-use beamsight_runtime::RawSample;
-use beamsight_runtime::{Callee, Probe, ProbeTarget, Uprobe};
-use beamsight_runtime::{Context, Describe, Inspect, ProcessTable, RuntimeInfo, Symbolize, Trace, VmDetails, VmStack};
+use beamsight_runtime::{
+    Callee, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, RuntimeInfo, Symbolize, Trace,
+    Uprobe, VmDetails, VmStack,
+};
 use beamsight_unwinder::{Span, WalkConfig};
 use std::time::Duration;
+
+/// How long samples may sit in the kernel's buffer.
+const USUAL_WAIT: Duration = Duration::from_secs(1);
+/// The same, while [`RubyVm::is_retrying`].
+const WAIT_WHILE_RETRYING: Duration = Duration::from_millis(2);
 
 impl Describe for RubyVm {
     fn info(&self) -> &'static RuntimeInfo {
@@ -23,19 +28,22 @@ impl Describe for RubyVm {
     }
 
     fn details(&self, target: &dyn Target) -> VmDetails {
-        let (vm, threads) = (&self.vm, self.vm.threads.all(target).map(|all| all.len()));
+        let vm = &self.vm;
+        let threads = vm.threads.all(target).map(|all| all.len());
         let search = if vm.context_slot.is_some() { "thread-local storage" } else { "the list of threads" };
         let mut rows = vec![
             ("VM", format!("Ruby {}, pid {}", vm.banner.version, target.pid())),
-            ("Offsets", format!("{}, checked against the VM", vm.table)),
+            ("Offsets", format!("{}, checked against the VM", vm.table_name)),
             ("Stacks are found by", search.into()),
         ];
-        rows.extend(threads.map(|threads| ("Threads", threads.to_string())));
+        if let Some(threads) = threads {
+            rows.push(("Threads", threads.to_string()));
+        }
         let json = serde_json::json!({
             "runtime": "ruby",
             "version": vm.banner.version,
             "stack": search,
-            "table": vm.table,
+            "table": vm.table_name,
             "threads": threads,
         });
         VmDetails { json, rows }
@@ -46,10 +54,12 @@ impl Describe for RubyVm {
     }
 
     fn configure(&self, config: &mut WalkConfig, native: &NativeCode, _: &Mappings) {
-        config.vm.ruby = self.vm.description();
+        config.vm.ruby = self.vm.walk_config();
         config.thread_id_slot = self.vm.thread_id_slot.unwrap_or(0);
-        // Rare instructions may be in a cold part of their own.
-        let parts = self.vm.instructions.iter().filter_map(|&address| native.function(address));
+        // The compiler may have moved rare instructions to a cold part of the interpreter's loop, which counts as a
+        // function of its own. The larger part is the loop.
+        let instructions = [self.vm.instructions.first, self.vm.instructions.leave];
+        let parts = instructions.into_iter().filter_map(|address| native.function(address));
         if let Some(interpreter) = parts.max_by_key(|part| part.end - part.start) {
             config.vm.ruby.interpreter = Span { start: interpreter.start, end: interpreter.end };
             config.vm_code = config.vm.ruby.interpreter;
@@ -64,32 +74,32 @@ impl Describe for RubyVm {
 
 impl Symbolize for RubyVm {
     fn resolve(&mut self, raw: &RawSample, context: &mut Context) -> VmStack {
-        self.thread(raw, context)
+        self.resolve_sample(raw, context)
     }
 
     fn process(&mut self, raw: &RawSample, memory: &dyn Memory) -> Process {
-        self.identify(raw, memory)
+        self.identify_thread(raw, memory)
     }
 
-    /// A record needs nothing from the VM but the names of new code.
+    /// A sample needs nothing from the VM but the names of new code, and new code wakes the recorder at once.
     fn longest_wait(&self, _: Duration) -> Duration {
-        Duration::from_millis(if self.has_just_failed() { 2 } else { 1000 })
+        if self.is_retrying() { WAIT_WHILE_RETRYING } else { USUAL_WAIT }
     }
 
     fn has_compiled(&self, address: u64, mappings: &Mappings) -> bool {
-        is_compiled(address, mappings)
+        is_jit_code(address, mappings)
     }
 
     fn read_fork(&mut self, raw: &RawSample, parent: &dyn Memory, open: &dyn Fn() -> Option<LiveProcess>) -> RawSample {
-        self.read_fork(raw, parent, open)
+        self.cache_fork_code(raw, parent, open)
     }
 
     fn tidy(&mut self, _: &dyn Memory) {
-        self.bound_caches();
+        self.limit_caches();
     }
 
     fn forget_frames(&mut self) {
-        self.forget_frames();
+        self.drop_frame_ids();
     }
 }
 
@@ -99,16 +109,18 @@ impl Inspect for RubyVm {
     }
 
     fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
-        self.saved_frames(raw, is_on_a_thread, context)
+        self.resolve_saved(raw, is_on_a_thread, context)
     }
 
+    /// `/proc` does not show a thread's thread pointer. The thread's stack pointer tells which Ruby thread it runs, and
+    /// that thread's `pthread_t` gives the thread pointer.
     fn recover_registers(&self, threads: &mut [BlockedThread], mappings: &Mappings, memory: &dyn Memory) {
-        let stacks = self.vm.threads.stacks(memory);
+        let pthreads = self.vm.threads.pthreads_by_stack_top(memory);
         for thread in threads {
             let sp = thread.registers.sp;
-            let end = mappings.find(sp).map_or(0, |region| region.end);
-            let own = stacks.range(sp..).next().filter(|&(&start, _)| start <= end);
-            thread.thread_pointer = own.map_or(0, |(_, id)| id.wrapping_add(self.vm.pthread_size));
+            let mapping_end = mappings.find(sp).map_or(0, |region| region.end);
+            let nearest = pthreads.range(sp..).next().filter(|&(&top, _)| top <= mapping_end);
+            thread.thread_pointer = nearest.map_or(0, |(_, pthread)| pthread.wrapping_add(self.vm.pthread_size));
         }
     }
 

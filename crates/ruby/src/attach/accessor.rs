@@ -1,7 +1,8 @@
-//! Finds a field by following the function that returns it.
+//! Finds the address of a field by emulating the function that returns the field.
 //!
-//! The collector's structure is private, and differs between builds. Its accessors are a chain of
-//! loads from a global, with at most some tests for null, which a running VM passes.
+//! The collector's structure is private, and differs between builds, so no table has its offsets. But Ruby exports
+//! accessors for the two fields that we need. Each is a chain of loads that starts at a global. Its only branches are
+//! tests for null, and in a running VM no pointer on the chain is null.
 
 use beamsight_native::machine::aarch64::{Operation, decode_one};
 use beamsight_offsets::Arch;
@@ -9,29 +10,47 @@ use beamsight_process::Memory;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 use std::collections::HashMap;
 
+/// A function that runs more instructions than this is no simple accessor.
 const MAX_INSTRUCTIONS: usize = 64;
+const MAX_X86_64_INSTRUCTION_BYTES: usize = 15;
 
-/// The address of the last thing that the function at `start` loads.
+/// Emulates the function at `start` until it returns, and gives the address that its last load read from.
 pub fn last_load(arch: Arch, start: u64, memory: &dyn Memory) -> Option<u64> {
-    let mut machine = Machine { memory, registers: HashMap::new(), loaded: None, returns: Vec::new() };
+    let mut emulator = Emulator { memory, registers: HashMap::new(), last_load: None, return_addresses: Vec::new() };
     let mut pc = start;
     for _ in 0..MAX_INSTRUCTIONS {
-        let next = if arch == Arch::X86_64 { machine.step_x86_64(pc)? } else { machine.step_aarch64(pc)? };
-        let Some(next) = next.or_else(|| machine.returns.pop()) else { return machine.loaded };
-        pc = next;
+        let next = match arch {
+            Arch::X86_64 => emulator.step_x86_64(pc)?,
+            Arch::Aarch64 => emulator.step_aarch64(pc)?,
+        };
+        pc = match next {
+            Next::At(address) => address,
+            Next::Return => match emulator.return_addresses.pop() {
+                Some(address) => address,
+                None => return emulator.last_load,
+            },
+        };
     }
     None
 }
 
-struct Machine<'a> {
-    memory: &'a dyn Memory,
-    /// Those whose values are known.
-    registers: HashMap<usize, u64>,
-    loaded: Option<u64>,
-    returns: Vec<u64>,
+/// Where execution goes on after an instruction.
+enum Next {
+    At(u64),
+    Return,
 }
 
-impl Machine<'_> {
+/// Knows just enough instructions for an accessor. It reads the target's memory, and ignores stores.
+struct Emulator<'a> {
+    memory: &'a dyn Memory,
+    /// The registers whose values are known, by their numbers.
+    registers: HashMap<usize, u64>,
+    /// The address that the latest load read from.
+    last_load: Option<u64>,
+    return_addresses: Vec<u64>,
+}
+
+impl Emulator<'_> {
     fn set(&mut self, register: usize, value: Option<u64>) {
         match value {
             Some(value) => self.registers.insert(register, value),
@@ -44,13 +63,14 @@ impl Machine<'_> {
     }
 
     fn load(&mut self, address: Option<u64>) -> Option<u64> {
-        self.loaded = Some(address?);
+        self.last_load = Some(address?);
         self.memory.word(address?, 0)
     }
 
-    /// The address of the next instruction, or `Some(None)` at a return.
-    fn step_x86_64(&mut self, pc: u64) -> Option<Option<u64>> {
-        let instruction = Decoder::with_ip(64, &self.memory.bytes(pc, 15)?, pc, DecoderOptions::NONE).decode();
+    /// Runs the instruction at `pc`. `None` if it cannot be read or followed.
+    fn step_x86_64(&mut self, pc: u64) -> Option<Next> {
+        let bytes = self.memory.bytes(pc, MAX_X86_64_INSTRUCTION_BYTES)?;
+        let instruction = Decoder::with_ip(64, &bytes, pc, DecoderOptions::NONE).decode();
         let number = |register: Register| register.full_register() as usize;
         let has_memory =
             instruction.op_kinds().any(|kind| kind == OpKind::Memory) && instruction.memory_index() == Register::None;
@@ -64,10 +84,10 @@ impl Machine<'_> {
             _ => self.get(number(instruction.op_register(instruction.op_count().saturating_sub(1)))),
         };
         let target = match instruction.flow_control() {
-            FlowControl::Return => return Some(None),
+            FlowControl::Return => return Some(Next::Return),
             FlowControl::UnconditionalBranch | FlowControl::Call => instruction.near_branch_target(),
             FlowControl::IndirectBranch | FlowControl::IndirectCall => source?,
-            // The test was for null, and this is the way past it.
+            // The test was for null, and the pointer is not null. So `jne` is taken, and other branches are not.
             FlowControl::ConditionalBranch if instruction.mnemonic() == Mnemonic::Jne => {
                 instruction.near_branch_target()
             }
@@ -78,40 +98,47 @@ impl Machine<'_> {
             Mnemonic::Mov | Mnemonic::Lea if instruction.op0_kind() == OpKind::Register => {
                 self.set(number(instruction.op0_register()), source)
             }
-            Mnemonic::Call => self.returns.push(instruction.next_ip()),
+            Mnemonic::Call => self.return_addresses.push(instruction.next_ip()),
             _ => {}
         }
-        Some(Some(target))
+        Some(Next::At(target))
     }
 
-    fn step_aarch64(&mut self, pc: u64) -> Option<Option<u64>> {
+    fn step_aarch64(&mut self, pc: u64) -> Option<Next> {
         let word = self.memory.number(pc, 0, 4)? as u32;
         match decode_one(word, pc) {
-            Operation::Return => return Some(None),
+            Operation::Return => return Some(Next::Return),
             Operation::Trap => return None,
-            Operation::Jump(target) => return Some(Some(target)),
-            Operation::JumpTo(register) => return self.get(register.into()).map(Some),
-            // cbnz
-            Operation::Branch(target) if word >> 24 & 0x7f == 0x35 => return Some(Some(target)),
+            Operation::Jump(target) => return Some(Next::At(target)),
+            Operation::JumpTo(register) => return self.get(register.into()).map(Next::At),
+            // As on x86_64, only the branch for "not null" is taken.
+            Operation::Branch(target) if is_cbnz(word) => return Some(Next::At(target)),
             Operation::Call(target) => {
-                self.returns.push(pc + 4);
-                return Some(Some(target));
+                self.return_addresses.push(pc + 4);
+                return Some(Next::At(target));
             }
             Operation::Page { register, value } | Operation::Address { register, value } => {
                 self.set(register.into(), Some(value))
             }
             Operation::Add { to, from, amount } => {
-                self.set(to.into(), self.get(from.into()).map(|it| it.wrapping_add_signed(amount)))
+                self.set(to.into(), self.get(from.into()).map(|value| value.wrapping_add_signed(amount)))
             }
             Operation::Move { to, from } => self.set(to.into(), self.get(from.into())),
             Operation::Transfer(load) if !load.store => {
                 let value = self.load(self.get(load.base.into()).map(|base| base.wrapping_add_signed(load.offset)));
-                load.registers[0].inspect(|&register| self.set(register.into(), value));
+                if let Some(register) = load.registers[0] {
+                    self.set(register.into(), value);
+                }
             }
             _ => {}
         }
-        Some(Some(pc + 4))
+        Some(Next::At(pc + 4))
     }
+}
+
+/// Whether an aarch64 instruction is `cbnz`, of either width.
+fn is_cbnz(instruction: u32) -> bool {
+    instruction >> 24 & 0x7f == 0x35
 }
 
 #[cfg(test)]

@@ -1,38 +1,49 @@
-//! Where a thread has its name.
+//! Finds the offset of the name in a thread's structure.
 //!
-//! After its root fiber a thread has a `jmp_buf` up to 3.0, then a scheduler and a small count from 3.0, and
-//! then the name. The sizes of that buffer and of an earlier mutex are the build's choice, so the name is
-//! searched for. Saved registers may pass for `nil` or a string, so it is known by what stands before it.
+//! After its root fiber a thread has these fields: up to 3.0 a `jmp_buf`, from 3.0 a fiber scheduler and a small count,
+//! and then the name. The sizes of that buffer and of an earlier mutex depend on the build, so no table can have the
+//! offset, and it is searched for in the main thread. The name is `nil` or a string. A register that is saved in the
+//! `jmp_buf` may look the same, so the name is recognised by the fields that come before it.
 
-use crate::objects::{Heap, OBJECT, STRING, is_nil};
+use crate::objects::{Heap, T_OBJECT, T_STRING, is_nil};
 use beamsight_offsets::ruby::Field;
 use beamsight_unwinder::ruby::MAX_THREAD_BYTES;
 use std::ops::Range;
 
-/// The smallest `jmp_buf`, which `__builtin_setjmp` fills.
-const BUFFER_WORDS: u32 = 5;
+/// The size of the smallest `jmp_buf`, which is the one that `__builtin_setjmp` fills.
+const JMP_BUF_WORDS: u32 = 5;
+/// How many bytes before the name the fiber scheduler is.
+const SCHEDULER_TO_NAME: u32 = 16;
+/// How many bytes before the name the 32-bit count is. It is 0 or 1.
+const COUNT_TO_NAME: u32 = 8;
 
-/// `code` is the VM's machine code.
-pub(super) fn find(heap: Heap, main: u64, code: &[Range<u64>]) -> Option<u32> {
-    let holds =
-        |offset, kind| heap.memory.word(main, offset).is_some_and(|it| is_nil(it) || heap.flags(it, &[kind]).is_some());
-    let root_fiber = heap.layout.get(Field::ThreadRootFiber)?.max(16);
-    let follows_scheduler =
-        |name: u32| holds(name - 16, OBJECT) && heap.memory.number(main, name - 8, 4).is_some_and(|count| count <= 1);
-    let follows_buffer = |name: u32| {
-        let start = name.checked_sub(8 * BUFFER_WORDS).filter(|&start| start >= root_fiber);
-        let words = start.and_then(|start| heap.memory.words(main.checked_add(start.into())?, BUFFER_WORDS as usize));
-        words.is_some_and(|words| ends_buffer(&words, code))
+/// `machine_code` has the code segments of the file that holds the VM.
+pub(super) fn find(heap: Heap, main: u64, machine_code: &[Range<u64>]) -> Option<u32> {
+    // A wrong table must not make the subtractions below overflow.
+    let root_fiber = heap.layout.get(Field::ThreadRootFiber)?.max(SCHEDULER_TO_NAME);
+    let is_nil_or = |object_type, offset| {
+        heap.memory.word(main, offset).is_some_and(|value| is_nil(value) || heap.has_type(value, object_type))
     };
-    let has_scheduler = heap.layout.get(Field::VmRactors).is_some();
-    let mut offsets = (root_fiber..MAX_THREAD_BYTES as u32).step_by(8);
-    offsets
-        .find(|&name| holds(name, STRING) && if has_scheduler { follows_scheduler(name) } else { follows_buffer(name) })
+    let follows_scheduler = |name: u32| {
+        is_nil_or(T_OBJECT, name - SCHEDULER_TO_NAME)
+            && heap.memory.number(main, name - COUNT_TO_NAME, 4).is_some_and(|count| count <= 1)
+    };
+    let follows_jmp_buf = |name: u32| {
+        let start = name.checked_sub(8 * JMP_BUF_WORDS).filter(|&start| start >= root_fiber);
+        let words = start.and_then(|start| heap.memory.words(main.checked_add(start.into())?, JMP_BUF_WORDS as usize));
+        words.is_some_and(|words| is_end_of_jmp_buf(&words, machine_code))
+    };
+    // The fiber scheduler came in the same version as Ractors.
+    let has_scheduler = heap.layout.has_ractors();
+    (root_fiber..MAX_THREAD_BYTES as u32).step_by(8).find(|&name| {
+        is_nil_or(T_STRING, name) && if has_scheduler { follows_scheduler(name) } else { follows_jmp_buf(name) }
+    })
 }
 
-/// A libc's ends in a signal mask, which Ruby leaves zero. The compiler's has the address at which to resume second.
-fn ends_buffer(words: &[u64], code: &[Range<u64>]) -> bool {
-    words.iter().all(|&word| word == 0) || code.iter().any(|segment| segment.contains(&words[1]))
+/// A libc's `jmp_buf` ends in a signal mask, which Ruby leaves zero. In the compiler's `jmp_buf`, the second word is
+/// the address at which to resume.
+fn is_end_of_jmp_buf(words: &[u64], machine_code: &[Range<u64>]) -> bool {
+    words.iter().all(|&word| word == 0) || machine_code.iter().any(|segment| segment.contains(&words[1]))
 }
 
 #[cfg(test)]
@@ -50,12 +61,12 @@ mod tests {
     /// Which of the words after the root fiber is taken for the name.
     fn found(version: Minor, words: &[u64]) -> Option<usize> {
         let offsets = Table::built_in().into_iter().find(|table| table.version == version).unwrap().offsets;
-        let layout = Layout { offsets, symbols: None, shapes: 0, hidden_names: Default::default() };
+        let layout = Layout::new(offsets);
         let start = layout.offset(Field::ThreadRootFiber) as usize + 8;
         let mut image = Image { start: THREAD, bytes: vec![0; 0x1000] };
         let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
         image.bytes[start..][..bytes.len()].copy_from_slice(&bytes);
-        image.bytes[(A_STRING - THREAD) as usize] = STRING as u8;
+        image.bytes[(A_STRING - THREAD) as usize] = T_STRING as u8;
         find(Heap { layout: &layout, memory: &image }, THREAD, &[CODE]).map(|name| (name as usize - start) / 8)
     }
 
@@ -63,7 +74,7 @@ mod tests {
     fn no_saved_register_is_taken_for_the_name() {
         for (register, name) in [(NIL, NIL), (A_STRING, NIL), (NIL, A_STRING)] {
             let compilers = vec![register, CODE.start, register, 0, 0];
-            // Some builds reserve a libc's, and fill it as the compiler does.
+            // Some builds reserve room for a libc's buffer, but fill it as the compiler does.
             let padded = [&compilers[..], &[0; 20]].concat();
             let libcs = |registers| [vec![register; registers], vec![0; 17]].concat();
             for buffer in [compilers, padded, libcs(8), libcs(22), vec![0; 5], vec![0; 25], vec![0; 39]] {

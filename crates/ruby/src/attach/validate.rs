@@ -1,168 +1,210 @@
-//! Finds a Ruby's structures by their shapes, which also proves its table.
+//! Finds a Ruby's structures by what they look like, which also validates the offset table: with wrong offsets,
+//! nothing looks right.
 
-use super::Attached;
-use crate::code::Code;
-use crate::objects::{ARRAY, DATA, Heap, Layout};
+use super::attached::{Attached, Instructions};
+use crate::code::{Code, iseq_type};
+use crate::objects::{Heap, Layout, T_ARRAY, T_DATA};
 use beamsight_offsets::ruby::Field;
 use beamsight_process::{Globals, Mappings, Memory};
 use beamsight_runtime::{WalkMemory, Walker};
-use beamsight_unwinder::ruby::{Frame, examine};
+use beamsight_unwinder::ruby::{self, Frame, Scratch, examine};
 use beamsight_unwinder::{Stop, VmConfig, WalkConfig, WalkKind};
 
-/// How far a patch release, an architecture or a libc may move a field that follows its own.
+/// How many bytes a field may be from its offset in the table, if it comes after fields whose size depends on the patch
+/// release, the architecture or the libc.
 const MAX_SHIFT: u32 = 256;
-/// How many of the oldest frames are searched for one with code.
+/// How many of the main thread's oldest frames are examined.
 const ROOT_FRAMES: u64 = 16;
-/// `ISEQ_TYPE_PLAIN`
-const LAST_TYPE: u64 = 8;
-/// The stack changes while it is read, so it is walked up to this often.
-const WALKS: usize = 64;
+/// The stack changes while it is read, so it is walked up to this many times.
+const MAX_WALKS: usize = 64;
 
-/// The words of the VM's globals that point to the heap, each after its address.
-pub(super) fn pointers(globals: &Globals, mappings: &Mappings) -> Vec<(u64, u64)> {
-    globals.iter().filter(|&(_, word)| word % 8 == 0 && !globals.contains(word) && mappings.is_readable(word)).collect()
+/// A global variable of the VM that points to the heap.
+#[derive(Clone, Copy)]
+pub(super) struct GlobalPointer {
+    address: u64,
+    value: u64,
 }
 
-/// Whether a string's pointer follows its length, and an array's its length and capacity. A young VM may
-/// have none that is not embedded, so this is all that can be checked.
-pub(super) fn has_whole_containers(layout: &Layout) -> bool {
+pub(super) struct MainThread {
+    pub address: u64,
+    /// The address of a word that holds an execution context of the main Ractor. See [`ruby::Config::first_context`].
+    pub first_context: u64,
+}
+
+/// The oldest iseq on the main thread's stack. It stays there, so it does not change while it is read.
+pub(super) struct OldestIseq {
+    pub body: u64,
+    pub instructions: Instructions,
+}
+
+/// The candidates for the searches below: each word of the VM's globals that points to other readable memory.
+pub(super) fn global_pointers(globals: &Globals, mappings: &Mappings) -> Vec<GlobalPointer> {
+    let is_pointer = |value: u64| value.is_multiple_of(8) && !globals.contains(value) && mappings.is_readable(value);
+    let words = globals.iter().map(|(address, value)| GlobalPointer { address, value });
+    words.filter(|word| is_pointer(word.value)).collect()
+}
+
+/// Whether the table has a string's pointer just after its length, and an array's pointer just after its length and
+/// capacity. Nothing more can be checked, since all the strings and arrays of a young VM may be embedded.
+pub(super) fn has_plausible_strings_and_arrays(layout: &Layout) -> bool {
     let follows = |pointer, length, distance| layout.offset(pointer) == layout.offset(length) + distance;
     follows(Field::StringPointer, Field::StringLength, 8) && follows(Field::ArrayPointer, Field::ArrayLength, 16)
 }
 
-/// The main thread, and the address of a word that holds a context of its Ractor.
-pub(super) fn main_thread(heap: Heap, pointers: &[(u64, u64)]) -> Option<(u64, u64)> {
-    if heap.layout.get(Field::VmMainThread).is_some() {
-        let own = |vm| heap.word(vm, Field::VmMainThread).filter(|&main| heap.is_thread(main, vm));
-        let main = pointers.iter().find_map(|&(_, vm)| own(vm))?;
-        heap.thread_of(heap.word(main, Field::ThreadContext)?)?;
-        return Some((main, main + heap.layout.offset(Field::ThreadContext)));
-    }
-    // Before 3.0 a global has the context that last held the GVL. Its thread may have ended and lost its stack,
-    // but still leads into the VM's list, where the main thread is the first.
-    let (global, thread) = pointers.iter().find_map(|&(address, context)| Some((address, heap.owner_of(context)?)))?;
-    let vm = heap.word(thread, Field::ThreadVm)?;
-    let head = heap.ring(thread).into_iter().find(|&node| !heap.is_thread(node, vm))?;
-    let main = heap.memory.word(head, 0).filter(|&main| heap.is_thread(main, vm))?;
-    heap.thread_of(heap.word(main, Field::ThreadContext)?).and(Some((main, global)))
+pub(super) fn find_main_thread(heap: Heap, pointers: &[GlobalPointer]) -> Option<MainThread> {
+    let main = if heap.layout.get(Field::VmMainThread).is_some() {
+        // From 3.0 a global points to the VM, which points to the main thread.
+        let main_of = |vm| heap.word(vm, Field::VmMainThread).filter(|&main| heap.is_thread(main, vm));
+        let address = pointers.iter().find_map(|global| main_of(global.value))?;
+        MainThread { address, first_context: address + heap.layout.offset(Field::ThreadContext) }
+    } else {
+        // Before 3.0 a global points to the context that last held the GVL. Its thread may have ended and lost its
+        // stack, but still leads into the VM's list of threads, in which the main thread is the first.
+        let (global, thread) = pointers.iter().find_map(|global| Some((global, heap.thread_of(global.value)?)))?;
+        let vm = heap.word(thread, Field::ThreadVm)?;
+        let head = heap.list_head(thread, vm)?;
+        let address = heap.memory.word(head, 0).filter(|&first| heap.is_thread(first, vm))?;
+        MainThread { address, first_context: global.address }
+    };
+    let context = heap.word(main.address, Field::ThreadContext)?;
+    heap.thread_of_live(context).is_some().then_some(main)
 }
 
-/// The address of the symbols' table. The `ID` of an operator of one character is that character.
-pub(super) fn symbols(heap: Heap, pointers: &[(u64, u64)]) -> Option<u64> {
-    let is_it = |chunks| {
+/// The address of the global that points to the symbol table. The table is recognised by two operators, since the `ID`
+/// of an operator of one character is that character's code.
+pub(super) fn find_symbols(heap: Heap, pointers: &[GlobalPointer]) -> Option<u64> {
+    let is_symbol_table = |chunks| {
         ["!", "+"].into_iter().all(|name| heap.symbol_in(chunks, name.as_bytes()[0].into()).as_deref() == Some(name))
     };
-    pointers.iter().find(|&&(_, word)| is_it(word)).map(|&(address, _)| address)
+    pointers.iter().find(|global| is_symbol_table(global.value)).map(|global| global.address)
 }
 
-/// Offsets near `expected`, the nearest first.
-fn near(expected: u32) -> impl Iterator<Item = u32> {
+/// The offsets within [`MAX_SHIFT`] of `expected`, the nearest first.
+fn offsets_near(expected: u32) -> impl Iterator<Item = u32> {
     (0..=MAX_SHIFT)
         .step_by(8)
         .flat_map(move |shift| [expected.checked_add(shift), expected.checked_sub(shift)])
         .flatten()
 }
 
-/// How far the later fields of a thread have moved. Its interrupts are two arrays in a row.
-pub(super) fn thread_shift(heap: Heap, main: u64) -> Option<i32> {
-    let is_array = |offset| heap.memory.word(main, offset).and_then(|value| heap.flags(value, &[ARRAY])).is_some();
+/// How many bytes the later fields of a thread are from their offsets in the table. It is measured by the two fields
+/// for pending interrupts, which are two arrays in a row.
+pub(super) fn find_thread_shift(heap: Heap, main: u64) -> Option<i32> {
+    let is_array = |offset| heap.memory.word(main, offset).is_some_and(|value| heap.has_type(value, T_ARRAY));
     let expected = heap.layout.get(Field::ThreadInterrupts)?;
-    near(expected).find(|&offset| is_array(offset) && is_array(offset + 8)).map(|found| found as i32 - expected as i32)
+    let found = offsets_near(expected).find(|&offset| is_array(offset) && is_array(offset + 8))?;
+    Some(found as i32 - expected as i32)
 }
 
-/// It has an object and a native thread. The word with its status has flags that are set from the start, and no pointer.
-pub(super) fn is_whole_thread(heap: Heap, main: u64, mappings: &Mappings) -> bool {
-    let status = heap.memory.word(main, heap.layout.offset(Field::ThreadPriority) as u32 / 8 * 8);
-    heap.word(main, Field::ThreadObject).and_then(|object| heap.flags(object, &[DATA])).is_some()
-        && heap.native_thread(main).is_some_and(|id| mappings.is_readable(id))
-        && status.is_some_and(|word| word != 0 && !mappings.is_readable(word))
+/// Whether the main thread has a `Thread` object, a native thread and a status where the layout says. The word with the
+/// status also has flags that are set from the start, so it is neither 0 nor a pointer.
+pub(super) fn has_plausible_thread(heap: Heap, main: u64, mappings: &Mappings) -> bool {
+    let status_word = heap.memory.word(main, heap.layout.offset(Field::ThreadPriority) as u32 / 8 * 8);
+    heap.word(main, Field::ThreadObject).is_some_and(|object| heap.has_type(object, T_DATA))
+        && heap.pthread_of(main).is_some_and(|pthread| mappings.is_readable(pthread))
+        && status_word.is_some_and(|word| word != 0 && !mappings.is_readable(word))
 }
 
-/// The body of the oldest code on the main thread's stack, which no longer changes, and the addresses
-/// of its first and last instructions, which are in the interpreter.
-pub(super) fn oldest_code(vm: &Attached, memory: &dyn Memory) -> Option<(u64, [u64; 2])> {
+/// Finds the oldest frame of the main thread that has an iseq, and validates the offsets of frames and iseqs on it.
+pub(super) fn find_oldest_iseq(vm: &Attached, memory: &dyn Memory) -> Option<OldestIseq> {
     let heap = vm.heap(memory);
-    let (context, size) = (heap.word(vm.threads.main, Field::ThreadContext)?, heap.layout.offset(Field::FrameSize));
-    let end = heap
-        .word(context, Field::ContextStack)?
-        .checked_add(heap.word(context, Field::ContextStackSize)?.checked_mul(8)?)?;
-    let bytes =
-        end.checked_sub(heap.word(context, Field::ContextFrame)?).filter(|bytes| bytes.checked_rem(size) == Some(0))?;
-    // A method in C has no code, and a block in C has something else in its place.
-    let is_code = |iseq| {
-        iseq != 0
-            && examine(&vm.description().code, iseq, 0, 0, &mut Default::default(), &WalkMemory::new(memory)).is_ok()
-    };
-    let frames = (1..=ROOT_FRAMES.min(bytes / size)).map(|index| end - index * size);
+    let frame_size = heap.layout.offset(Field::FrameSize);
+    let context = heap.word(vm.threads.main, Field::ThreadContext)?;
+    let stack = heap.word(context, Field::ContextStack)?;
+    let stack_end = stack.checked_add(heap.word(context, Field::ContextStackSize)?.checked_mul(8)?)?;
+    // Control frames grow down from the end of the VM stack.
+    let used_bytes = stack_end.checked_sub(heap.word(context, Field::ContextFrame)?)?;
+    if used_bytes.checked_rem(frame_size) != Some(0) {
+        return None;
+    }
+
+    // A method in C has no iseq, and a block in C has something else in that field.
+    let layout = vm.walk_config().code;
+    let is_iseq =
+        |iseq| iseq != 0 && examine(&layout, iseq, 0, 0, &mut Scratch::default(), &WalkMemory::new(memory)).is_ok();
+    let frames = (1..=ROOT_FRAMES.min(used_bytes / frame_size)).map(|index| stack_end - index * frame_size);
     let (frame, iseq) = frames
         .filter_map(|frame| Some((frame, heap.word(frame, Field::FrameIseq)?)))
-        .find(|&(_, iseq)| is_code(iseq))?;
+        .find(|&(_, iseq)| is_iseq(iseq))?;
+
     let lines = Code::read(heap, Frame { iseq, ..Frame::default() })?.lines;
-    let has_flags = memory.word(heap.word(frame, Field::FrameEnvironment)?, 0)? & 1 == 1;
-    (lines.is_whole() && lines.holds(heap.word(frame, Field::FramePc)?) && has_flags).then_some(())?;
+    // An environment starts with its flags, which are tagged as an integer.
+    let has_environment = memory.word(heap.word(frame, Field::FrameEnvironment)?, 0)? & 1 == 1;
+    if !(lines.is_consistent() && lines.holds(heap.word(frame, Field::FramePc)?) && has_environment) {
+        return None;
+    }
 
     let body = heap.word(iseq, Field::IseqBody)?;
-    (heap.half(body, Field::BodyType)? <= LAST_TYPE && heap.word(body, Field::BodyParent)? != iseq).then_some(())?;
-    let (start, length) = (heap.word(body, Field::BodyCode)?, heap.half(body, Field::BodyLength)?);
-    let instructions = [heap.nth(start, 0)?, heap.nth(start, length.checked_sub(1)?)?];
-    vm.code.iter().any(|segment| segment.contains(&instructions[0])).then_some((body, instructions))
+    if heap.half_word(body, Field::BodyType)? > iseq_type::PLAIN || heap.word(body, Field::BodyParent)? == iseq {
+        return None;
+    }
+    let start = heap.word(body, Field::BodyCode)?;
+    let length = heap.half_word(body, Field::BodyLength)?;
+    let instructions =
+        Instructions { first: heap.nth_word(start, 0)?, leave: heap.nth_word(start, length.checked_sub(1)?)? };
+    let is_in_vm = vm.machine_code.iter().any(|segment| segment.contains(&instructions.first));
+    is_in_vm.then_some(OldestIseq { body, instructions })
 }
 
-/// The layout with what it takes to name classes. A label is a `String`, which shows that they are named rightly.
-pub(super) fn with_classes(heap: Heap, main: u64, body: u64) -> Option<Layout> {
-    let (vm, string) = (heap.word(main, Field::ThreadVm)?, heap.class_of(heap.word(body, Field::BodyLabel)?)?);
-    let fitting = |shapes| {
+/// Completes the layout with what it takes to name classes. The label of the iseq with this `body` is a `String`, so
+/// the layout is right if it gives that name to the label's class, and to the singleton class of that class.
+pub(super) fn layout_with_classes(heap: Heap, main: u64, body: u64) -> Option<Layout> {
+    let vm = heap.word(main, Field::ThreadVm)?;
+    let string_class = heap.class_of(heap.word(body, Field::BodyLabel)?)?;
+    let try_shapes = |shapes| {
         let mut layout = Layout { shapes, ..heap.layout.clone() };
-        layout.hidden_names = Heap { layout: &layout, ..heap }.hidden_names(string).unwrap_or_default();
+        layout.hidden_variables =
+            Heap { layout: &layout, ..heap }.find_hidden_variables(string_class).unwrap_or_default();
         let heap = Heap { layout: &layout, ..heap };
-        ([heap.qualifier(string)?, heap.qualifier(heap.class_of(string)?)?] == ["String#", "String."]).then_some(layout)
+        let of_instances = heap.qualifier(string_class)?;
+        let of_singleton = heap.qualifier(heap.class_of(string_class)?)?;
+        (of_instances == "String#" && of_singleton == "String.").then_some(layout)
     };
     match heap.layout.get(Field::VmShapes) {
-        Some(expected) => near(expected).find_map(|offset| fitting(heap.memory.word(vm, offset)?)),
-        None => fitting(0),
+        Some(expected) => offsets_near(expected).find_map(|offset| try_shapes(heap.memory.word(vm, offset)?)),
+        None => try_shapes(0),
     }
 }
 
-/// Whether the walk gives the oldest frames of the main thread whole lines, and a method the name of its
-/// definition. With no method running that proves less, and passes.
-pub(super) fn names_methods(vm: &Attached, memory: &dyn Memory) -> bool {
-    let (heap, ruby) = (vm.heap(memory), vm.description());
+/// Runs the real walk on the main thread, and says whether its oldest frames can be named. This validates the offsets
+/// of method entries and definitions. If no method is running, less is validated, and the table passes.
+pub(super) fn can_name_methods(vm: &Attached, memory: &dyn Memory) -> bool {
+    let ruby = vm.walk_config();
     let mut walker = Walker::new(Box::new(WalkConfig {
         kind: WalkKind::Ruby,
         vm: VmConfig { ruby, ..VmConfig::default() },
         ..WalkConfig::default()
     }));
-    (0..WALKS).any(|_| {
+    (0..MAX_WALKS).any(|_| {
         let raw = walker.process(memory, vm.threads.main);
-        let frames = raw.vm.as_chunks().0.iter().rev().take(ROOT_FRAMES as usize).map(|&words| Frame::unpack(words));
-        let all = Vec::from_iter(frames.map(|frame| (frame, Code::read_proved(heap, &ruby.code, frame, 0))));
-        let has_methods = all.iter().any(|(frame, _)| frame.method != 0 || frame.iseq == 0);
-        let named = Vec::from_iter(all.iter().filter_map(|(frame, code)| Some((frame, code.as_ref()?))));
-        let in_ruby = || named.iter().map(|(_, code)| code).filter(|code| code.is_method);
-        let is_right = |code: &&Code| {
-            code.is_own_method
-                && code.lines.has_call()
-                && code.path.as_ref().is_some_and(|path| !code.name.ends_with(&**path))
-        };
-        raw.header.vm_stop != Stop::RubyThreadUnreadable.code()
-            && named.iter().all(|(_, code)| code.path.is_none() || code.lines.is_whole())
-            && (!has_methods || named.iter().any(|(frame, _)| frame.method != 0))
-            && (in_ruby().any(is_right) || (in_ruby().count() == 0 && all.iter().all(|(_, code)| code.is_some())))
+        let oldest = raw.vm.as_chunks().0.iter().rev().take(ROOT_FRAMES as usize).map(|&words| Frame::unpack(words));
+        let are_named = are_named_plausibly(vm.heap(memory), &ruby.code, &Vec::from_iter(oldest));
+        are_named && raw.header.vm_stop != Stop::RubyThreadUnreadable.code()
     })
 }
 
-/// The counts of minor and of major collections stand in a row, shortly before their sum and just after a time in seconds.
-pub(super) fn major_count(memory: &dyn Memory, count: u64) -> Option<u64> {
-    const BEFORE: usize = 32;
-    let start = count.checked_sub(8 * BEFORE as u64)?;
-    let words = memory.words(start, BEFORE + 1)?;
-    let is_it = |&[time, minor, major]: &[u64; 3]| {
-        (time == 0 || (1e-7..1e9).contains(&f64::from_bits(time)))
-            && minor != 0
-            && minor.checked_add(major) == Some(words[BEFORE])
-    };
-    let mut found = (0..).zip(words[..BEFORE].array_windows()).filter(|(_, three)| is_it(three));
-    // With only major collections so far, their count would pass for that of the minor ones, but for the time before it.
-    let (index, _) = found.next().filter(|(_, [time, _, major])| *time != 0 || *major != 0)?;
-    found.next().is_none().then_some(start + 8 * (index + 2))
+fn are_named_plausibly(heap: Heap, layout: &ruby::Code, frames: &[Frame]) -> bool {
+    let read = |&frame: &Frame| Some((frame, Code::read_validated(heap, layout, frame, 0)?));
+    let named: Vec<(Frame, Code)> = frames.iter().filter_map(read).collect();
+
+    // Every iseq must have a consistent table of lines.
+    if named.iter().any(|(_, code)| code.path.is_some() && !code.lines.is_consistent()) {
+        return false;
+    }
+    // If methods are running, at least one method entry must have been read.
+    let has_methods = frames.iter().any(|frame| frame.method != 0 || frame.iseq == 0);
+    if has_methods && named.iter().all(|(frame, _)| frame.method == 0) {
+        return false;
+    }
+    let ruby_methods = Vec::from_iter(named.iter().map(|(_, code)| code).filter(|code| code.is_method));
+    if ruby_methods.is_empty() {
+        return named.len() == frames.len();
+    }
+    // At least one method in Ruby must have the name of its definition, the `call` event, and a path that is not its
+    // name.
+    ruby_methods.iter().any(|code| {
+        code.matches_method_entry
+            && code.lines.has_call_event()
+            && code.path.as_ref().is_some_and(|path| !code.name.ends_with(&**path))
+    })
 }
