@@ -1,5 +1,7 @@
+//! Tests of all formats, through [`Profile::write`] and [`capture::read`].
+
 use super::*;
-use crate::model::{Frame, Kind, Location, Place, Sample};
+use crate::model::{Frame, Kind, Location, Measure, Place, Sample};
 use proptest::prelude::*;
 
 fn bytes(profile: &Profile, format: Format, view: View) -> Vec<u8> {
@@ -84,12 +86,75 @@ fn a_capture_gives_every_format_as_the_recording_did() {
     assert!(whole && formats.all(|&it| bytes(&copy, it, view) == bytes(&profile, it, view)));
 }
 
+/// The file is a real recording of an Erlang VM, and is unchanged since before commit 13e557c.
 #[test]
 fn a_capture_of_format_1_still_opens() {
     let (profile, whole) = reopen(include_bytes!("capture/format-1.beamsight")).unwrap();
     let view = View { lines: true, vm_frames_only: true, group_by: Some(GroupBy::Process) };
     assert!(whole);
     insta::assert_snapshot!(format!("{}\n{}", profile.title(), text(&profile, Format::Folded, view)));
+}
+
+/// The capture writer of commit 13e557c wrote this file, from a made-up profile with all that the one above lacks: the
+/// other kinds of frame, an unknown line, a node, a container, a block in parts, lost samples, and every reason for an
+/// incomplete stack.
+#[test]
+fn a_capture_of_format_1_with_every_other_kind_of_entry_still_opens() {
+    let (profile, whole) = reopen(include_bytes!("capture/format-1-off-cpu.beamsight")).unwrap();
+    assert!(whole);
+    let mut lines = vec![
+        format!("{:?}", profile.heading),
+        format!("{} samples and {} lost in {:?}", profile.samples, profile.lost, profile.duration),
+    ];
+    for frame in &profile.frames.0 {
+        let location = frame.location.as_ref().map(|location| format!(" at {}:{}", location.file, location.line));
+        lines.push(format!("{:?} {}{}", frame.kind, frame.name, location.unwrap_or_default()));
+    }
+    for origin in &profile.origins {
+        let (vm, process) = (&origin.os_process, origin.process.as_ref().unwrap());
+        let names = [&process.pid, &process.name, &process.label, &process.initial_call];
+        lines.push(format!("{} {}, {}, {names:?}", vm.runtime, vm.label(), origin.thread_label()));
+    }
+    lines.extend(profile.timeline.iter().map(|sample| format!("{sample:?}")));
+    lines.extend(profile.cut_short.iter().map(|(stop, count)| format!("{count}: {}", stop.text())));
+    lines.push(text(&profile, Format::Folded, View::default()));
+    insta::assert_snapshot!(lines.join("\n"));
+}
+
+fn assert_stored_as<T>(value: T, name: &str)
+where
+    T: serde::Serialize + serde::de::DeserializeOwned + PartialEq + std::fmt::Debug,
+{
+    let json = format!("\"{name}\"");
+    assert_eq!(serde_json::to_string(&value).unwrap(), json);
+    assert_eq!(serde_json::from_str::<T>(&json).unwrap(), value);
+}
+
+#[test]
+fn kinds_and_measures_are_stored_under_the_names_of_format_1() {
+    assert_stored_as(Kind::function("erlang"), "erlang");
+    assert_stored_as(Kind::function("ruby"), "ruby");
+    assert_stored_as(Kind::Fragment, "fragment");
+    assert_stored_as(Kind::Native, "native");
+    assert_stored_as(Kind::Kernel, "kernel");
+    assert_stored_as(Kind::Collection, "collection");
+    assert_stored_as(Kind::Marker, "marker");
+    assert_stored_as(Kind::NativeMarker, "native_marker");
+    assert_stored_as(Kind::Group, "group");
+
+    assert_stored_as(Measure::Cpu, "cpu");
+    assert_stored_as(Measure::Blocked, "blocked");
+    assert_stored_as(Measure::Duration, "duration");
+    assert_stored_as(Measure::Bytes, "bytes");
+    assert_stored_as(Measure::Count, "count");
+}
+
+#[test]
+fn any_other_kind_must_be_the_name_of_a_language() {
+    assert_stored_as(Kind::function("lua"), "lua");
+    for json in [r#""""#, r#""Ruby""#, r#""two_words""#, r#""sixteenlettersxx""#, "7", r#"{"function":"ruby"}"#] {
+        assert!(serde_json::from_str::<Kind>(json).is_err(), "{json}");
+    }
 }
 
 #[test]
