@@ -1,8 +1,9 @@
-//! A table of any runtime, for the generator.
+//! A table of any runtime, so that `cargo xtask offsets` can read, write and compare all tables in the same way.
 
 use crate::document::{TableError, built_in, differences, runtime_of, to_json};
 use crate::{beam, ruby};
 
+/// An offset table, of whichever runtime.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AnyTable {
     Beam(beam::Table),
@@ -10,6 +11,7 @@ pub enum AnyTable {
 }
 
 impl AnyTable {
+    /// Reads the JSON of a table, as one of the runtime that it names.
     pub fn parse(text: &str) -> Result<Self, TableError> {
         match runtime_of(text)?.as_str() {
             ruby::RUNTIME => ruby::Table::parse(text).map(Self::Ruby),
@@ -23,7 +25,7 @@ impl AnyTable {
         beam.chain(built_in(ruby::RUNTIME).into_iter().map(Self::Ruby)).collect()
     }
 
-    /// The stem of its file.
+    /// The table's name, which is also the name of its file without `.json`.
     pub fn name(&self) -> String {
         match self {
             Self::Beam(table) => table.name(),
@@ -31,6 +33,7 @@ impl AnyTable {
         }
     }
 
+    /// The content of the table's file.
     pub fn to_json(&self) -> String {
         match self {
             Self::Beam(table) => to_json(table),

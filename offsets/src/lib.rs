@@ -1,6 +1,9 @@
-//! Where the fields of a VM's structures are: generated tables, their format, and their generators.
+//! Offset tables, which say where the fields of a VM's C structures are in one release.
 //!
-//! The types at the root are the Erlang VM's, and [`ruby`] has their counterparts.
+//! A table is a JSON file. `cargo xtask offsets` generates it from DWARF, with the `generate` feature of this crate,
+//! and every file in `tables/` is built into the profiler. docs/offsets.md says how a table is made and validated.
+//!
+//! [`Table`], [`Field`] and [`Banner`] at the root are those of the Erlang VM, and [`ruby`] has their counterparts.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,6 @@
-//! What a recording found, and the files that it can be written to. The model knows nothing of the formats.
+//! The model of what a recording found, [`Profile`], and the file [`formats`] that it can be written in.
+//!
+//! The formats read the model, and the model knows nothing of the formats. Neither knows a particular runtime.
 
 pub mod formats;
 mod model;

@@ -1,4 +1,4 @@
-//! The one list of the fields that the profiler reads.
+//! Lists every field of the Erlang VM that the profiler reads. Each group starts with the VM's source file that has it.
 //!
 //! A field's name is also the recipe for reading it from DWARF: `Type.member.member` is an offset,
 //! `Type` is a size, and `A - B` is the distance between two offsets.
@@ -56,10 +56,11 @@ fields! {
     QueueInner = "Process.sig_qs.first",
     QueueMiddle = "Process.sig_qs.cont",
     QueueIncoming = "Process.sig_inq.first",
-    /// Older releases count the messages of both private queues together.
+    /// In older releases, the number of messages in the inner and the middle queue together.
     QueueLength = "Process.sig_qs.len",
-    /// Newer ones count those of the inner queue, and those after the middle queue's last signal.
+    /// In newer releases, the number of messages in the inner queue.
     QueueInnerLength = "Process.sig_qs.mq_len",
+    /// In newer releases, the number of messages after the middle queue's last signal.
     QueueTrailing = "Process.sig_qs.mlenoffs",
     SchedulerSize = "ErtsAlignedSchedulerData",
     SchedulerRegisters = "ErtsSchedulerData_.registers",
@@ -83,7 +84,8 @@ fields! {
     LinkSize = "ErtsMonLnkNode__",
 }
 
-/// Structures that releases have in one of several forms. A table has the fields of the first that its release has.
+/// The structures that changed between releases. Each has two forms, the older first, and a form is a list of fields. A
+/// table has the fields of the first form that its release has.
 pub(crate) const FORMS: [[&[Field]; 2]; 2] = [
     [&[Field::AtomText], &[Field::AtomBinary, Field::HeapBinaryData, Field::LargeBinaryData]],
     [&[Field::QueueLength], &[Field::QueueInnerLength, Field::QueueTrailing]],

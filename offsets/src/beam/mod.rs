@@ -1,4 +1,4 @@
-//! The Erlang VM: one table for each release and architecture.
+//! The tables of the Erlang VM, which has one for each release and architecture.
 
 mod banner;
 mod field;

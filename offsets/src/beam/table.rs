@@ -1,4 +1,4 @@
-//! The table of one release and architecture.
+//! The offset table of one release of the Erlang VM, on one architecture.
 
 use super::Field;
 use crate::Arch;
@@ -6,17 +6,19 @@ use crate::document::{self, FORMAT, TableError};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// What such a table has in its field `runtime`.
 pub(crate) const RUNTIME: &str = "erlang";
 
 /// Offsets and sizes, in bytes.
 pub type Offsets = BTreeMap<Field, u32>;
 
+/// How a table was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Method {
     /// Read from debug information.
     Dwarf,
-    /// Proved against a running VM.
+    /// Found by searching a running VM, and validated against it.
     Inferred,
 }
 
@@ -26,9 +28,11 @@ pub struct Origin {
     pub method: Method,
     /// The package, source tree or binary.
     pub source: String,
+    /// The version of that VM's runtime system.
     pub erts: String,
 }
 
+/// The offsets of one release of OTP on one architecture.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
     format: u32,
@@ -44,11 +48,14 @@ impl Table {
         Self { format: FORMAT, runtime: RUNTIME.into(), release, arch, origin, offsets }
     }
 
+    /// Reads the JSON of a table. Unlike a Ruby table, it may lack fields.
     pub fn parse(text: &str) -> Result<Self, TableError> {
         let table: Table = document::parse(text, RUNTIME)?;
-        document::check_offsets(&table.offsets).map(|()| table)
+        document::check_offsets(&table.offsets)?;
+        Ok(table)
     }
 
+    /// The content of the table's file.
     pub fn to_json(&self) -> String {
         document::to_json(self)
     }

@@ -1,9 +1,9 @@
-//! What a Ruby says about itself.
+//! Reads a Ruby's version from the banner in its executable or library.
 
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
-/// Such as 3.4. Its patch releases share a table.
+/// A minor version of Ruby: `Minor(3, 4)` is 3.4. All its patch releases share one table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Minor(pub u32, pub u32);
@@ -17,7 +17,7 @@ impl fmt::Display for Minor {
 impl FromStr for Minor {
     type Err = &'static str;
 
-    /// Anything after the second number is left out.
+    /// Ignores anything after the second number.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mut numbers = text.split('.').map(|part| part.parse().ok());
         let mut next = || numbers.next().flatten().ok_or("expected a version of Ruby, such as \"3.4\"");
@@ -39,6 +39,9 @@ impl From<Minor> for String {
     }
 }
 
+/// The limit on the length of the version in a banner.
+const MAX_VERSION_BYTES: usize = 32;
+
 /// What `ruby -v` prints, which every build has, stripped or not:
 /// `ruby 3.1.2p20 (2022-04-12 revision 4491bb740a) [x86_64-linux]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,20 +52,28 @@ pub struct Banner {
 }
 
 impl Banner {
+    /// The text to search for. Many other strings start with it too.
     pub const PREFIX: &str = "ruby ";
 
-    /// Reads the text at the start of `bytes`.
+    /// Reads the text at the start of `bytes`. `None` unless it is the prefix, a version, and the start of a date.
     pub fn parse(bytes: &[u8]) -> Option<Banner> {
         let rest = bytes.strip_prefix(Self::PREFIX.as_bytes())?;
-        let length = rest.iter().take(32).take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'.').count();
-        let (version, date) = (str::from_utf8(&rest[..length]).ok()?, rest[length..].strip_prefix(b" (")?.get(..5)?);
-        (date[..4].iter().all(u8::is_ascii_digit) && date[4] == b'-').then_some(())?;
-        let version =
-            version.split_once('p').filter(|(_, level)| level.parse::<u32>().is_ok()).map_or(version, |it| it.0);
+        let is_in_version = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'.';
+        let length = rest.iter().take(MAX_VERSION_BYTES).take_while(is_in_version).count();
+        let version = str::from_utf8(&rest[..length]).ok()?;
+        let (year, after_year) = rest[length..].strip_prefix(b" (")?.split_at_checked(4)?;
+        if !year.iter().all(u8::is_ascii_digit) || !after_year.starts_with(b"-") {
+            return None;
+        }
+        // A patch level such as `p20` is dropped, and a suffix such as `preview1` is kept.
+        let version = match version.split_once('p') {
+            Some((release, patch_level)) if patch_level.parse::<u32>().is_ok() => release,
+            _ => version,
+        };
         Some(Banner { minor: version.parse().ok()?, version: version.into() })
     }
 
-    /// The first in a whole file.
+    /// The first banner in the bytes of a whole file.
     pub fn find(bytes: &[u8]) -> Option<Banner> {
         (0..bytes.len()).find_map(|at| Self::parse(&bytes[at..]))
     }

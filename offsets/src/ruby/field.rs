@@ -1,4 +1,4 @@
-//! The one list of the fields that the profiler reads.
+//! Lists every field of Ruby that the profiler reads. Each group starts with Ruby's source file that has it.
 //!
 //! A field's name is also the recipe for reading it from DWARF: `Type.member.member` is an offset,
 //! `Type` is a size, and an enumerator is its value.
@@ -18,11 +18,11 @@ fields! {
     ThreadObject = "rb_thread_struct.self",
     ThreadVm = "rb_thread_struct.vm",
     ThreadContext = "rb_thread_struct.ec",
-    /// The status is a bit field, in the byte before.
+    /// We want the thread's status, but that is a bit field. It is in the byte before this field.
     ThreadPriority = "rb_thread_struct.priority",
     ThreadInterrupts = "rb_thread_struct.pending_interrupt_queue",
     ThreadRootFiber = "rb_thread_struct.root_fiber",
-    /// Up to 3.1 a thread has its `pthread_t`. From 3.2 it points to a native thread, which has that.
+    /// Up to 3.1 a thread has its `pthread_t` itself. From 3.2 it points to a native thread, which has the `pthread_t`.
     ThreadId = "rb_thread_struct.thread_id",
     ThreadNative = "rb_thread_struct.nt",
     NativeThreadId = "rb_native_thread.thread_id",
@@ -54,11 +54,12 @@ fields! {
     /// From 2.7. Before, only a class has a serial number.
     DefinitionSerial = "rb_method_definition_struct.method_serial",
 
-    /// internal/class.h. Up to 3.1 a class points to its extension, and from 3.2 that follows it.
+    /// internal/class.h. Up to 3.1 a class points to its extension, and from 3.2 the extension follows the class.
     ClassSize = "RClass",
     ClassExtension = "RClass.ptr",
     ClassSerial = "rb_classext_struct.class_serial",
-    /// Its name is a hidden instance variable: in a table up to 3.1, and in 3.2 placed by a shape.
+    /// Up to 3.2 a class's name is a hidden instance variable. Up to 3.1 those are in a hash table, and in 3.2 they are
+    /// in an array that the class's shape describes.
     ClassVariableTable = "rb_classext_struct.iv_tbl",
     TableEntries = "st_table.entries",
     TableBound = "st_table.entries_bound",
@@ -68,9 +69,9 @@ fields! {
     ShapeName = "rb_shape.edge_name",
     ShapeCount = "rb_shape.next_iv_index",
     ShapeParent = "rb_shape.parent_id",
-    /// From 3.3 it is a field.
+    /// From 3.3 a class's name is a field of its extension.
     ClassPath = "rb_classext_struct.classpath",
-    /// Whether the name is permanent is a bit field, in the byte after.
+    /// We want to know whether the name is permanent, but that is a bit field. It is in the byte after this field.
     ClassVariations = "rb_classext_struct.variation_count",
     ClassAttached = "rb_classext_struct.as.singleton_class.attached_object",
     SingletonFlag = "RUBY_FL_SINGLETON",
@@ -78,7 +79,8 @@ fields! {
     /// fl_type.h. An object with all of these bits is old.
     OldFlags = "RUBY_FL_PROMOTED",
 
-    /// rstring.h. Where the bytes start at the length's offset, an embedded string has its length in its flags.
+    /// rstring.h. In a version whose embedded bytes start at the offset of the length, an embedded string has its
+    /// length in its flags.
     StringLength = "RString.len" | "RString.as.heap.len",
     StringPointer = "RString.as.heap.ptr",
     StringEmbedded = "RString.as.embed.ary" | "RString.as.ary",
@@ -91,7 +93,8 @@ fields! {
     LastOperator = "tLAST_OP_ID",
 }
 
-/// What versions have in one of several forms. A table has the fields of the first that its version has.
+/// The structures that changed between versions. Each has several forms, the newest first, and a form is a list of
+/// fields. A table has the fields of the first form that its version has.
 pub(super) const FORMS: [&[&[Field]]; 5] = {
     use Field::*;
     [

@@ -1,4 +1,4 @@
-//! CRuby: one table for each minor version, which serves both architectures.
+//! The tables of CRuby, which has one for each minor version. A table serves both architectures.
 
 mod banner;
 mod field;

@@ -1,4 +1,4 @@
-//! The table of one minor version.
+//! The offset table of one minor version of Ruby.
 
 use super::field::FORMS;
 use super::{Field, Minor};
@@ -6,12 +6,13 @@ use crate::document::{self, FORMAT, TableError};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// What such a table has in its field `runtime`.
 pub(crate) const RUNTIME: &str = "ruby";
 
 /// Offsets and sizes in bytes, and a few constants.
 pub type Offsets = BTreeMap<Field, u32>;
 
-/// What was compiled to get debug information, which no packaged Ruby has.
+/// No packaged Ruby has debug information, so something must be compiled to get it. This says what was compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
@@ -33,6 +34,7 @@ pub struct Origin {
     pub source: String,
 }
 
+/// The offsets of one minor version of Ruby.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
     format: u32,
@@ -43,10 +45,12 @@ pub struct Table {
 }
 
 impl Table {
-    /// Takes from `known` the fields that all versions have, and of the others one form.
+    /// Makes a table from some of the values in `known`: the fields that all versions have, and for each structure that
+    /// changed between versions, the fields of one form. It is an error if any of those is missing.
     pub fn new(version: Minor, origin: Origin, known: &Offsets) -> Result<Self, TableError> {
         let lacking = |form: &[Field]| form.iter().filter(|field| !known.contains_key(field)).count();
-        // The first that is whole, or else the nearest, for the error to name what it lacks.
+        // Take the first form that lacks nothing. If there is none, take the one that lacks least, so that the error
+        // names a field of the right form.
         let forms = FORMS.iter().filter_map(|forms| forms.iter().min_by_key(|form| lacking(form))).copied().flatten();
         let fields = Field::ALL.iter().filter(|field| !field.depends_on_version()).chain(forms);
         let entry = |&field: &Field| Ok((field, *known.get(&field).ok_or(TableError::Missing(field.name()))?));
@@ -55,6 +59,7 @@ impl Table {
         Ok(Self { format: FORMAT, runtime: RUNTIME.into(), version, origin, offsets })
     }
 
+    /// Reads the JSON of a table, which must have every field that its version needs.
     pub fn parse(text: &str) -> Result<Self, TableError> {
         let Self { version, origin, offsets, .. } = document::parse(text, RUNTIME)?;
         Self::new(version, origin, &offsets)

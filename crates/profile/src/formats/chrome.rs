@@ -1,4 +1,4 @@
-//! Chrome's trace events, which Perfetto and `chrome://tracing` show as nested bars.
+//! Writes Chrome's trace events, which Perfetto and `chrome://tracing` show as nested bars.
 
 use crate::model::{Interned, Measure, Profile};
 use serde_json::json;
@@ -8,26 +8,28 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     if profile.heading.measure != Measure::Duration {
         return Err(io::Error::other("a Chrome trace needs durations, as `beamsight trace calls` records them"));
     }
-    // What did not fit in the timeline is only sums.
+    // Samples that did not fit in the timeline exist only as sums, and cannot be drawn.
     let mut samples = profile.timeline.clone();
     let left_out = profile.samples.saturating_sub(samples.len() as u64);
     // Of bars that start together, the outer one comes first.
     samples.sort_by_key(|sample| (sample.time_ns, std::cmp::Reverse(sample.weight)));
-    let (mut tracks, mut separator) = (Interned::default(), "");
+    let mut tracks = Interned::default();
+    let mut separator = "";
     write!(out, "{{\"displayTimeUnit\":\"ns\",\"otherData\":{{\"left_out\":{left_out}}},\"traceEvents\":[")?;
     let mut emit = |event: serde_json::Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
     for sample in samples {
-        let (origin, Some(leaf)) = (profile.origin(sample.place), profile.stack(sample.place).next_back()) else {
-            continue;
-        };
+        let origin = profile.origin(sample.place);
+        let Some(leaf) = profile.stack(sample.place).next_back() else { continue };
         // An Erlang call may move between threads, so its track is its process.
         let process = origin.process.as_ref().filter(|_| leaf.kind.is_function());
-        let name = process.map_or_else(
-            || origin.thread_label(),
-            |it| format!("{} {}", it.title(), it.pid.as_deref().unwrap_or_default()),
-        );
-        let (pid, (track, is_new)) = (origin.os_process.pid, tracks.insert_full((origin.os_process.pid, name.clone())));
+        let name = match process {
+            Some(process) => format!("{} {}", process.title(), process.pid.as_deref().unwrap_or_default()),
+            None => origin.thread_label(),
+        };
+        let pid = origin.os_process.pid;
+        let (track, is_new) = tracks.insert_full((pid, name.clone()));
         if is_new {
+            // Events of the phase `M` are metadata, which name the track.
             emit(
                 json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": origin.os_process.label() } }),
             )?;
@@ -39,6 +41,7 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
             .skip(1)
             .find(|frame| frame.kind.is_function())
             .map(|frame| frame.label(true));
+        // An event of the phase `X` is a whole bar. Its times are in microseconds.
         emit(json!({
             "ph": "X",
             "name": &*leaf.name,
@@ -46,7 +49,7 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
             "tid": track + 1,
             "ts": sample.time_ns as f64 / 1e3,
             "dur": sample.weight as f64 / 1e3,
-            "args": { "process": origin.process.as_ref().and_then(|it| it.pid.as_deref()), "under": caller },
+            "args": { "process": origin.process.as_ref().and_then(|process| process.pid.as_deref()), "under": caller },
         }))?;
     }
     writeln!(out, "\n]}}")

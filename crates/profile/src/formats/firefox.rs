@@ -1,7 +1,7 @@
-//! The Firefox Profiler's processed format: a timeline for each thread.
+//! Writes the Firefox Profiler's processed format, which has a timeline for each thread.
 
 use super::palette::{Hue, hue};
-use super::view::{Shown, View};
+use super::view::{View, Viewed};
 use crate::model::{Kind, Measure, Profile};
 use foldhash::HashMap;
 use fxprof_processed_profile::{
@@ -11,28 +11,33 @@ use fxprof_processed_profile::{
 use std::io::{self, Write};
 use std::time::Duration;
 
+const NS_PER_MS: u64 = 1_000_000;
+
 pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let (shown, heading) = (Shown::new(profile, view), &profile.heading);
+    let viewed = Viewed::new(profile, view);
+    let heading = &profile.heading;
     let start = ReferenceTimestamp::from_duration_since_unix_epoch(Duration::from_nanos(heading.start_unix_ns));
     let mut document = firefox::Profile::new(&profile.title(), start, SamplingInterval::from_nanos(heading.period_ns));
     document.set_symbolicated(true);
 
     let mut categories = HashMap::default();
-    let frames: Vec<_> = (shown.frames.0.iter())
+    let frames: Vec<_> = (viewed.frames.0.iter())
         .map(|frame| {
             let add = |name: &String| document.add_category(name, colour(frame.kind));
             let category = *categories.entry(category(frame.kind)).or_insert_with_key(add);
             FrameInfo {
                 frame: firefox::Frame::Label(document.intern_string(&frame.label(true))),
                 category_pair: category.into(),
-                // The viewer can hide all other frames.
+                // The viewer's JavaScript filter hides every frame that lacks this flag.
                 flags: if frame.kind.is_vm() { FrameFlags::IS_JS } else { FrameFlags::empty() },
             }
         })
         .collect();
 
     let zero = Timestamp::from_nanos_since_reference(0);
-    let (mut processes, mut threads, mut stacks) = (HashMap::default(), HashMap::default(), HashMap::default());
+    let mut processes = HashMap::default();
+    let mut threads = HashMap::default();
+    let mut stacks = HashMap::default();
     for sample in profile.in_order() {
         let origin = profile.origin(sample.place);
         let vm = &origin.os_process;
@@ -50,16 +55,17 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
             thread
         });
         let stack = *stacks.entry(sample.place).or_insert_with(|| {
-            document.intern_stack_frames(thread, shown.stack(sample.place).map(|frame| frames[frame].clone()))
+            document.intern_stack_frames(thread, viewed.stack(sample.place).map(|frame| frames[frame].clone()))
         });
-        let (cpu, weight) = match heading.measure {
+        let (cpu_ns, weight) = match heading.measure {
             Measure::Cpu => (sample.weight, sample.count),
             Measure::Bytes | Measure::Count => (0, sample.weight),
-            // Weights are whole milliseconds. Counting those that a block spans keeps sums true.
-            Measure::Blocked | Measure::Duration => (0, (sample.time_ns % 1_000_000 + sample.weight) / 1_000_000),
+            // A weight must be whole milliseconds. Rounding would lose all short blocks, so this counts the ticks of a
+            // millisecond clock during the block, which keeps the sums right.
+            Measure::Blocked | Measure::Duration => (0, (sample.time_ns % NS_PER_MS + sample.weight) / NS_PER_MS),
         };
         let time = Timestamp::from_nanos_since_reference(sample.time_ns);
-        document.add_sample(thread, time, stack, CpuDelta::from_nanos(cpu), weight.try_into().unwrap_or(i32::MAX));
+        document.add_sample(thread, time, stack, CpuDelta::from_nanos(cpu_ns), weight.try_into().unwrap_or(i32::MAX));
     }
     Ok(serde_json::to_writer(out, &document)?)
 }

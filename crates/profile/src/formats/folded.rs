@@ -1,66 +1,88 @@
-//! Folded stacks: `root;...;leaf COUNT`.
+//! Writes folded stacks, a line for each: `root;...;leaf COUNT`. The flame graph is drawn from the same lines.
 
-use super::view::{Shown, View};
+use super::view::{View, Viewed};
 use crate::model::{Measure, Place, Profile};
 use std::io::{self, Write};
 
-/// Each line repeats its names, so a small capture can stand for any amount of text.
+/// The limit on the text of all lines. Each line repeats its names, so a small capture could make any amount of text.
 const MAX_BYTES: usize = 2 << 30;
 
+const NS_PER_MICROSECOND: u64 = 1000;
+
 pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let shown = Shown::new(profile, view);
-    let folded = Folded::new(profile, &shown, "\\x{3B}")?;
-    folded.sums.iter().try_for_each(|&(place, sum)| writeln!(out, "{}", folded.line(folded.stack(place), sum)))
+    let viewed = Viewed::new(profile, view);
+    let folded = Folded::new(profile, &viewed, "\\x{3B}")?;
+    for sum in &folded.sums {
+        writeln!(out, "{}", folded.line(folded.stack(sum.place), sum.value))?;
+    }
+    Ok(())
 }
 
-/// The text of all lines is many times the size of the profile, so it is made a line at a time.
+/// The stacks of a profile, merged and sorted as their lines will be. The text of all lines is many times the size of
+/// the profile, so it is made one line at a time.
 pub(super) struct Folded<'a> {
-    shown: &'a Shown<'a>,
-    /// Sorted, and where each frame's is among them.
+    viewed: &'a Viewed<'a>,
+    /// The labels of all frames, sorted.
     labels: Vec<String>,
+    /// For each frame of `viewed`, the index of the first equal label in `labels`. Ranks compare as their labels do.
     ranks: Vec<usize>,
-    /// One for each stack, in the order of their labels. Counted in samples, or else in microseconds, bytes or events.
-    pub sums: Vec<(Place, u64)>,
+    /// A sum for each line, in the order of the lines.
+    pub sums: Vec<Sum>,
+}
+
+/// All samples whose stacks look the same.
+pub(super) struct Sum {
+    /// The place of one of those samples.
+    pub place: Place,
+    /// The number at the end of the line: samples for a CPU profile, and otherwise microseconds, bytes or events.
+    pub value: u64,
 }
 
 impl<'a> Folded<'a> {
-    /// A `;` in a name becomes `semicolon`.
-    pub fn new(profile: &Profile, shown: &'a Shown, semicolon: &str) -> io::Result<Self> {
-        let each = Vec::from_iter(shown.frames.0.iter().map(|frame| frame.label(true).replace(';', semicolon)));
-        let mut labels = each.clone();
+    /// Each `;` in a name is replaced by `semicolon`, since that character separates frames.
+    pub fn new(profile: &Profile, viewed: &'a Viewed, semicolon: &str) -> io::Result<Self> {
+        let by_frame = Vec::from_iter(viewed.frames.0.iter().map(|frame| frame.label(true).replace(';', semicolon)));
+        let mut labels = by_frame.clone();
         labels.sort_unstable();
-        let ranks = each.iter().map(|label| labels.partition_point(|other| other < label)).collect();
-        let mut folded = Self { shown, labels, ranks, sums: Vec::new() };
+        let ranks = Vec::from_iter(by_frame.iter().map(|label| labels.partition_point(|other| other < label)));
 
-        let (measure, mut distinct) = (profile.heading.measure, foldhash::HashMap::default());
+        // First merge the places that have the same stack and group, which needs no comparing of frames.
+        let measure = profile.heading.measure;
+        let mut distinct = foldhash::HashMap::default();
         for sample in profile.sums() {
-            let (_, sum) = distinct.entry((sample.place.stack, shown.group(sample.place))).or_insert((sample.place, 0));
-            *sum = u64::saturating_add(*sum, if measure == Measure::Cpu { sample.count } else { sample.weight });
+            let place = sample.place;
+            let sum = distinct.entry((place.stack, viewed.group(place))).or_insert(Sum { place, value: 0 });
+            sum.value = sum.value.saturating_add(if measure == Measure::Cpu { sample.count } else { sample.weight });
         }
         let mut sums = Vec::from_iter(distinct.into_values());
-        let take = |room: usize, frame: usize| room.checked_sub(each[frame].len() + 1);
-        if sums.iter().flat_map(|&(place, _)| shown.stack(place)).try_fold(MAX_BYTES, take).is_none() {
+
+        let spend = |bytes_left: usize, frame: usize| bytes_left.checked_sub(by_frame[frame].len() + 1);
+        if sums.iter().flat_map(|sum| viewed.stack(sum.place)).try_fold(MAX_BYTES, spend).is_none() {
             return Err(io::Error::other("its stacks are over 2 GiB as text: choose pprof, which has each name once"));
         }
 
-        let unit = if measure != Measure::Cpu && measure.is_time() { 1000 } else { 1 };
-        let order = |first: &(Place, u64), second: &(Place, u64)| {
-            let [first, second] = shown.differences(first.0, second.0);
-            first.map(|frame| folded.ranks[frame]).cmp(second.map(|frame| folded.ranks[frame]))
+        // Then sort, and merge the neighbours that the view has made alike.
+        let order = |first: &Sum, second: &Sum| {
+            let [first, second] = viewed.differences(first.place, second.place);
+            first.map(|frame| ranks[frame]).cmp(second.map(|frame| ranks[frame]))
         };
         sums.sort_unstable_by(order);
-        let alike = sums.chunk_by(|first, second| order(first, second).is_eq());
-        let total = |all: &[(Place, u64)]| all.iter().map(|&(_, sum)| sum).fold(0, u64::saturating_add);
-        folded.sums = alike.map(|all| (all[0].0, total(all).div_ceil(unit))).collect();
-        Ok(folded)
+        let unit = if measure != Measure::Cpu && measure.is_time() { NS_PER_MICROSECOND } else { 1 };
+        let merge = |alike: &[Sum]| {
+            let total = alike.iter().map(|sum| sum.value).fold(0, u64::saturating_add);
+            Sum { place: alike[0].place, value: total.div_ceil(unit) }
+        };
+        let sums = sums.chunk_by(|first, second| order(first, second).is_eq()).map(merge).collect();
+        Ok(Self { viewed, labels, ranks, sums })
     }
 
-    /// Root first. Frames with the same label have the same number.
+    /// The stack of a place, root first, as the ranks of its frames. Frames with the same label have the same rank.
     pub fn stack(&self, place: Place) -> impl Iterator<Item = usize> {
-        self.shown.stack(place).map(|frame| self.ranks[frame])
+        self.viewed.stack(place).map(|frame| self.ranks[frame])
     }
 
-    pub fn line(&self, stack: impl Iterator<Item = usize>, sum: u64) -> String {
-        Vec::from_iter(stack.map(|rank| self.labels[rank].as_str())).join(";") + &format!(" {sum}")
+    /// The line for a stack of ranks, without a line feed.
+    pub fn line(&self, stack: impl Iterator<Item = usize>, value: u64) -> String {
+        Vec::from_iter(stack.map(|rank| self.labels[rank].as_str())).join(";") + &format!(" {value}")
     }
 }

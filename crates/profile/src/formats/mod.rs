@@ -1,4 +1,9 @@
-//! Writing a profile: one file for each format.
+//! Writes a [`Profile`] in each of the file formats. Every format has its own module, and docs/formats.md describes
+//! them.
+//!
+//! To add a format, write a module with a `write` function, add a variant to [`Format`] and to [`Format::ALL`], and
+//! follow the compiler to [`Format::endings`] and [`Profile::write`]. If it needs the timeline, add it to
+//! [`Format::shows_time`].
 
 pub mod capture;
 mod chrome;
@@ -17,7 +22,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use std::io::{self, BufWriter, Write};
 
-/// In the distinct stacks of all origins. Formats spell out each, where a capture only names it.
+/// The limit on the summed lengths of the stacks of all places. Most formats repeat a stack for each origin that has
+/// it, where a capture only refers to it, so a small capture could otherwise make a huge file.
 const MAX_FRAMES: usize = 1 << 28;
 
 /// A file format.
@@ -42,11 +48,12 @@ pub enum Format {
 }
 
 impl Format {
+    /// Every format.
     #[doc(hidden)]
     pub const ALL: [Self; 7] =
         [Self::Svg, Self::Folded, Self::Pprof, Self::Speedscope, Self::Firefox, Self::Capture, Self::Chrome];
 
-    /// The endings of file names that choose it. The first is the usual one.
+    /// The endings of file names that choose this format. The first is the usual one.
     #[doc(hidden)]
     pub fn endings(self) -> &'static [&'static str] {
         match self {
@@ -60,7 +67,7 @@ impl Format {
         }
     }
 
-    /// Whether it needs the time of each sample.
+    /// Whether this format needs the time of each sample, and so the profile's timeline.
     #[doc(hidden)]
     pub fn shows_time(self) -> bool {
         matches!(self, Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome)
@@ -71,6 +78,7 @@ impl Profile {
     /// Writes the profile to `out`. A capture has everything, whatever the view.
     pub fn write(&self, format: Format, view: View, out: &mut dyn Write) -> io::Result<()> {
         let frames = || self.sums().iter().map(|sum| self.stacks[sum.place.stack as usize].len()).sum::<usize>();
+        // Folded text and flame graphs have a limit of their own, on bytes.
         if !matches!(format, Format::Capture | Format::Folded | Format::Svg) && frames() > MAX_FRAMES {
             return Err(io::Error::other(
                 "its stacks have over 268 million frames, with their processes: choose svg, folded or capture",
@@ -88,6 +96,7 @@ impl Profile {
     }
 }
 
+/// Compresses with gzip all that `content` writes, and sends it to `out`.
 pub fn compressed(out: &mut dyn Write, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     let mut buffer = BufWriter::new(GzEncoder::new(out, Compression::default()));
     content(&mut buffer)?;

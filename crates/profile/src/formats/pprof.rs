@@ -1,6 +1,8 @@
-//! pprof's protocol buffer. The fields' numbers are those of its profile.proto.
+//! Writes pprof's protocol buffer. The numbers of the fields are those of pprof's profile.proto.
+//!
+//! A field that names something, such as `Function::name`, holds an index into the document's table of strings.
 
-use super::view::{Shown, View};
+use super::view::{View, Viewed};
 use crate::model::{Interned, Measure, Origin, Profile};
 use prost::Message;
 use std::io::{self, Write};
@@ -56,7 +58,7 @@ struct Label {
     text: u64,
 }
 
-/// The one mapping only tells readers that there is nothing left to symbolise.
+/// The document has a single mapping, whose only job is to tell readers that nothing is left to symbolize.
 #[derive(Message)]
 struct Mapping {
     #[prost(uint64, tag = 1)]
@@ -89,7 +91,7 @@ struct Line {
     line: u64,
 }
 
-/// It has no system name, which pprof would take for mangled C++, and cut at its first `(` or `<`.
+/// The field `system_name` is left out. pprof would take it for C++, and cut the name at its first `(` or `<`.
 #[derive(Message)]
 struct Function {
     #[prost(uint64, tag = 1)]
@@ -100,21 +102,23 @@ struct Function {
     file: u64,
 }
 
+/// Writes the profile without compression. pprof always gets files and lines, whatever `view` says.
 pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let (shown, heading) = (Shown::new(profile, View { lines: true, ..view }), &profile.heading);
+    let viewed = Viewed::new(profile, View { lines: true, ..view });
+    let heading = &profile.heading;
     let mut strings = Interned::from_iter([String::new()]);
     let mut text = |text: &str| strings.get_index_of(text).unwrap_or_else(|| strings.insert_full(text.into()).0) as u64;
 
     // Ids count from 1.
     let mut functions = Interned::default();
-    let locations = (1..).zip(&shown.frames.0).map(|(id, frame)| {
+    let locations = (1..).zip(&viewed.frames.0).map(|(id, frame)| {
         let (file, line) = frame.location.as_ref().map_or(("", 0), |location| (&location.file, location.line));
         let function = functions.insert_full((text(&frame.label(false)), text(file))).0 as u64 + 1;
         Location { id, mapping: 1, lines: vec![Line { function, line: line.into() }] }
     });
     let locations = locations.collect();
     let samples = profile.sums().into_iter().map(|sample| Sample {
-        locations: shown.stack(sample.place).rev().map(|frame| frame as u64 + 1).collect(),
+        locations: viewed.stack(sample.place).rev().map(|frame| frame as u64 + 1).collect(),
         values: vec![sample.count, sample.weight],
         labels: (labels(&heading.host, profile.origin(sample.place)).into_iter())
             .filter_map(|(key, value)| {
@@ -122,22 +126,23 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
             })
             .collect(),
     });
-    // Messages that follow one another read as one, so the samples need not all be in memory.
+    // A reader merges messages that follow one another. So each sample is written as a document of its own, and they
+    // need not all be in memory.
     for sample in samples {
         out.write_all(&Document { samples: vec![sample], ..Document::default() }.encode_to_vec())?;
     }
 
-    let (counted, weighed, unit) = match heading.measure {
+    let (count_name, weight_name, unit) = match heading.measure {
         Measure::Cpu => ("samples", "cpu", "nanoseconds"),
         Measure::Blocked => ("blocks", "off_cpu", "nanoseconds"),
         Measure::Duration => ("events", "duration", "nanoseconds"),
         Measure::Bytes => ("events", "space", "bytes"),
         Measure::Count => ("events", "calls", "count"),
     };
-    let time = ValueType { name: text(weighed), unit: text(unit) };
+    let weight_type = ValueType { name: text(weight_name), unit: text(unit) };
     let file = text(profile.os_processes().first().map_or("", |first| &first.name));
     let document = Document {
-        sample_types: vec![ValueType { name: text(counted), unit: text("count") }, time],
+        sample_types: vec![ValueType { name: text(count_name), unit: text("count") }, weight_type],
         samples: Vec::new(),
         mappings: vec![Mapping { id: 1, file, has_functions: true, has_files: true, has_lines: true }],
         locations,
@@ -145,12 +150,13 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
         strings: strings.into_iter().collect(),
         time_nanos: heading.start_unix_ns,
         duration_nanos: profile.duration.as_nanos() as u64,
-        period_type: Some(time),
+        period_type: Some(weight_type),
         period: heading.period_ns,
     };
     out.write_all(&document.encode_to_vec())
 }
 
+/// The key and value of each label of a sample. A label whose value is missing or empty is not written.
 fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 12] {
     let process = origin.process.clone().unwrap_or_default();
     let owned = |text: Option<std::sync::Arc<str>>| text.as_deref().map(String::from);
@@ -164,7 +170,8 @@ fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 12] {
         ("os_pid", (origin.os_process.pid != 0).then(|| origin.os_process.pid.to_string())),
         ("node", origin.os_process.node.clone()),
         ("container", origin.os_process.container.clone()),
-        // In Kubernetes a scraper has a `node` and a `container` of its own, and a store prefers those.
+        // The same again. In Kubernetes a scraper sets its own `node` and `container`, and a profile store prefers
+        // those.
         ("vm_node", origin.os_process.node.clone()),
         ("vm_container", origin.os_process.container.clone()),
         ("host", Some(host.into())),

@@ -1,6 +1,6 @@
-//! speedscope's own format. Its first profile has all samples, and each thread then has one.
+//! Writes speedscope's own format. The file's first profile has all samples, and a profile for each thread follows.
 
-use super::view::{Shown, View};
+use super::view::{View, Viewed};
 use crate::model::{Measure, Profile, Sample};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -42,9 +42,10 @@ struct Sampled<'a> {
 }
 
 pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
-    let (shown, samples) = (Shown::new(profile, view), profile.in_order());
+    let viewed = Viewed::new(profile, view);
+    let samples = profile.in_order();
     let stacks: foldhash::HashMap<_, Vec<_>> =
-        profile.sums().iter().map(|sum| (sum.place, shown.stack(sum.place).collect())).collect();
+        profile.sums().iter().map(|sum| (sum.place, viewed.stack(sum.place).collect())).collect();
     let sampled = |name, samples: &[Sample]| Sampled {
         name,
         unit: match profile.heading.measure {
@@ -64,13 +65,14 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
         threads.entry((origin.os_process.pid, origin.thread)).or_default().push(sample);
     }
     let mut profiles = Vec::new();
-    // The samples of several threads, taken in turns, would make a picture of noise.
+    // The profile of all threads has sums and no timeline, since interleaved samples of several threads look like
+    // noise.
     if threads.len() != 1 {
         profiles.push(sampled("all threads".into(), &profile.sums()));
     }
-    profiles.extend(threads.values().map(|own| sampled(profile.origin(own[0].place).thread_label(), own)));
+    profiles.extend(threads.values().map(|samples| sampled(profile.origin(samples[0].place).thread_label(), samples)));
 
-    let frames = shown.frames.0.iter().map(|frame| Frame {
+    let frames = viewed.frames.0.iter().map(|frame| Frame {
         name: frame.label(true),
         file: frame.location.as_ref().map(|location| &*location.file),
         line: frame.location.as_ref().map(|location| location.line).filter(|&line| line != 0),

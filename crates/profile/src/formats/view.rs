@@ -1,4 +1,4 @@
-//! What an output shows of each stack.
+//! The options that say what an output shows of each stack, and the code that applies them for all formats.
 
 use crate::model::{Frame, FrameId, Frames, Kind, Origin, Place, Profile, UNKNOWN};
 
@@ -30,7 +30,8 @@ pub enum GroupBy {
 }
 
 impl GroupBy {
-    /// Work that is no process's already has a marker at its root.
+    /// The name of the root frame for a sample from `origin`. When grouping by process or pid, work outside any process
+    /// gets none, since its stack already starts with a marker.
     fn name(self, origin: &Origin, several_vms: bool) -> Option<String> {
         match self {
             GroupBy::Process => Some(origin.process.as_ref()?.title().into()),
@@ -43,21 +44,25 @@ impl GroupBy {
     }
 }
 
-/// A profile's stacks through a view. Frames that it makes alike are one.
-pub(super) struct Shown<'a> {
+/// A profile's stacks as a [`View`] shows them. Frames that look the same in the view, such as two lines of one
+/// function, become one frame.
+pub(super) struct Viewed<'a> {
     profile: &'a Profile,
+    /// The frames as they are shown. Their ids differ from those in the profile.
     pub frames: Frames,
-    /// By the profile's frame, and by its origin.
+    /// For each of the profile's frames, the frame that is shown. `None` if it is hidden, or in no stack.
     by_frame: Vec<Option<FrameId>>,
+    /// For each of the profile's origins, the frame of its group.
     by_origin: Vec<Option<FrameId>>,
 }
 
-impl<'a> Shown<'a> {
+impl<'a> Viewed<'a> {
     pub fn new(profile: &'a Profile, view: View) -> Self {
         let mut frames = Frames::default();
         let mut by_frame = vec![None; profile.frames.0.len()];
         for &id in profile.stacks.iter().flatten() {
-            let (frame, shown) = (profile.frames.get(id), &mut by_frame[id.0 as usize]);
+            let frame = profile.frames.get(id);
+            let shown = &mut by_frame[id.0 as usize];
             if shown.is_none() && (!view.vm_frames_only || frame.kind.is_vm()) {
                 let location = frame.location.clone().filter(|_| view.lines);
                 *shown = Some(frames.intern(Frame { location, ..frame.clone() }));
@@ -69,16 +74,18 @@ impl<'a> Shown<'a> {
         Self { profile, frames, by_frame, by_origin }
     }
 
+    /// The frame that [`View::group_by`] puts at the root of this place's stack.
     pub fn group(&self, place: Place) -> Option<FrameId> {
         self.by_origin[place.origin as usize]
     }
 
-    /// Root first, as indices into [`Self::frames`].
+    /// The stack of a place, root first, as indices into [`Self::frames`].
     pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = usize> {
         self.show(self.group(place), &self.profile.stacks[place.stack as usize])
     }
 
-    /// Two stacks, without frames at the root that both have. Deep stacks differ in few.
+    /// The stacks of two places, without the frames at the root that both share. This makes comparing them cheap, since
+    /// deep stacks usually differ in few frames.
     pub fn differences(&self, first: Place, second: Place) -> [impl Iterator<Item = usize>; 2] {
         let groups = [first, second].map(|place| self.group(place));
         let stacks = [first, second].map(|place| &*self.profile.stacks[place.stack as usize]);

@@ -2,19 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The blocked time that polling added or reassigned, and how often it polled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Estimates {
-    /// The waits of M:N threads.
+    /// The time for which M:N threads waited without a native thread.
     pub parked_ns: u64,
-    /// The part of other threads' blocks that was given to `[gvl]`.
+    /// The part of other threads' blocked time that was attributed to `[gvl]`.
     pub gvl_ns: u64,
-    /// How many polls there were, and in how much time.
     pub polls: u64,
+    /// The time over which those polls were spread.
     pub polled_ns: u64,
 }
 
 impl Estimates {
-    /// For the closing summary.
+    /// A line of the closing summary for each kind of time that was estimated.
     pub fn lines(&self) -> Vec<String> {
         let interval_ms = self.polled_ns as f64 / 1e6 / self.polls.max(1) as f64;
         let kinds = [

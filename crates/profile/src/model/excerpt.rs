@@ -1,39 +1,43 @@
-//! A stretch of a recording that goes on, copied so that the recording need keep nothing.
+//! Collects a stretch of a recording that never ends, such as the seconds that one request to `serve` asks for.
+//!
+//! The samples are copied, with their frames, so that the recording itself can forget them.
 
 use super::{FrameId, Heading, Origin, Profile, Sample};
 use beamsight_unwinder::Stop;
 use std::time::{Duration, SystemTime};
 
-/// The frames of its distinct stacks take at most 8 MiB.
-const ROOM: usize = 2 << 20;
+/// The limit on the summed lengths of an excerpt's distinct stacks. This many frames take 8 MiB.
+const MAX_STACKED_FRAMES: usize = 2 << 20;
 
-/// Past this many pairs of a stack and an origin, origins have no thread and no label.
-const MAX_DETAILED: usize = 100_000;
+/// Once an excerpt has this many places, the origins of further samples lose their threads, pids and labels.
+const MAX_DETAILED_PLACES: usize = 100_000;
 
+/// A profile that is being filled with samples from another one.
 pub struct Excerpt {
     profile: Profile,
-    /// By the recording's own.
+    /// For each frame id of the recording, the id of the same frame in `profile`.
     ids: foldhash::HashMap<FrameId, FrameId>,
 }
 
 impl Excerpt {
+    /// An empty excerpt of the recording `source`, which begins at `start`.
     pub fn new(source: &Profile, start: SystemTime) -> Self {
         let start_unix_ns = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
         let profile = Profile::new(Heading { start_unix_ns, ..source.heading.clone() }, false);
-        Self { profile: Profile { room: ROOM, ..profile }, ids: Default::default() }
+        Self { profile: Profile { max_stacked_frames: MAX_STACKED_FRAMES, ..profile }, ids: Default::default() }
     }
 
-    /// Adds all that `source` holds now, with each origin as `served` makes it. Pids are left out: a store makes a
-    /// series of each value of a label.
+    /// Adds all the samples that `source` holds now. `served` turns each origin into what may be shown of it. The pids
+    /// of processes are left out, because a profile store starts a new series for each value of a label.
     pub fn add(&mut self, source: &Profile, served: impl Fn(&Origin) -> Origin) {
         let origins = Vec::from_iter(source.origins.iter().map(|origin| served(origin).without_pid()));
         for sample in source.in_order() {
-            let own = |&id: &FrameId| {
+            let copy_frame = |&id: &FrameId| {
                 *self.ids.entry(id).or_insert_with(|| self.profile.frames.intern(source.frames.get(id).clone()))
             };
-            let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(own));
+            let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(copy_frame));
             let mut origin = origins[sample.place.origin as usize].clone();
-            if self.profile.totals.len() >= MAX_DETAILED {
+            if self.profile.totals.len() >= MAX_DETAILED_PLACES {
                 origin = Origin { thread: 0, thread_name: "".into(), ..origin.anonymous() };
             }
             let (place, stop) = self.profile.place(&stack, origin);
@@ -41,16 +45,17 @@ impl Excerpt {
         }
     }
 
-    /// For when the recording has numbered its frames anew.
+    /// Must be called when the recording has given its frames new ids.
     pub fn forget_frames(&mut self) {
         self.ids.clear();
     }
 
-    /// How many of its samples have only their leaf.
+    /// How many samples kept only their leaf, because the excerpt was full.
     pub fn beyond_room(&self) -> u64 {
         self.profile.cut_short.get(&Stop::ProfileFull).copied().unwrap_or(0)
     }
 
+    /// The profile of the stretch, which lasted for `duration`.
     pub fn finish(self, duration: Duration) -> Profile {
         Profile { duration, ..self.profile }
     }
@@ -59,8 +64,7 @@ impl Excerpt {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Kind;
-    use crate::{Format, View};
+    use crate::{Format, Kind, View};
 
     fn record(names: &[&str]) -> Profile {
         let mut profile = Profile::default();
@@ -72,7 +76,7 @@ mod tests {
     #[test]
     fn names_outlast_their_numbers_and_a_full_profile_still_counts_every_sample() {
         let mut excerpt = Excerpt::new(&Profile::default(), SystemTime::now());
-        excerpt.profile.room = 5;
+        excerpt.profile.max_stacked_frames = 5;
         for names in [["a", "b"], ["b", "a"], ["c", "d"], ["a", "b"], ["e", "d"]] {
             excerpt.add(&record(&names), Origin::clone);
             excerpt.forget_frames();
@@ -92,6 +96,6 @@ mod tests {
             source.add(Sample { place, time_ns: 0, count: 1, weight: 1 }, None);
         }
         excerpt.add(&source, Origin::clone);
-        assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED + 1, source.samples));
+        assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED_PLACES + 1, source.samples));
     }
 }

@@ -1,37 +1,42 @@
-//! Frames, and the markers that stand for what is not a function.
+//! The frames that stacks are made of. A frame is a function, or a *marker* such as `[gc]`, which says what kind of
+//! work a sample was, or that something is missing.
 
 use super::{Interned, Language};
 use serde::{Deserialize, Serialize};
 use std::fmt::Write;
 use std::sync::Arc;
 
+/// What a frame stands for. Captures store it by the names that docs/formats.md lists, so those must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     /// Machine code that the JIT shares between functions.
     Fragment,
+    /// A function in machine code in user space: of the VM itself, a library or an extension.
     Native,
+    /// A function of the kernel.
     Kernel,
-    /// `[gc]`
+    /// The marker `[gc]`.
     Collection,
     /// Any other marker that belongs with the VM's frames.
     Marker,
-    /// A marker for what is missing among native frames.
+    /// A marker for missing native frames.
     NativeMarker,
-    /// What `--group-by` puts at the root. No recording has it.
+    /// The frame that `--group-by` puts at the root. It exists only while an output is written, never in a profile.
     Group,
     /// A function of the VM's language. That includes those that the VM implements in C, such as BIFs.
+    /// It is serialized as the bare name of the language.
     #[serde(untagged)]
     Function(Language),
 }
 
 impl Kind {
-    /// That of the functions of a language. See [`Language::new`].
+    /// The kind of a language's functions. It panics on a name that [`Language::new`] refuses, so call it in a `const`.
     pub const fn function(language: &str) -> Self {
         Self::Function(Language::new(language).expect("a language's name is a short word in lower case"))
     }
 
-    /// Whether `--frames vm` keeps it.
+    /// Whether `--frames vm` keeps frames of this kind.
     pub fn is_vm(self) -> bool {
         self.is_function() || matches!(self, Kind::Collection | Kind::Marker | Kind::Group)
     }
@@ -42,14 +47,15 @@ impl Kind {
     }
 }
 
+/// A position in source code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Location {
     pub file: Arc<str>,
-    /// 0 if it is not known.
+    /// 0 if the line is not known.
     pub line: u32,
 }
 
-/// Its texts are [`printable`].
+/// One entry of a stack. Whoever makes a frame passes its name and file through [`printable`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
     pub kind: Kind,
@@ -57,16 +63,23 @@ pub struct Frame {
     pub location: Option<Location>,
 }
 
+/// Stands for a frame that could not be named.
 pub const UNKNOWN: &str = "[unknown]";
+/// Stands for frames that are missing from a stack.
 pub const TRUNCATED: &str = "[truncated]";
-/// At the root of a traced call that was not seen to return, whose weight is a lower bound.
+/// At the root of a traced call that was not seen to return. The weight of that call is a lower bound.
 pub const UNFINISHED: &str = "[unfinished]";
+/// Garbage collection.
 pub const COLLECTION: &str = "[gc]";
 /// A process's signals and system tasks, which a scheduler handles between the process's own turns.
 pub const SIGNALS: &str = "[signals]";
+/// Work on a dirty I/O scheduler.
 pub const DIRTY_IO: &str = "[dirty-io]";
+/// A scheduler's own work, outside any process.
 pub const SCHEDULER: &str = "[scheduler]";
+/// A scheduler that spins while it waits for work.
 pub const BUSY_WAIT: &str = "[busy-wait]";
+/// A scheduler that runs a port.
 pub const PORT: &str = "[port]";
 /// The VM's other threads: those that poll for I/O, run async jobs, or belong to a NIF.
 pub const RUNTIME: &str = "[runtime]";
@@ -79,7 +92,7 @@ impl Frame {
         Self { kind, name: printable(name).into(), location: None }
     }
 
-    /// As every output spells it.
+    /// The frame as every output spells it. With `lines`, a known file and line follow the name.
     pub fn label(&self, lines: bool) -> String {
         match &self.location {
             Some(location) if lines && location.line != 0 => {
@@ -91,6 +104,7 @@ impl Frame {
     }
 }
 
+/// The index of a frame in [`Frames`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrameId(pub u32);
 
@@ -99,10 +113,12 @@ pub struct FrameId(pub u32);
 pub struct Frames(pub Interned<Frame>);
 
 impl Frames {
+    /// The id of `frame`, which is added if it is new.
     pub fn intern(&mut self, frame: Frame) -> FrameId {
         FrameId(self.0.insert_full(frame).0 as u32)
     }
 
+    /// Interns a frame with no location.
     pub fn named(&mut self, kind: Kind, name: &str) -> FrameId {
         self.intern(Frame::named(kind, name))
     }
@@ -112,7 +128,8 @@ impl Frames {
     }
 }
 
-/// Text from the target, with whatever could end a line, steer a terminal or break XML as `\x{..}`.
+/// Makes text from the target safe to show. Each character that could end a line, steer a terminal or break XML is
+/// written as `\x{..}`.
 pub fn printable(text: &str) -> String {
     let mut result = String::with_capacity(text.len());
     for character in text.chars() {

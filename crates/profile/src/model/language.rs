@@ -2,15 +2,21 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Such as `erlang`. It is kept inline, and padded with zeros.
+const MAX_LETTERS: usize = 15;
+
+/// The name of a language, such as `erlang`. It is stored inline and padded with zeros, so that [`super::Kind`] is
+/// `Copy`.
+///
+/// It must differ from the names of the other kinds, such as `native`, or a capture would be read back as that kind.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Language([u8; 15]);
+pub struct Language([u8; MAX_LETTERS]);
 
 impl Language {
     /// `None` unless `name` has from 1 to 15 lower-case ASCII letters.
     pub const fn new(name: &str) -> Option<Self> {
-        let (name, mut letters) = (name.as_bytes(), [0; 15]);
+        let name = name.as_bytes();
+        let mut letters = [0; MAX_LETTERS];
         let mut index = 0;
         while index < name.len() && index < letters.len() && name[index].is_ascii_lowercase() {
             letters[index] = name[index];
@@ -23,7 +29,7 @@ impl Language {
         str::from_utf8(&self.0).unwrap_or_default().trim_end_matches('\0')
     }
 
-    /// Its name with a capital letter.
+    /// The name with a capital first letter.
     pub fn title(&self) -> String {
         let (first, rest) = self.name().split_at(1);
         first.to_uppercase() + rest

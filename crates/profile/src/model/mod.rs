@@ -1,4 +1,7 @@
-//! The one model of a recording, from which every output is made.
+//! The model of a recording, from which every output is made.
+//!
+//! A [`Profile`] keeps each distinct [`Frame`], stack and [`Origin`] once. A [`Sample`] refers to one stack and one
+//! origin by their indices, and that pair is called a [`Place`].
 
 mod coverage;
 mod estimates;
@@ -23,29 +26,35 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// A set that numbers its values from 0, in the order in which they were first inserted.
 pub type Interned<T> = indexmap::IndexSet<T, foldhash::fast::RandomState>;
 
-/// Past this many, new processes are told apart only by name and initial call.
+/// Once a profile has this many origins, new processes are told apart only by their names and initial calls.
 const MAX_ORIGINS: usize = 200_000;
-/// Later samples still count, but without their times. This many take 128 MiB.
+/// The timeline keeps this many samples, which take 128 MiB. Later samples still count, but lose their times.
 const MAX_TIMELINE: usize = 4 << 20;
-/// The frames of all distinct stacks. This many take 256 MiB.
-const ROOM: usize = 64 << 20;
+/// The limit on the summed lengths of all distinct stacks. This many frames take 256 MiB.
+const MAX_STACKED_FRAMES: usize = 64 << 20;
 
-/// What a sample's weight is of. Times are in nanoseconds.
+/// What the weight of a sample measures.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
+    /// Nanoseconds on a CPU.
     #[default]
     Cpu,
+    /// Nanoseconds for which a thread was blocked, in an off-CPU recording.
     Blocked,
-    /// These three are of the events of a trace.
+    /// Nanoseconds that a traced event took.
     Duration,
+    /// Bytes that a traced event involved.
     Bytes,
+    /// The number of traced events.
     Count,
 }
 
 impl Measure {
+    /// Whether weights are in nanoseconds.
     pub fn is_time(self) -> bool {
         !matches!(self, Measure::Bytes | Measure::Count)
     }
@@ -55,13 +64,14 @@ impl Measure {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Heading {
     pub measure: Measure,
-    /// The weight of a sample on a CPU.
+    /// The sampling period, which is also the weight of one sample on a CPU.
     pub period_ns: u64,
     pub start_unix_ns: u64,
+    /// The name of the machine.
     pub host: String,
 }
 
-/// Indices into [`Profile::stacks`] and [`Profile::origins`].
+/// A stack and whose it was, as indices into [`Profile::stacks`] and [`Profile::origins`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
     pub stack: u32,
@@ -72,9 +82,11 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample {
     pub place: Place,
-    /// From the start of the recording.
+    /// The time since the start of the recording.
     pub time_ns: u64,
+    /// How many samples or events this stands for. Of a long block that comes in parts, only the first part counts.
     pub count: u64,
+    /// In the unit of the profile's [`Measure`].
     pub weight: u64,
 }
 
@@ -83,27 +95,30 @@ pub struct Profile {
     pub heading: Heading,
     pub duration: Duration,
     pub frames: Frames,
-    /// Root first.
+    /// The distinct stacks, each root first.
     pub stacks: Interned<Box<[FrameId]>>,
-    /// How many frames they have, and may have.
-    stacked: usize,
-    room: usize,
+    /// The summed lengths of `stacks`, and the limit on that sum.
+    stacked_frames: usize,
+    max_stacked_frames: usize,
     pub origins: Interned<Origin>,
-    /// The VMs of those origins that have a node name, each without it.
-    named: Interned<OsProcess>,
-    /// Each sample is either in the timeline, or in a total, which has the time of its last.
+    /// Each VM that has been seen with a node name, stored without that name. See [`Self::intern_origin`].
+    named_vms: Interned<OsProcess>,
+    /// Whether new samples go to the timeline while it has room. All other samples are added to the totals.
     pub keeps_timeline: bool,
+    /// Single samples, with their times, in the order in which they were added.
     pub timeline: Vec<Sample>,
+    /// For each place, the sum of its samples that are not in the timeline. A sum has the time of its latest sample.
     totals: foldhash::HashMap<Place, Sample>,
+    /// The sum of the counts of all samples that were added.
     pub samples: u64,
-    /// Samples that did not fit in the buffer.
+    /// How many samples were dropped because the kernel's buffer was full.
     pub lost: u64,
     /// `None` if all of the time was recorded.
     pub coverage: Option<Coverage>,
-    /// Samples whose stack is less than whole, each under the reason that cost it most.
+    /// How many samples have an incomplete stack, by reason. Each counts once, under the reason that cost it most.
     pub cut_short: BTreeMap<Stop, u64>,
     pub estimates: Estimates,
-    /// Of the whole recording, also after [`Self::take`].
+    /// How many stacks could be walked. It covers the whole recording: [`Self::take`] does not reset it.
     pub walks: Walks,
 }
 
@@ -119,36 +134,36 @@ impl Profile {
         self.samples
     }
 
+    /// An empty profile. It needs a timeline only if it will be written in a format that shows time.
     pub fn new(heading: Heading, keeps_timeline: bool) -> Self {
-        let (duration, frames, stacks, stacked, origins, timeline, totals, samples, lost, cut_short) =
-            Default::default();
         Self {
             heading,
-            duration,
-            frames,
-            stacks,
-            stacked,
-            room: ROOM,
-            origins,
-            named: Interned::default(),
+            duration: Duration::ZERO,
+            frames: Frames::default(),
+            stacks: Interned::default(),
+            stacked_frames: 0,
+            max_stacked_frames: MAX_STACKED_FRAMES,
+            origins: Interned::default(),
+            named_vms: Interned::default(),
             keeps_timeline,
-            timeline,
-            totals,
-            samples,
-            lost,
+            timeline: Vec::new(),
+            totals: foldhash::HashMap::default(),
+            samples: 0,
+            lost: 0,
             coverage: None,
-            cut_short,
+            cut_short: BTreeMap::new(),
             estimates: Estimates::default(),
             walks: Walks::default(),
         }
     }
 
-    /// With [`Stop::ProfileFull`] if there was room only for the stack's leaf.
+    /// Interns a stack, which is root first, and an origin. If there is no room for a new stack, only its newest VM
+    /// frame is kept, on top of `[truncated]`, and [`Stop::ProfileFull`] is returned too.
     pub fn place(&mut self, stack: &[FrameId], mut origin: Origin) -> (Place, Option<Stop>) {
         let (stack, stop) = match self.stacks.get_index_of(stack) {
             Some(known) => (known, None),
-            None if self.stacked + stack.len() <= self.room => {
-                self.stacked += stack.len();
+            None if self.stacked_frames + stack.len() <= self.max_stacked_frames => {
+                self.stacked_frames += stack.len();
                 (self.stacks.insert_full(stack.into()).0, None)
             }
             None => {
@@ -163,13 +178,16 @@ impl Profile {
         (Place { stack: stack as u32, origin: self.intern_origin(origin) }, stop)
     }
 
-    /// A node may get its name after its first samples. Those then get it too, so that it does not count as two VMs.
+    /// Returns the index of `origin` in [`Self::origins`].
+    ///
+    /// A VM may get its node name after its first samples. When the name is first seen, the VM's earlier origins get it
+    /// too, so that the VM does not count as two.
     pub fn intern_origin(&mut self, origin: Origin) -> u32 {
         if let Some(index) = self.origins.get_index_of(&origin) {
             return index as u32;
         }
         let unnamed = OsProcess { node: None, ..(*origin.os_process).clone() };
-        if origin.os_process.node.is_some() && self.named.insert(unnamed.clone()) {
+        if origin.os_process.node.is_some() && self.named_vms.insert(unnamed.clone()) {
             let rename = |old: Origin| {
                 if *old.os_process == unnamed { Origin { os_process: origin.os_process.clone(), ..old } } else { old }
             };
@@ -178,6 +196,7 @@ impl Profile {
         self.origins.insert_full(origin).0 as u32
     }
 
+    /// Adds a sample whose place is from [`Self::place`]. `stop` is why its stack is incomplete, if it is.
     pub fn add(&mut self, sample: Sample, stop: Option<Stop>) {
         self.samples += sample.count;
         let stack = self.stacks[sample.place.stack as usize].iter().map(|&id| self.frames.get(id));
@@ -201,35 +220,46 @@ impl Profile {
 
     /// Moves the timeline into the totals.
     pub fn fold_timeline(&mut self) {
-        std::mem::take(&mut self.timeline).into_iter().for_each(|sample| self.add_to_total(sample));
+        for sample in std::mem::take(&mut self.timeline) {
+            self.add_to_total(sample);
+        }
     }
 
-    /// Keeps only the frames and the counts.
+    /// Drops the samples, with their stacks and origins. The frames stay, as do counters such as [`Self::lost`].
     pub fn forget_samples(&mut self) {
-        (self.stacks, self.stacked, self.origins, self.named, self.timeline, self.totals) = Default::default();
+        self.stacks = Interned::default();
+        self.stacked_frames = 0;
+        self.origins = Interned::default();
+        self.named_vms = Interned::default();
+        self.timeline = Vec::new();
+        self.totals = foldhash::HashMap::default();
     }
 
-    /// Hands over what has been recorded. The frames stay, since their ids are in use.
+    /// Returns what has been recorded, and starts again with no samples. The frames stay, since the VMs' caches hold
+    /// their ids.
     pub fn take(&mut self) -> Self {
-        let (frames, walks) = (self.frames.clone(), self.walks.clone());
-        let next = Self { frames, walks, ..Self::new(self.heading.clone(), self.keeps_timeline) };
+        let empty = Self::new(self.heading.clone(), self.keeps_timeline);
+        let next = Self { frames: self.frames.clone(), walks: self.walks.clone(), ..empty };
         std::mem::replace(self, next)
     }
 
-    /// All samples, in order of time.
+    /// The samples of the timeline and the totals, in order of time.
     pub fn in_order(&self) -> Vec<Sample> {
         let mut samples: Vec<_> = self.timeline.iter().chain(self.totals.values()).copied().collect();
         samples.sort_unstable_by_key(|sample| (sample.time_ns, sample.place));
         samples
     }
 
-    /// One sum for each place.
+    /// The sum of all samples of each place.
     pub fn sums(&self) -> Vec<Sample> {
         let mut sums = Self::default();
-        self.timeline.iter().chain(self.totals.values()).for_each(|&sample| sums.add_to_total(sample));
+        for &sample in self.timeline.iter().chain(self.totals.values()) {
+            sums.add_to_total(sample);
+        }
         sums.in_order()
     }
 
+    /// The frames of a place, root first.
     pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = &Frame> + Clone {
         self.stacks[place.stack as usize].iter().map(|&id| self.frames.get(id))
     }
@@ -243,6 +273,7 @@ impl Profile {
         self.origins.iter().map(|origin| &*origin.os_process).collect()
     }
 
+    /// The title that viewers show, such as `beamsight: OTP 27 (pid 7), off CPU`.
     pub fn title(&self) -> String {
         let measure = match self.heading.measure {
             Measure::Cpu => "",
@@ -258,7 +289,8 @@ impl Profile {
 
 #[cfg(any(test, feature = "examples"))]
 impl Profile {
-    /// Adds a sample, 10 ms after the last, in the process with this name.
+    /// For tests: adds a sample, 10 ms after the last, in the process with this name. With `None`, it is the VM's own
+    /// work.
     pub fn add_named(&mut self, stack: &[FrameId], name: Option<&str>) {
         let pid = name.map(|name| format!("<0.{}.0>", name.len()).into());
         let origin = Origin {

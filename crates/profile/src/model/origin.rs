@@ -1,4 +1,6 @@
-//! Whose a sample is. Every text is [`super::printable`].
+//! Where a sample came from: which VM, which thread of the operating system, and which process of the language.
+//!
+//! Every text in these types has been passed through [`super::printable`].
 
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -7,41 +9,53 @@ use std::sync::Arc;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct OsProcess {
     pub pid: u32,
+    /// The name of its program.
     pub name: String,
-    /// Such as `OTP 27` or `Ruby 3.4`.
+    /// Its runtime and release, such as `OTP 27` or `Ruby 3.4`.
     pub runtime: String,
     /// Its name as an Erlang node.
     pub node: Option<String>,
     /// The short form of its container's id.
     pub container: Option<String>,
-    /// Whether its processes' names are constants of the program, as atoms are. If not, they may hold users' data.
+    /// Whether the names of its [`Process`]es are constants of the program, as atoms are. If not, they may hold users'
+    /// data. Captures do not keep this.
     #[serde(skip)]
     pub names_are_constants: bool,
 }
 
 impl OsProcess {
+    /// Such as `beam.smp (pid 7, node shop@host)`.
     pub fn label(&self) -> String {
         format!("{} ({})", self.name, self.details())
     }
 
-    /// Its pid, and whatever else tells it from its neighbours.
+    /// What tells this VM from others: its pid, and its node and container if it has them.
     pub fn details(&self) -> String {
-        let part = |what, value: &Option<String>| value.as_ref().map(|value| format!(", {what} {value}"));
-        let (node, container) = (part("node", &self.node), part("container", &self.container));
-        format!("pid {}{}{}", self.pid, node.unwrap_or_default(), container.unwrap_or_default())
+        let mut details = format!("pid {}", self.pid);
+        if let Some(node) = &self.node {
+            details += &format!(", node {node}");
+        }
+        if let Some(container) = &self.container {
+            details += &format!(", container {container}");
+        }
+        details
     }
 }
 
-/// An Erlang process, or a Ruby thread.
+/// What the VM's language runs concurrently: an Erlang process, or a Ruby thread.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
+    /// Its id as the language prints it, such as `<0.84.0>`.
     pub pid: Option<Arc<str>>,
     /// Its registered name.
     pub name: Option<Arc<str>>,
+    /// The label that the program gave it, as text. It may hold users' data.
     pub label: Option<Arc<str>>,
-    /// The label with `_` in place of everything but its atoms, so that it holds no user's data. Captures lack it.
+    /// The label with `_` in place of everything but its atoms, so that it holds no user's data. Captures do not
+    /// keep this.
     #[serde(skip)]
     pub label_shape: Option<Arc<str>>,
+    /// The function, or the file and line, at which it started.
     pub initial_call: Option<Arc<str>>,
 }
 
@@ -50,16 +64,18 @@ impl Process {
         Self { label: None, label_shape: None, ..self }
     }
 
-    /// What people know it by.
+    /// The first that it has of its name, its label, its initial call and its pid.
     pub fn title(&self) -> &str {
         let known = [&self.name, &self.label, &self.initial_call, &self.pid].into_iter().flatten().next();
         known.map_or(super::UNKNOWN, |title| title)
     }
 }
 
+/// Who was running when a sample was taken.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Origin {
     pub os_process: Arc<OsProcess>,
+    /// The id of the operating system's thread.
     pub thread: u32,
     pub thread_name: Arc<str>,
     /// `None` for the VM's own work.
@@ -67,19 +83,23 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Such as `erts_sched_1 (tid 8)`.
     pub fn thread_label(&self) -> String {
         format!("{} (tid {})", self.thread_name, self.thread)
     }
 
-    /// `name`, and the VM too if there are others.
+    /// `name`, followed by the VM's details if the profile has `several_vms`.
     pub fn qualified(&self, name: &str, several_vms: bool) -> String {
         if several_vms { format!("{name} ({})", self.os_process.details()) } else { name.into() }
     }
 
-    /// The pid stays if nothing else names the process.
+    /// Drops the process's pid, unless nothing else names the process.
     pub(super) fn without_pid(mut self) -> Self {
-        let is_named = |it: &&mut Process| it.name.is_some() || it.label.is_some() || it.initial_call.is_some();
-        self.process.iter_mut().filter(is_named).for_each(|process| process.pid = None);
+        if let Some(process) = &mut self.process
+            && (process.name.is_some() || process.label.is_some() || process.initial_call.is_some())
+        {
+            process.pid = None;
+        }
         self
     }
 
@@ -87,7 +107,7 @@ impl Origin {
         Self { process: self.process.map(Process::without_label), ..self }
     }
 
-    /// Without what differs among processes that do the same job.
+    /// Drops the pid and the label, which differ among processes that do the same job.
     pub(super) fn anonymous(self) -> Self {
         Self { process: self.process.map(|process| Process { pid: None, ..process }), ..self }.without_label()
     }

@@ -1,30 +1,33 @@
-//! Telling a recording in which next to nothing could be walked from one that merely has some cut stacks.
+//! Tells a recording that failed, because almost no stack could be walked, from one that only has some incomplete
+//! stacks.
 
 use super::{Frame, Kind, TRUNCATED, UNKNOWN};
 use beamsight_unwinder::Stop;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// Fewer failures than this, or on a CPU less time, prove nothing: a VM that exits leaves a few.
+/// A recording with fewer failed samples than this has not failed, since any VM that exits leaves a few.
 const MIN_FAILURES: u64 = 10;
+/// Nor has a CPU recording whose failed samples stand for less time than this.
 const MIN_FAILED_CPU_TIME: Duration = Duration::from_millis(100);
-/// "Next to nothing" is under one named stack for this many failures.
+/// A recording has failed only if it has more than this many failed samples for each named one.
 const FAILURES_FOR_EACH_NAMED: u64 = 20;
 
-/// Samples, by how much of the VM's own stack they have. Missing native frames do not count here.
+/// Counts samples by how much of the VM's own stack they have. Missing native frames do not count here.
 #[derive(Clone, Debug, Default)]
 pub struct Walks {
-    /// With at least one Erlang or Ruby function. A stack that was too deep to keep whole is among these.
+    /// Samples with at least one function of the language. That includes stacks that were too deep to keep whole.
     named: u64,
-    /// With none, and none missing: a scheduler's own work, or another thread's.
+    /// Samples that rightly have no such function: a scheduler's own work, or another thread's.
     outside_the_language: u64,
-    /// With a marker where all their functions should be, by the reason if one is known.
+    /// Samples that have only a marker where their functions should be, by the reason if one is known.
     failed: BTreeMap<Option<Stop>, u64>,
 }
 
 /// How a recording failed.
 #[derive(Debug, PartialEq)]
 pub struct Unwalked {
+    /// How many samples could not be walked, out of `total`.
     pub failed: u64,
     pub total: u64,
     /// The commonest reason.
@@ -48,12 +51,12 @@ impl Walks {
         }
     }
 
-    /// `None` if the recording is of use. `period` is the CPU time of one sample, for samples that a timer took.
+    /// How the recording failed, or `None` if it did not. `period` is the CPU time of one sample, if a timer took them.
     pub fn failure(&self, period: Option<Duration>) -> Option<Unwalked> {
         let failed: u64 = self.failed.values().sum();
         let is_enough = failed >= MIN_FAILURES
             && period.is_none_or(|period| period.as_nanos() * u128::from(failed) >= MIN_FAILED_CPU_TIME.as_nanos());
-        // An idle VM has no named stacks either, and its schedulers' samples say that the walk works.
+        // An idle VM has no named stacks either. But the samples of its schedulers show that the walk works.
         let dominates = failed > self.outside_the_language && failed > self.named * FAILURES_FOR_EACH_NAMED;
         let (&cause, _) = self.failed.iter().max_by_key(|&(_, count)| count)?;
         let total = failed + self.named + self.outside_the_language;

@@ -1,29 +1,39 @@
-//! Writing a capture, as its recording goes.
+//! Writes a capture bit by bit, while its recording goes on.
 
 use super::{Entry, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, VERSION, block_header};
 use crate::model::{Profile, Sample};
 use std::io::{self, Write};
 
+/// A block is closed once it has this many bytes. One more entry cannot take it over [`MAX_BLOCK_BYTES`], since every
+/// text in an entry is bounded.
+const FULL_BLOCK_BYTES: usize = MAX_BLOCK_BYTES as usize / 64;
+
+/// Writes one capture. After each call, all that was passed so far can be read back from the output.
 pub struct Writer<W> {
     out: W,
+    /// The entries that have not been sent to `out` yet.
     block: Vec<u8>,
-    /// How much has been written.
+    /// How many bytes have been sent to `out`.
     bytes: u64,
+    /// How many of the profile's frames, stacks and origins have been written.
     frames: usize,
     stacks: usize,
     origins: usize,
 }
 
 impl<W: Write> Writer<W> {
+    /// Writes the start of the file, and the heading of `profile`.
     pub fn start(mut out: W, profile: &Profile) -> io::Result<Self> {
         let start = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
         out.write_all(&start)?;
         let mut writer = Self { out, block: Vec::new(), bytes: start.len() as u64, frames: 0, stacks: 0, origins: 0 };
-        writer.entry(Entry::Heading(profile.heading.clone()))?;
-        writer.close_block().map(|()| writer)
+        writer.add_entry(Entry::Heading(profile.heading.clone()))?;
+        writer.close_block()?;
+        Ok(writer)
     }
 
-    /// Adds `samples`, with whatever else is new in `profile`.
+    /// Writes the frames, stacks and origins that `profile` has gained since the last call, then `samples`, and then
+    /// the totals so far.
     pub fn append(&mut self, profile: &Profile, samples: &[Sample]) -> io::Result<()> {
         let frames = profile.frames.0[self.frames..].iter().cloned().map(Entry::Frame);
         let stacks =
@@ -32,10 +42,13 @@ impl<W: Write> Writer<W> {
         let samples = samples.iter().map(|&Sample { place, time_ns, count, weight }| {
             Entry::Sample(time_ns, place.stack, place.origin, count, weight)
         });
-        frames.chain(stacks).chain(origins).chain(samples).try_for_each(|entry| self.entry(entry))?;
-        (self.frames, self.stacks, self.origins) =
-            (profile.frames.0.len(), profile.stacks.len(), profile.origins.len());
-        self.entry(Entry::Progress {
+        for entry in frames.chain(stacks).chain(origins).chain(samples) {
+            self.add_entry(entry)?;
+        }
+        self.frames = profile.frames.0.len();
+        self.stacks = profile.stacks.len();
+        self.origins = profile.origins.len();
+        self.add_entry(Entry::Progress {
             duration_ns: profile.duration.as_nanos() as u64,
             lost: profile.lost,
             coverage: profile.coverage.clone(),
@@ -45,19 +58,21 @@ impl<W: Write> Writer<W> {
         self.close_block()
     }
 
+    /// Appends the last `samples`, marks the capture as whole, and returns the output.
     pub fn finish(mut self, profile: &Profile, samples: &[Sample]) -> io::Result<W> {
         self.append(profile, samples)?;
-        self.entry(Entry::End)?;
-        self.close_block().map(|()| self.out)
+        self.add_entry(Entry::End)?;
+        self.close_block()?;
+        Ok(self.out)
     }
 
+    /// The output that is being written to.
     pub fn get_mut(&mut self) -> &mut W {
         &mut self.out
     }
 
-    /// No entry is near the size of a block, since each text in it is bounded.
-    fn entry(&mut self, entry: Entry) -> io::Result<()> {
-        if self.block.len() >= MAX_BLOCK_BYTES as usize / 64 {
+    fn add_entry(&mut self, entry: Entry) -> io::Result<()> {
+        if self.block.len() >= FULL_BLOCK_BYTES {
             self.close_block()?;
         }
         serde_json::to_writer(&mut self.block, &entry)?;
