@@ -7,17 +7,13 @@ on:
   schedule:
     - cron: "17 4 * * 1"
 
-# The runners are Ubuntu's, so the repository variable DEBIAN_MIRROR must name a Debian mirror.
-env:
-  BEAMSIGHT_DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }}
-
 jobs:
+  # This job installs nothing beforehand, so it also shows that a machine with only Rust can run the tests.
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
       - uses: actions/cache@v4
         with:
           path: ~/.cache/beamsight
@@ -33,6 +29,7 @@ jobs:
         shard: [1, 2, 3, 4, 5, 6]
     steps:
       - uses: actions/checkout@v4
+      # Optional: it saves building harness/conda-tool.
       - uses: mamba-org/setup-micromamba@v2
       - uses: actions/cache@v4
         with:
@@ -50,5 +47,6 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
+      # Optional: it saves building harness/conda-tool.
       - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask offsets --check-releases

@@ -34,8 +34,7 @@ fn unpacked() -> Result<Erlang> {
         shell.change_dir(folder);
         let download = || quietly(cmd!(shell, "apt-get download erlang-base"));
         if download().is_err() {
-            let sudo = host::sudo();
-            quietly(cmd!(shell, "{sudo} apt-get update"))?;
+            host::update_package_lists();
             download()?;
         }
         let archive = shell.read_dir(".")?.pop().context("apt downloaded nothing")?;

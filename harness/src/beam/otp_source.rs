@@ -74,7 +74,7 @@ pub fn gcc_settings(arch: Arch) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     let prefix = format!("{arch}-linux-gnu");
-    host::require(&format!("{prefix}-g++"), &format!("g++-{}", prefix.replace('_', "-")))?;
+    host::require_cross_compiler(arch)?;
     Ok([("CC", "gcc"), ("CXX", "g++"), ("LD", "gcc"), ("AR", "ar"), ("RANLIB", "ranlib")]
         .map(|(name, tool)| format!("{name}={prefix}-{tool}"))
         .into())
