@@ -1,7 +1,10 @@
-//! How long threads stay blocked. A record has the stack, and the thread's next record has the time.
+//! Measures how long threads stay blocked, for `--off-cpu`.
+//!
+//! A record is sent as a thread leaves its CPU, and has the stack. The time at which the thread is woken is kept in a
+//! map, and travels with that thread's next record.
 
 use crate::maps;
-use crate::memory::{Current, current_task};
+use crate::memory::{CurrentTask, current_task};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::raw_tracepoint;
@@ -9,17 +12,18 @@ use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::record::Block;
 use beamsight_unwinder::{Memory, Walk};
 
-/// As a thread leaves its CPU. `None` if it is exiting, and so has no memory left.
+/// Starts a block as a thread leaves its CPU, and puts the thread's previous block in the record. `None` if the thread
+/// is exiting, and so has no memory left to read.
 #[inline(always)]
 pub fn begin(walk: &mut Walk, now: u64, thread: u32) -> Option<()> {
-    Current.read_word(walk.registers.sp & !7).ok()?;
+    CurrentTask.read_word(walk.registers.sp & !7).ok()?;
     let (task, block) =
         (current_task(), Block { thread: thread.into(), since_ns: now, until_ns: 0, sp: walk.registers.sp });
     let previous = &mut walk.record.header.previous;
     match last_block(task) {
         Some(last) => {
-            previous.thread = Current::opaque(last.thread);
-            previous.since_ns = Current::opaque(last.since_ns);
+            previous.thread = CurrentTask::opaque(last.thread);
+            previous.since_ns = CurrentTask::opaque(last.since_ns);
             previous.until_ns = last.until_ns;
             *last = block;
         }
@@ -31,7 +35,7 @@ pub fn begin(walk: &mut Walk, now: u64, thread: u32) -> Option<()> {
     Some(())
 }
 
-/// On `sched_wakeup`.
+/// On `sched_wakeup`: ends the task's block.
 #[raw_tracepoint]
 fn woken(context: RawTracePointContext) {
     // SAFETY: this tracepoint's one argument is the task.
@@ -52,6 +56,7 @@ fn resumed(context: RawTracePointContext) {
     }
 }
 
+/// The newest block of the task at this address.
 #[inline(always)]
 fn last_block(task: u64) -> Option<&'static mut Block> {
     // SAFETY: the map is preallocated, and the scheduler's locks order what happens to one task.

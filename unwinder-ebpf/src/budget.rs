@@ -7,14 +7,14 @@ use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::budget::{Account, Gate, Meter};
 
-/// No walk takes this long. One that seems to was preempted.
+/// The most that a walk is charged. No walk takes this long, so one that seems to was preempted.
 const LONGEST_WALK_NS: u64 = 250_000;
 
 #[map]
 static GATE: Array<Gate> = Array::with_max_entries(1, 0);
 #[map]
 static METERS: PerCpuArray<Meter> = PerCpuArray::with_max_entries(1, 0);
-/// By thread. User space sets its size.
+/// The account of each thread, by its id. User space sets the size.
 #[map]
 static ACCOUNTS: LruHashMap<u32, Account> = LruHashMap::with_max_entries(1, 0);
 
@@ -24,7 +24,7 @@ pub fn open_since() -> Option<u64> {
     GATE.get(0).map(|gate| gate.open_since_ns).filter(|&since| since != 0)
 }
 
-/// Charges the running thread.
+/// Charges a cost to the current thread, if there is a budget.
 #[inline(always)]
 pub fn charge(cost_ns: u64, now: u64) -> Option<()> {
     let repayment = GATE.get(0).map(|gate| gate.repayment).filter(|&repayment| repayment != 0)?;
@@ -44,15 +44,16 @@ pub fn charge(cost_ns: u64, now: u64) -> Option<()> {
     Some(())
 }
 
+/// Charges the current thread for one context switch or system call that a program has seen.
 #[inline(always)]
 pub fn charge_tracepoint(now: u64) -> Option<()> {
     charge(GATE.get(0)?.tracepoint_cost_ns, now)
 }
 
-/// At the end of a walk.
+/// Charges the current thread for the walk that has just ended.
 #[inline(always)]
 pub fn charge_walk(began_ns: u64) -> Option<()> {
-    // A timer's samples have no budget, and are spared the clock.
+    // A timer's samples have no budget, so they need not pay for reading the clock.
     GATE.get(0).filter(|gate| gate.repayment != 0)?;
     // SAFETY: the helper has no preconditions.
     let now = unsafe { helpers::bpf_ktime_get_ns() };

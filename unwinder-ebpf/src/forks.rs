@@ -1,10 +1,10 @@
-//! Samples the forks of a Ruby from their first instruction.
+//! Samples the forks of a target, such as a Ruby server's workers, from their first instruction.
 //!
-//! A fork has its parent's addresses, so its parent's description serves it until user space attaches to it.
-//! Many forks exit before that.
+//! A fork has its parent's addresses, so the parent's [`WalkConfig`] serves it until user space attaches to it. Many
+//! forks exit before that.
 
 use crate::maps;
-use crate::memory::{Current, current_task};
+use crate::memory::{CurrentTask, current_task};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helpers};
 use aya_ebpf::macros::{map, raw_tracepoint};
@@ -16,19 +16,21 @@ use beamsight_unwinder::{Memory, Walk, WalkConfig};
 const CLONE_VM: u64 = 0x100;
 const CLONE_THREAD: u64 = 0x1_0000;
 
-/// What each thread of a fork inherits.
+/// Which target a fork descends from. Each thread of the fork has a copy.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Lineage {
-    /// The process id and the serial number of the target that it descends from.
+    /// That target's process id.
     ancestor: u64,
+    /// That target's serial number.
     serial: u64,
     forked_ns: u64,
-    /// See [`own_thread_id`]. It is that of the thread that forked.
+    /// The [`own_thread_id`] of the thread that called `fork`.
     parent_thread: u64,
 }
 
-/// By the address of a task, since a new task's ids cannot be read without the kernel's BTF.
+/// The threads of all forks. The key is the address of the task, since a new task's ids cannot be read without the
+/// kernel's BTF.
 #[map]
 static FORKS: HashMap<u64, Lineage> = HashMap::with_max_entries(4096, 0);
 
@@ -42,6 +44,8 @@ fn follow_fork(context: RawTracePointContext) {
     }
 }
 
+/// The lineage of a task that the current one creates with these `clone` flags, or `None` if it needs none. A new
+/// thread inherits that of its process.
 #[inline(always)]
 fn new_lineage(flags: u64) -> Option<Lineage> {
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
@@ -49,7 +53,7 @@ fn new_lineage(flags: u64) -> Option<Lineage> {
     if flags & CLONE_THREAD != 0 {
         return own.copied();
     }
-    // The child of `vfork` only runs `exec`.
+    // A child that shares its parent's memory comes from `vfork`, and only runs `exec`.
     (flags & CLONE_VM == 0 && config.follows_forks != 0).then_some(())?;
     maps::count(Counter::Forks);
     Some(Lineage {
@@ -61,7 +65,7 @@ fn new_lineage(flags: u64) -> Option<Lineage> {
     })
 }
 
-/// As [`maps::config`], but also for a fork, which then has its lineage.
+/// Like [`maps::config`], but a fork gets its ancestor's configuration, together with its lineage.
 #[inline(always)]
 pub fn config(pid: u32) -> Option<(u32, &'static WalkConfig, Option<&'static Lineage>)> {
     if let Some((slot, config)) = maps::config(pid) {
@@ -74,13 +78,13 @@ pub fn config(pid: u32) -> Option<(u32, &'static WalkConfig, Option<&'static Lin
     (config.serial == lineage.serial).then_some((slot, config, Some(lineage)))
 }
 
-/// Notes in the record which fork it is of, if any.
+/// Notes in the record which fork it comes from, if any.
 #[inline(always)]
-pub fn introduce(walk: &mut Walk, pid: u32, config: &WalkConfig, lineage: Option<&Lineage>) {
+pub fn note_fork(walk: &mut Walk, pid: u32, config: &WalkConfig, lineage: Option<&Lineage>) {
     let fork = &mut walk.record.header.fork;
-    (fork.forked_ns, fork.pid) = (Current::opaque(0), pid.into());
+    (fork.forked_ns, fork.pid) = (CurrentTask::opaque(0), pid.into());
     if let Some(lineage) = lineage {
-        // For its first few instructions a fork still has its parent's id there.
+        // For a fork's first few instructions, libc still has the id of the parent's thread. Report that as not known.
         let own = own_thread_id(config);
         (fork.forked_ns, fork.own_thread) = (lineage.forked_ns, if own == lineage.parent_thread { 0 } else { own });
     }
@@ -89,12 +93,12 @@ pub fn introduce(walk: &mut Walk, pid: u32, config: &WalkConfig, lineage: Option
 /// The current thread's id in its own PID namespace, as its libc keeps it. 0 if that is not known.
 #[inline(always)]
 fn own_thread_id(config: &WalkConfig) -> u64 {
-    let pointer = Current.thread_pointer().ok().filter(|_| config.thread_id_slot != 0);
-    let word = pointer.and_then(|pointer| Current.read_word(pointer.wrapping_add(config.thread_id_slot)).ok());
+    let pointer = CurrentTask.thread_pointer().ok().filter(|_| config.thread_id_slot != 0);
+    let word = pointer.and_then(|pointer| CurrentTask.read_word(pointer.wrapping_add(config.thread_id_slot)).ok());
     u64::from(word.unwrap_or(0) as u32)
 }
 
-/// For a task that exits or becomes another program.
+/// Stops following the current task, which is exiting or has run `exec`.
 #[inline(always)]
 pub fn forget_current() {
     let _ = FORKS.remove(current_task());

@@ -11,7 +11,7 @@ use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::interface::Counter;
 
-/// With perf buffers, user space never sleeps for long.
+/// For kernels with perf buffers. User space never sleeps for long there, so counting is enough.
 #[raw_tracepoint]
 fn hotplug_perf_buffer(context: RawTracePointContext) {
     count_own_step(&context);
@@ -28,7 +28,7 @@ fn hotplug_ring_buffer(context: RawTracePointContext) {
     }
 }
 
-/// Counts the step if the CPU that changes took it itself, and says whether it did.
+/// Counts the hotplug step if it ran on the very CPU that is coming or going, and says whether it did.
 #[inline(always)]
 fn count_own_step(context: &RawTracePointContext) -> bool {
     // SAFETY: this tracepoint's first argument is the CPU that changes, and the helper has no preconditions.

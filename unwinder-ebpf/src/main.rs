@@ -1,7 +1,13 @@
 //! The eBPF programs: entry points, and the tail calls that chain a walk's steps.
 //!
-//! One object serves every kernel and both architectures. Where they differ there is a program
-//! for each, and user space loads only those that fit.
+//! The walks themselves are in `beamsight_unwinder`, whose crate documentation explains the style that the verifier
+//! forces on both crates. A sample starts in `sample_x86_64` or `sample_aarch64`, runs through the programs of
+//! `steps!`, and ends in one of the two `emit_` programs. The loader finds programs and maps by their names.
+//!
+//! One object serves every kernel and both architectures. Where they differ there is a program for each, and user space
+//! loads only those that fit.
+//!
+//! Many functions return `Option<()>` only so that `?` can end them early. Their callers ignore the result.
 
 #![no_std]
 #![no_main]
@@ -11,7 +17,7 @@ mod blocks;
 mod budget;
 mod forks;
 mod hotplug;
-mod learn;
+mod layout_probe;
 mod maps;
 mod memory;
 mod messages;
@@ -27,23 +33,24 @@ use beamsight_unwinder::interface::{Counter, WAKE_AT_BYTES};
 use beamsight_unwinder::record::{Header, LEAVING_CPU, MAX_KERNEL_FRAMES, MAX_WORDS, Record, URGENT};
 use beamsight_unwinder::registers::{AARCH64_GENERAL, AARCH64_WORDS, Registers, X86_64_GENERAL, X86_64_WORDS};
 use beamsight_unwinder::{Memory, Step, Walk, WalkConfig};
-use memory::Current;
+use memory::CurrentTask;
 
+/// Runs at each tick of a sampling timer, or with `--off-cpu` at each context switch.
 #[perf_event]
 fn sample_x86_64(context: PerfEventContext) {
-    begin::<X86_64_WORDS, X86_64_GENERAL>(&context, Words::x86_64);
+    begin_sample::<X86_64_WORDS, X86_64_GENERAL>(&context, PtRegs::x86_64);
 }
 
 #[perf_event]
 fn sample_aarch64(context: PerfEventContext) {
-    begin::<AARCH64_WORDS, AARCH64_GENERAL>(&context, Words::aarch64);
+    begin_sample::<AARCH64_WORDS, AARCH64_GENERAL>(&context, PtRegs::aarch64);
 }
 
-/// A `struct pt_regs`: the start of a program's context, or a copy.
+/// Points to a `struct pt_regs`: the start of a program's context, or a copy.
 #[derive(Clone, Copy)]
-struct Words(*const u64);
+struct PtRegs(*const u64);
 
-impl Words {
+impl PtRegs {
     #[inline(always)]
     fn get(self, index: usize) -> u64 {
         // SAFETY: indices are constants within this architecture's `pt_regs`. The read is volatile
@@ -76,9 +83,9 @@ impl Words {
     }
 }
 
-/// Notes whose walk it is.
+/// Notes which target and thread a walk is for. `slot` is the index of `config` in its map.
 #[inline(always)]
-fn introduce(walk: &mut Walk, slot: u32, config: &WalkConfig) {
+fn note_target(walk: &mut Walk, slot: u32, config: &WalkConfig) {
     walk.config = u64::from(slot);
     walk.record.header.serial = config.serial;
     let name = &mut walk.record.header.thread_name;
@@ -86,10 +93,12 @@ fn introduce(walk: &mut Walk, slot: u32, config: &WalkConfig) {
     unsafe { helpers::bpf_get_current_comm(name.as_mut_ptr().cast(), name.len() as u32) };
 }
 
+/// Starts a walk if the current thread is a target's, and tail-calls its first step. `WORDS` and `GENERAL` are this
+/// architecture's counts of all user registers and of the general-purpose ones.
 #[inline(always)]
-fn begin<const WORDS: usize, const GENERAL: usize>(
+fn begin_sample<const WORDS: usize, const GENERAL: usize>(
     context: &PerfEventContext,
-    registers: impl Fn(Words) -> Registers,
+    registers: impl Fn(PtRegs) -> Registers,
 ) -> Option<()> {
     let id = aya_ebpf::helpers::bpf_get_current_pid_tgid();
     let (slot, config, lineage) = forks::config((id >> 32) as u32)?;
@@ -100,11 +109,13 @@ fn begin<const WORDS: usize, const GENERAL: usize>(
         budget::open_since()?;
     }
     let walk = maps::walk(0)?;
-    introduce(walk, slot, config);
-    forks::introduce(walk, (id >> 32) as u32, config, lineage);
-    walk.registers = registers(Words(context.as_ptr().cast()));
-    Words(context.as_ptr().cast()).copy_general::<GENERAL>(walk);
+    note_target(walk, slot, config);
+    forks::note_fork(walk, (id >> 32) as u32, config, lineage);
+    walk.registers = registers(PtRegs(context.as_ptr().cast()));
+    PtRegs(context.as_ptr().cast()).copy_general::<GENERAL>(walk);
 
+    // If the thread was in the kernel, the context has the kernel's registers. Take the kernel's stack, and then fetch
+    // the user registers from where the kernel saved them.
     let mut kernel_frames = 0;
     if walk.registers.in_kernel() {
         let frames = walk.record.words.as_mut_ptr();
@@ -113,26 +124,28 @@ fn begin<const WORDS: usize, const GENERAL: usize>(
         kernel_frames = bytes.max(0) as u32 / 8;
         let copy = maps::chunk(0)?.first_chunk_mut::<WORDS>()?;
         if memory::read_user_registers(copy).is_ok() {
-            walk.registers = registers(Words(copy.as_ptr()));
-            Words(copy.as_ptr()).copy_general::<GENERAL>(walk);
+            walk.registers = registers(PtRegs(copy.as_ptr()));
+            PtRegs(copy.as_ptr()).copy_general::<GENERAL>(walk);
         }
     }
-    let first = walk.begin::<Current>(config, now, id as u32, kernel_frames);
+    let first = walk.begin::<CurrentTask>(config, now, id as u32, kernel_frames);
     if maps::SETTINGS.get(0)?.off_cpu != 0 {
         blocks::begin(walk, now, id as u32)?;
         walk.record.header.flags = LEAVING_CPU;
     }
     maps::count(Counter::Taken);
-    maps::go_to(context, first);
+    maps::tail_call(context, first);
     None
 }
 
+/// Defines a program for each step, which runs that step and tail-calls the next. Each name must be the one that
+/// [`Step::program`] gives.
 macro_rules! steps {
     ($($program:ident => $step:ident,)*) => {$(
         #[perf_event]
         fn $program(context: PerfEventContext) {
             if let Some(mut workspace) = maps::workspace() {
-                maps::go_to(&context, workspace.run(Step::$step, &Current));
+                maps::tail_call(&context, workspace.run(Step::$step, &CurrentTask));
             }
         }
     )*};
@@ -151,22 +164,24 @@ steps! {
     stamp => Stamp,
 }
 
-/// The record's address and size.
+/// The record's address, and how many of its bytes are in use. The size is clamped so that the verifier can see that it
+/// stays within the record.
 #[inline(always)]
-fn bytes(walk: &mut Walk) -> (*mut Record, u64) {
-    let words = Current::opaque(walk.record.header.words()).min(MAX_WORDS as u64);
+fn record_bytes(walk: &mut Walk) -> (*mut Record, u64) {
+    let words = CurrentTask::opaque(walk.record.header.words()).min(MAX_WORDS as u64);
     (&raw mut walk.record, size_of::<Header>() as u64 + 8 * words)
 }
 
-/// Linux 5.8 and later. User space drains on a timer, and is woken only when it cannot wait.
+/// Sends the record, on Linux 5.8 and later. User space drains the buffer on a timer, and is woken only for an urgent
+/// record or a buffer that is filling up.
 #[perf_event]
 fn emit_ring_buffer(_context: PerfEventContext) {
-    let Some(walk) = maps::walk(maps::own_walk()) else { return };
+    let Some(walk) = maps::walk(maps::claimed_walk_index()) else { return };
     // SAFETY: user space loads this program only after making the map a ring buffer.
     let waiting = unsafe { helpers::bpf_ringbuf_query(maps::samples(), u64::from(BPF_RB_AVAIL_DATA)) };
     let wake = walk.record.header.has(URGENT) || waiting > WAKE_AT_BYTES;
     let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
-    let (record, size) = bytes(walk);
+    let (record, size) = record_bytes(walk);
     // SAFETY: as above, and `size` is within the record.
     if unsafe { helpers::bpf_ringbuf_output(maps::samples(), record.cast(), size, u64::from(flags)) } == 0 {
         maps::count(Counter::Sent);
@@ -175,10 +190,11 @@ fn emit_ring_buffer(_context: PerfEventContext) {
     walk.owner = 0;
 }
 
+/// Sends the record on older kernels, which have no ring buffers.
 #[perf_event]
 fn emit_perf_buffer(context: PerfEventContext) {
-    let Some(walk) = maps::walk(maps::own_walk()) else { return };
-    let (record, size) = bytes(walk);
+    let Some(walk) = maps::walk(maps::claimed_walk_index()) else { return };
+    let (record, size) = record_bytes(walk);
     // SAFETY: the map is a perf event array unless user space changed it, and `size` is within the record.
     if unsafe {
         helpers::bpf_perf_event_output(context.as_ptr(), maps::samples(), BPF_F_CURRENT_CPU, record.cast(), size)

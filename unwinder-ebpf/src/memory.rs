@@ -1,4 +1,4 @@
-//! The memory of the task that was interrupted.
+//! Reads the memory of the current task, and of the kernel.
 
 use crate::maps;
 use aya_ebpf::helpers::generated as helpers;
@@ -7,9 +7,10 @@ use beamsight_unwinder::{Fault, Memory};
 use core::arch::asm;
 use core::mem::MaybeUninit;
 
-pub struct Current;
+/// The [`Memory`] of the task that was interrupted, or that hit a probe.
+pub struct CurrentTask;
 
-impl Memory for Current {
+impl Memory for CurrentTask {
     #[inline(always)]
     fn read_words(&self, address: u64, into: &mut [u64]) -> Result<(), Fault> {
         // SAFETY: the helper writes at most the slice, and checks `address` itself.
@@ -32,14 +33,16 @@ impl Memory for Current {
 
     #[inline(always)]
     fn opaque(mut value: u64) -> u64 {
-        // SAFETY: the assembly is empty.
+        // LLVM must assume that the assembly has put any value in the register.
+        // SAFETY: the assembly is only a comment, so it does nothing.
         unsafe { asm!("/* {0} */", inout(reg) value, options(nostack, preserves_flags)) };
         value
     }
 
     #[inline(always)]
     fn forget<T>(value: &mut T) {
-        // SAFETY: the assembly is empty.
+        // The assembly gets the pointer and is not marked `nomem`, so LLVM must assume that it has written there.
+        // SAFETY: the assembly is only a comment, so it does nothing.
         unsafe { asm!("/* {0} */", in(reg) core::ptr::from_mut(value), options(nostack, preserves_flags)) };
     }
 }
@@ -49,14 +52,15 @@ fn status(code: i64) -> Result<(), Fault> {
     if code == 0 { Ok(()) } else { Err(Fault) }
 }
 
+/// Fills `into` from the kernel's memory at `address`.
 #[inline(always)]
 pub fn read_kernel(address: u64, into: &mut [u64]) -> Result<(), Fault> {
     // SAFETY: the helper writes at most the slice, and checks `address` itself.
     status(unsafe { helpers::bpf_probe_read_kernel(into.as_mut_ptr().cast(), size_of_val(into) as u32, address as _) })
 }
 
-/// As [`read_kernel`], for a buffer on the stack, where zeroing it first would become a call. The error is a
-/// negative errno.
+/// Like [`read_kernel`], for an uninitialised buffer on the stack. Zeroing the buffer first would become a call to
+/// `memset`. The error is a negative errno.
 #[inline(always)]
 pub fn copy_from_kernel<const N: usize>(address: u64, into: &mut MaybeUninit<[u64; N]>) -> Result<&[u64; N], i64> {
     // SAFETY: the helper checks `address` itself, and when it succeeds it has written exactly the array.
@@ -68,6 +72,7 @@ pub fn copy_from_kernel<const N: usize>(address: u64, into: &mut MaybeUninit<[u6
     }
 }
 
+/// The address of the current thread's `task_struct`.
 #[inline(always)]
 pub fn current_task() -> u64 {
     // SAFETY: the helper has no preconditions.

@@ -1,4 +1,4 @@
-//! Programs that keep the map of targets true to the processes that are running.
+//! Programs that add processes to the map of targets, and remove them when they exit or run `exec`.
 
 use crate::{forks, maps};
 use aya_ebpf::bindings::BPF_NOEXIST;
@@ -8,22 +8,24 @@ use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::interface::REGISTERING_PERIOD;
 use beamsight_unwinder::registers::{AARCH64_WORDS, X86_64_WORDS};
 
-// They have a section of their own, and so stay perf programs when a trace makes the others uprobes.
+// These two have a section of their own, so that they stay perf event programs when the loader turns the others into
+// uprobe programs for a trace.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event/timer")]
 fn register_x86_64(context: *const u64) -> u32 {
     register(context, X86_64_WORDS)
 }
 
-/// Its registers end with one more, `pstate`.
+/// On aarch64 the context's registers end with one more word, `pstate`.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "perf_event/timer")]
 fn register_aarch64(context: *const u64) -> u32 {
     register(context, AARCH64_WORDS + 1)
 }
 
-/// On a target's own threads: enters it under the id by which the kernel knows it, which a profiler
-/// inside a PID namespace cannot see.
+/// Runs from a timer on a target's own threads, and enters the target in the map under its id in the initial PID
+/// namespace. A profiler inside another namespace cannot see that id. The timer's period carries the target's index:
+/// see [`REGISTERING_PERIOD`].
 #[inline(always)]
 fn register(context: *const u64, register_words: usize) -> u32 {
     // SAFETY: in `bpf_perf_event_data`, `sample_period` follows the registers.
@@ -33,11 +35,13 @@ fn register(context: *const u64, register_words: usize) -> u32 {
     0
 }
 
-/// On `sched_process_exit` and `sched_process_exec`: what has this id next is not the target.
+/// On `sched_process_exit` and `sched_process_exec`: removes the target, since whatever runs under its pid next is
+/// another program.
 #[raw_tracepoint]
 fn forget(_context: RawTracePointContext) {
     forks::forget_current();
     let id = helpers::bpf_get_current_pid_tgid();
+    // Only the main thread, whose id is the process's, ends the target.
     if id >> 32 == id & u64::from(u32::MAX) {
         let _ = maps::TARGETS.remove(id as u32);
     }

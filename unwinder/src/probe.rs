@@ -1,93 +1,109 @@
-//! What the probes of `trace` and their loader agree on.
+//! The types that the probes of `trace` share with their loader: where probes are, what they do, and what they report.
 
 use crate::Memory;
 use crate::messages::{Details, Site};
 
-/// Of all targets together.
+/// How many [`Point`]s all targets together can have.
 pub const MAX_POINTS: u32 = 4096;
-/// Calls that have begun and not ended. The oldest give way.
+/// How many calls can have begun and not yet ended. Beyond this, the oldest are evicted.
 pub const MAX_PENDING: u32 = 65_536;
+/// How many functions one trace can measure. Each has a [`Tally`].
 pub const MAX_FUNCTIONS: u32 = 64;
 
 /// A probe can be preempted, so each CPU has room for this many walks at once.
 pub const WALKS_PER_CPU: u32 = 4;
 
-/// What a probe does where it is hit.
+/// What a probe does when it is hit: the values of [`Point::action`] and [`Event::action`].
 pub mod action {
-    /// An event, whose value is the product of the two arguments.
+    /// Reports an event, whose value is the product of the point's two arguments and its scale.
     pub const EVENT: u64 = 0;
-    /// A probe of `sends` or `copies`, whose [`super::Point::site`] says which. It relies on those of
-    /// [`MESSAGE_STEP`], so it is set after them.
+    /// A probe of `trace sends` or `trace copies`, whose [`super::Point::site`] gives its role. It relies on the
+    /// [`MESSAGE_STEP`] probes, so the loader sets it after them.
     pub const MESSAGE_START: u64 = 1;
+    /// Any other probe of those two traces. The program treats both actions alike.
     pub const MESSAGE_STEP: u64 = 2;
-    /// The entry and an exit of a C function. They pair by thread, stack pointer and return address.
+    /// The entry of a C function.
     pub const ENTER: u64 = 3;
+    /// An exit of a C function. It is paired with its [`ENTER`] by thread, stack pointer and return address.
     pub const LEAVE: u64 = 4;
-    /// The entry of an Erlang function, and where it returns to. They pair by process and depth.
+    /// The entry of an Erlang function.
     pub const CALL: u64 = 5;
+    /// An address to which an Erlang function returns. It is paired with its [`CALL`] by process and stack depth.
     pub const RETURN: u64 = 6;
     /// An instruction with which an Erlang function returns.
     pub const EXIT: u64 = 7;
-    /// The entry of a BIF, and where it returns to. They pair as those of C functions do.
+    /// The entry of a BIF.
     pub const CALL_BIF: u64 = 8;
+    /// An address to which a BIF returns. It is paired with its [`CALL_BIF`] in the same way as for a C function.
     pub const RETURN_BIF: u64 = 9;
-    /// A normal scheduler starts to run a process, and gives up the one that is its first argument.
+    /// A normal scheduler starts to run a process.
     pub const RUN: u64 = 10;
+    /// The scheduler stops running the process that is the point's first argument. This ends a [`RUN`].
     pub const YIELD: u64 = 11;
-    /// A call instruction that may lead to any function. Whatever was called from there before is over.
+    /// A call instruction that may lead to any function. A call that is still pending at the same depth of the same
+    /// process must have ended unseen, and is dropped.
     pub const CALL_ANY: u64 = 12;
-    /// A scheduler has done some work for a process without running it, which began at a [`RUN`].
+    /// Ends a [`RUN`] in which the scheduler did some work for a process without running its code.
     pub const END_RUN: u64 = 13;
-    /// Only in records: a BIF came to its [`RETURN_BIF`] in order to raise, or to go on later.
+    /// Only in records: a BIF reached its [`RETURN_BIF`] without a result, in order to raise or to continue later.
     pub const LEAVE_BIF: u64 = 14;
 }
 
-/// In place of an argument's number: the value 1.
+/// Stands in for an argument's number in a [`Point`], and reads as the constant 1.
 pub const NO_ARGUMENT: u64 = 4;
 
 /// One probed address or system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Point {
+    /// An [`action`].
     pub action: u64,
-    /// Below [`MAX_FUNCTIONS`].
+    /// The index of the traced function, below [`MAX_FUNCTIONS`].
     pub function: u64,
-    /// The numbers of C arguments, from 0 to 3.
+    /// Which two C arguments the action uses. Each is a number from 0 to 3, or [`NO_ARGUMENT`].
     pub arguments: [u64; 2],
-    /// The point is passed over when this argument is 0.
+    /// The number of an argument that must not be 0 for an [`action::EVENT`] to be reported.
     pub required: u64,
-    /// What the value is multiplied by.
+    /// What the value of an [`action::EVENT`] is multiplied by.
     pub scale: u64,
-    /// What its records start with in [`crate::record::Header::flags`].
+    /// The initial [`crate::record::Header::flags`] of this point's records.
     pub flags: u64,
-    /// It ends nothing that began before this time, when that could have ended unseen.
+    /// The point ends no call that began before this time. Such a call may already have ended while nothing watched.
     pub since_ns: u64,
+    /// For the probes of `trace sends` and `trace copies`, the role of this address.
     pub site: Site,
+    /// For a breakpoint in Erlang code, the function that must still be at this address.
     pub owner: Owner,
-    /// What a hit costs its thread, up to where a walk starts.
+    /// What a hit costs its thread, not counting any walk.
     pub cost_ns: u64,
-    /// The kernel counts them. CPUs may overwrite each other's count, which only has to tell busy points from quiet ones.
+    /// How often the point was hit. CPUs may overwrite each other's increments, which is harmless: the count only has
+    /// to tell busy points from quiet ones.
     pub hits: u64,
 }
 
-/// The Erlang function whose code a breakpoint was set in. When its module is purged, the next one that is loaded
-/// often takes its address, and hits the breakpoint before user space can remove it.
+/// The Erlang function in whose code a breakpoint was set. After its module is purged, the next module to be loaded
+/// often takes the same address, and hits the breakpoint before user space can remove it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Owner {
     /// Where the function's module, name and arity are. 0 for a point that needs no check.
     pub mfa_address: u64,
+    /// The three words that were there when the breakpoint was set.
     pub mfa: [u64; 3],
-    /// Where the module's header points to its MD5, where that is, and its first word.
+    /// The address of the module header's pointer to its MD5.
     pub md5_pointer_address: u64,
+    /// The value of that pointer.
     pub md5_address: u64,
+    /// The first word of the MD5.
     pub md5: u64,
 }
 
 impl Owner {
+    /// For a point that needs no check.
     pub const ANY: Self = Self { mfa_address: 0, mfa: [0; 3], md5_pointer_address: 0, md5_address: 0, md5: 0 };
 
-    /// Whether other code has taken the function's place. A page that is not in memory shows nothing either way.
+    /// Whether other code has taken the function's place. An unreadable page shows nothing either way, and counts as
+    /// not replaced.
     #[inline(always)]
     pub fn is_replaced<M: Memory>(&self, memory: &M) -> bool {
         let mut mfa = [M::opaque(0); 3];
@@ -102,16 +118,18 @@ impl Owner {
     }
 }
 
-/// Something that has begun, and has not been seen to end.
+/// A call, or a scheduler's run of a process, that has begun and has not been seen to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Pending {
     pub began_ns: u64,
-    /// Its end must have the same.
+    /// A probe ends the call only if it sees the same return address.
     pub return_address: u64,
-    /// These three are those of the point and the VM at which it began.
+    /// The [`Point::function`] of the point at which it began.
     pub function: u64,
+    /// The [`Point::action`] of that point.
     pub action: u64,
+    /// The [`crate::WalkConfig::serial`] of the target.
     pub serial: u64,
     /// The address of the Erlang process, for [`action::CALL`].
     pub process: u64,
@@ -119,6 +137,7 @@ pub struct Pending {
 }
 
 impl Point {
+    /// A point that uses no arguments, and has no site or owner.
     pub const fn new(action: u64, function: u64) -> Self {
         Self {
             action,
@@ -136,22 +155,26 @@ impl Point {
     }
 }
 
-/// The key of a [`Point`].
+/// The key of a [`Point`] in its map, from the target's serial number and an address or a system call's number.
 #[inline(always)]
 pub fn key(serial: u64, address: u64) -> u64 {
     address | serial << crate::ADDRESS_BITS
 }
 
-/// A record's part.
+/// The part of a record's header that says what a probe saw.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Event {
+    /// An [`action`].
     pub action: u64,
+    /// See [`Point::function`].
     pub function: u64,
-    /// Bytes, nanoseconds or 1.
+    /// A size in bytes, a duration in nanoseconds, or 1 for an event that is only counted. `u64::MAX` marks the first
+    /// call from a new caller.
     pub value: u64,
     /// The receiver of a message. For [`action::CALL`], where the call will return to.
     pub other: u64,
+    /// The other facts about a message.
     pub message: Details,
 }
 
@@ -159,16 +182,19 @@ pub struct Event {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Tally {
+    /// How many calls began.
     pub began: u64,
-    /// Bucket `n` counts the durations of `n` significant bits.
+    /// A histogram of the calls that ended. Bucket `n` counts the durations, in nanoseconds, of `n` significant bits.
     pub buckets: [u64; 64],
 }
 
-/// See [`Tally::buckets`]. eBPF has no instruction for it.
+/// The index in [`Tally::buckets`] for a duration: its number of significant bits. eBPF has no instruction that counts
+/// leading zeros, so this is a binary search without branches.
 #[inline(always)]
 pub fn bucket<M: Memory>(mut value: u64) -> usize {
     let mut bits = 0;
     for shift in [32, 16, 8, 4, 2, 1] {
+        // `shift` if the value has bits above that many, and otherwise 0.
         let step = (M::opaque((value >> shift).wrapping_neg()) >> 63) * shift;
         (bits, value) = (bits + step, value >> step);
     }

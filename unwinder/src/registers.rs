@@ -1,13 +1,16 @@
-//! The few user registers that a walk follows, by role, on both architectures.
+//! The few user registers that a walk follows. They are named by role, so that one walk serves both architectures.
+//!
+//! The constants from [`LINK`] to [`SPARE_B`] are indices into [`Registers::tracked`].
 
 /// How many registers, beside the program counter and stack pointer, unwinding restores.
 pub const TRACKED: usize = 6;
 
-/// x30. On x86_64, rdx, where a JIT without the native stack holds the address it is returning to.
+/// The return address: x30 on aarch64. On x86_64 it starts as rdx, where an Erlang JIT that does not use the native
+/// stack holds the address that it is returning to.
 pub const LINK: usize = 0;
-/// rbp or x29.
+/// The frame pointer: rbp or x29.
 pub const FRAME: usize = 1;
-/// r12 or x20.
+/// r12 or x20, in which some of the Erlang JIT's flavours keep the Erlang stack pointer.
 pub const SECOND_STACK: usize = 2;
 /// r13 or x21: the running Erlang process, in JIT code.
 pub const PROCESS: usize = 3;
@@ -29,7 +32,7 @@ pub struct Registers {
     pub tracked: [u64; TRACKED],
 }
 
-/// The words of the kernel's `struct pt_regs` that are user registers.
+/// How many words at the start of the kernel's `struct pt_regs` are user registers.
 pub const X86_64_WORDS: usize = 21;
 pub const AARCH64_WORDS: usize = 33;
 
@@ -38,21 +41,22 @@ pub const X86_64_GENERAL: usize = 15;
 pub const AARCH64_GENERAL: usize = 31;
 
 impl Registers {
-    /// From arch/x86/include/uapi/asm/ptrace.h.
+    /// Picks the registers out of a `struct pt_regs` (arch/x86/include/uapi/asm/ptrace.h), whose words `word` reads.
     #[inline(always)]
     pub fn from_x86_64(word: impl Fn(usize) -> u64) -> Self {
         let tracked = [word(12), word(4), word(3), word(2), word(5), word(1)];
         Self { pc: word(16), sp: word(19), tracked }
     }
 
-    /// From arch/arm64/include/uapi/asm/ptrace.h.
+    /// The same for aarch64 (arch/arm64/include/uapi/asm/ptrace.h).
     #[inline(always)]
     pub fn from_aarch64(word: impl Fn(usize) -> u64) -> Self {
         let tracked = [word(30), word(29), word(20), word(21), word(25), word(26)];
         Self { pc: word(32), sp: word(31), tracked }
     }
 
-    /// The kernel has the upper half of the address space on both architectures.
+    /// Whether the program counter is in the kernel, which has the upper half of the address space on both
+    /// architectures.
     #[inline(always)]
     pub fn in_kernel(&self) -> bool {
         self.pc >> 63 == 1

@@ -1,17 +1,20 @@
 //! The one list of runtimes on the kernel's side: which steps each walk has, and what it adds to the shared structures.
 //!
-//! A new walk gets a line in each item here, and its steps a line in [`crate::Workspace::run`].
+//! To add a runtime's walk, extend each item here, dispatch its steps in [`crate::Workspace::run`], and give each step
+//! a program in `unwinder-ebpf/src/main.rs`.
 
 use crate::{beam, ruby};
 
-/// Which walk follows the one through C frames.
+/// Which runtime's walk follows the native walk through C frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u64)]
 pub enum WalkKind {
-    /// None does: the runtime names its frames from the native stack alone.
+    /// No further walk: the runtime symbolizes its frames from the native stack alone.
     #[default]
     Native,
+    /// The walk of an Erlang process.
     Beam,
+    /// The walk of a CRuby thread.
     Ruby,
 }
 
@@ -37,7 +40,7 @@ impl WalkKind {
         }
     }
 
-    /// Whether it finds the VM's stack through thread-local storage.
+    /// Whether this walk finds the VM's stack through thread-local storage.
     pub fn needs_thread_pointer(self) -> bool {
         self == Self::Ruby
     }
@@ -51,21 +54,22 @@ pub enum Step {
     Native,
     /// Find the Erlang process and its stack.
     Locate,
-    /// Start from the saved state of the process that is in its register.
+    /// In place of `Locate`: start from the saved state of the Erlang process that is in the register
+    /// [`crate::registers::PROCESS`].
     Suspended,
     /// Read that process's name and dictionary.
     Identify,
     /// Pick the continuation pointers out of one chunk of that stack.
     Scan,
-    /// Place some of them in their modules.
+    /// Look up the module and its fingerprint for a batch of those pointers.
     Place,
     /// Copy some of the process's label.
     Label,
     /// Find the Ruby thread and its stack.
     Enter,
-    /// Copy some of its control frames, each with its method.
+    /// Copy a batch of that thread's control frames, each with its method.
     Gather,
-    /// Give some of them their fingerprints.
+    /// Give a batch of those frames their fingerprints.
     Stamp,
     /// Send the record.
     Emit,
@@ -90,7 +94,7 @@ impl Step {
     }
 }
 
-/// Where a VM's structures are. Only the part of its own [`WalkKind`] is filled in.
+/// Where a VM's structures are. Only the field for the target's [`WalkKind`] is filled in.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct VmConfig {
@@ -106,6 +110,7 @@ impl Default for VmConfig {
     }
 }
 
+/// What each runtime's steps keep from one program to the next.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct VmCursors {
@@ -142,12 +147,14 @@ macro_rules! head_views {
     ($($field:ident, $field_mut:ident: $head:ty;)*) => {
         #[allow(unsafe_code, reason = "reading a union takes it")]
         impl VmHead {$(
+            /// The header's bytes as this runtime's head. They mean something only in a record of that runtime.
             #[inline(always)]
             pub fn $field(&self) -> &$head {
                 // SAFETY: each head holds only integers, with no padding, and a `VmHead` is only made whole.
                 unsafe { &self.$field }
             }
 
+            /// The same, for the steps that fill it in.
             #[inline(always)]
             pub fn $field_mut(&mut self) -> &mut $head {
                 // SAFETY: as above. Writing a head leaves every byte initialised.
@@ -163,7 +170,8 @@ head_views! {
 }
 
 impl VmHead {
-    /// Clears each field that a walk reads before it writes it. `zero` comes from [`crate::Memory::opaque`].
+    /// Clears each field that a walk reads before it writes it. `zero` comes from [`crate::Memory::opaque`], so that
+    /// the stores do not become a call to `memset`.
     #[inline(always)]
     pub(crate) fn reset(&mut self, zero: u64) {
         let head = self.beam_mut();

@@ -1,4 +1,4 @@
-//! The one list of reasons why a stack is less than whole.
+//! The one list of reasons why a stack may be incomplete.
 
 macro_rules! reasons {
     ($($name:ident => $text:literal,)*) => {
@@ -10,6 +10,7 @@ macro_rules! reasons {
         }
 
         impl Stop {
+            /// Every reason, in the order of their codes.
             pub const ALL: &[Stop] = &[$(Stop::$name,)*];
 
             /// The reason as the closing summary gives it.
@@ -22,7 +23,7 @@ macro_rules! reasons {
     };
 }
 
-// Captures store a reason by its place, so a new one goes last.
+// Capture files store a reason by its position in this list, so a new reason must go last.
 reasons! {
     NoUserRegisters => "user registers unavailable",
     UnknownMapping => "native code in an unknown mapping",
@@ -48,6 +49,7 @@ reasons! {
 }
 
 impl Stop {
+    /// The number that stands for this reason in records and captures. It is never 0.
     #[inline(always)]
     pub fn code(self) -> u32 {
         self as u32 + 1
@@ -58,6 +60,7 @@ impl Stop {
         matches!(self, Stop::CodeGone | Stop::RubyCodeGone)
     }
 
+    /// The inverse of [`Stop::code`]. `None` for 0, and for a code that this version does not know.
     pub fn from_code(code: u32) -> Option<Stop> {
         Self::ALL.get(code.checked_sub(1)? as usize).copied()
     }

@@ -6,29 +6,33 @@ use crate::registers::{AARCH64_GENERAL, Registers};
 use crate::runtimes::VmCursors;
 use crate::{Memory, Step, Stop, WalkConfig, native};
 
-/// A sample may chain this many programs: the first, and 32 tail calls.
+/// How many programs one walk may chain: the first, and the 32 tail calls that the kernel allows.
 pub const MAX_PROGRAMS: u64 = 33;
 
-/// Room for a piece of the VM's stack. Per-CPU map values hold at most 32 KiB.
+/// Room for a piece of the VM's stack. It is apart from the [`Walk`], since a per-CPU map value holds at most 32 KiB.
 pub type Chunk = [u64; 4096];
 
+/// All that one step hands on to the next, and the record that they build. In the kernel it is a per-CPU map value,
+/// which is reused from sample to sample without being cleared.
 #[repr(C)]
 pub struct Walk {
+    /// The registers of the frame that the native walk has reached.
     pub registers: Registers,
-    /// The stack pointer when the sample was taken, which tells the thread.
+    /// The stack pointer when the sample was taken. The stack that it points into identifies the thread.
     pub(crate) first_sp: u64,
     /// Programs used so far.
     pub(crate) programs: u64,
-    /// Where its [`WalkConfig`] is kept.
+    /// The index of the target's [`WalkConfig`] in the map of configurations.
     pub config: u64,
-    /// In a trace, the thread whose walk it is, or 0.
+    /// In a trace, the id of the thread that has claimed this walk, or 0 if it is free.
     pub owner: u64,
     pub(crate) native: native::Cursor,
     pub(crate) cursors: VmCursors,
     /// A copy of the part of the target's memory that is being looked at.
     pub(crate) window: [u64; WINDOW_WORDS],
-    /// All general-purpose registers at the moment of the sample, in any order. They stay 0 in the walk of a probe,
-    /// which is only ever between two calls, and in a walk from user space.
+    /// All general-purpose registers at the moment of the sample, in any order. They show whether a collector was in
+    /// the middle of moving a term. They stay 0 in the walk of a probe, which is only ever between two calls, and in a
+    /// walk from user space.
     pub general_registers: [u64; AARCH64_GENERAL],
     pub record: Record,
 }
@@ -52,7 +56,8 @@ impl Walk {
         }
     }
 
-    /// Starts over from `self.registers`, after `kernel_frames` words of the record.
+    /// Starts a new walk from `self.registers`, and returns its first step. The caller has already put `kernel_frames`
+    /// kernel frames in the record.
     #[inline(always)]
     pub fn begin<M: Memory>(&mut self, config: &WalkConfig, time_ns: u64, thread: u32, kernel_frames: u32) -> Step {
         // Adjacent stores of a known 0 would be merged into a call to `memset`.
@@ -74,7 +79,7 @@ impl Walk {
             header.native_stop = Stop::NoUserRegisters.code();
             return Step::Emit;
         }
-        // A program that is not run stays out of the caches.
+        // In the VM's own code there is no C frame to unwind. Skipping that program keeps it out of the CPU's caches.
         if config.vm_code.contains(self.registers.pc) {
             self.native.left_native_code = 1;
             return config.kind.first_step();
@@ -83,7 +88,7 @@ impl Walk {
     }
 }
 
-/// The word of the window that holds the byte at `offset`.
+/// Reads a field of the structure that was copied into the window: the word that holds the byte at `offset`.
 #[inline(always)]
 pub(crate) fn field<M: Memory>(walk: &Walk, offset: u64) -> u64 {
     walk.window[M::opaque(offset / WORD) as usize % WINDOW_WORDS]

@@ -11,9 +11,11 @@ use crate::memory::WORD;
 
 /// No term is added to a copy that has this many words. A string takes two for each character.
 pub(crate) const FULL_WORDS: u64 = 512;
+/// Only this many elements of a tuple are copied.
 pub const MAX_ELEMENTS: u64 = 16;
-/// 201 characters of UTF-8, which is one more than is shown.
+/// Only this many bytes of a binary are copied: enough for 201 characters of UTF-8, which is one more than is shown.
 pub const MAX_BINARY_BYTES: u64 = 804;
+/// The largest term in a copy is a binary: its header, its size and its bytes.
 pub(crate) const MAX_TERM_WORDS: usize = 2 + MAX_BINARY_BYTES.div_ceil(WORD) as usize;
 pub(crate) const MAX_LABEL_WORDS: usize = FULL_WORDS as usize + MAX_TERM_WORDS;
 
@@ -29,7 +31,8 @@ pub(crate) const REFC_BINARY: u64 = 0x20;
 pub(crate) const HEAP_BINARY: u64 = 0x24;
 pub(crate) const SUB_BINARY: u64 = 0x28;
 
-/// In a copy: this header, the whole binary's size in bytes, and at most [`MAX_BINARY_BYTES`] of them.
+/// The header tag of a binary in a copy. The header is followed by the whole binary's size in bytes, and then by at
+/// most [`MAX_BINARY_BYTES`] of its contents.
 pub const BINARY: u64 = 0x24;
-/// In place of a term. It has the tag of a header, which no term has.
+/// Stands in for a term that was not copied. It has the tag of a header, so it cannot be mistaken for a term.
 pub const NOT_COPIED: u64 = 0;

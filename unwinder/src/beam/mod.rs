@@ -1,4 +1,5 @@
-//! What the walk of an Erlang VM is told, what it keeps, and what it reports. Its steps are in `steps/beam/`.
+//! The data of an Erlang VM's walk: its configuration, its state and its part of a record. The steps that use them are
+//! in `steps/beam/`.
 
 mod config;
 pub(crate) mod cursors;

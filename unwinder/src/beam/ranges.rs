@@ -1,6 +1,7 @@
-//! A copy of the VM's active module ranges (beam_ranges.c), which the walk keeps fresh itself.
+//! A copy of the VM's active module ranges (beam_ranges.c), which the walk refreshes by itself.
 //!
-//! Searching the VM's own array would cost a read for each step of each frame.
+//! The ranges say which module holds a code address. A binary search of the VM's own array would cost one read of the
+//! target for each halving, for each frame.
 
 use super::Structures;
 use crate::fingerprints::digest;
@@ -8,30 +9,33 @@ use crate::memory::{WORD, read_prefix};
 use crate::search::last_at_most;
 use crate::{Fault, Memory, Span};
 
-/// Modules, old code included.
+/// The most modules that a copy can hold. A module's old code counts as another.
 pub const MAX_RANGES: usize = 1 << 15;
 
 /// `ERTS_NUM_CODE_IX`
 const CODE_INDICES: u64 = 3;
 
-/// A copy is one CPU's, or else one VM's, which CPUs share without a lock. A search that races a refresh
-/// can only miss a module or pair one's start with another's end, and user space then finds the
-/// fingerprint wrong.
+/// The address ranges of one VM's modules.
+///
+/// A copy belongs either to one CPU or to one VM. In the second case CPUs share it without a lock. A search that races
+/// with a refresh can only miss a module, or pair one module's start with another's end, and user space then finds that
+/// the fingerprint is wrong.
 #[repr(C)]
 pub struct Ranges {
     /// A digest of what was copied and when. 0 while there is no copy.
     version: u64,
     count: u64,
-    /// Start and end by turns, ascending. A purged module's range is empty.
+    /// The start and the end of each range in turn, ascending. A purged module's range is empty.
     bounds: [u64; 2 * MAX_RANGES],
 }
 
 impl Ranges {
+    /// No copy yet. All zeros, as a new eBPF map value is.
     pub const EMPTY: Self = Self { version: 0, count: 0, bounds: [0; _] };
 
-    /// Makes the copy that of the active code index, and returns the purge epoch.
+    /// Copies the ranges of the active code index if they may have changed, and returns the purge epoch.
     ///
-    /// With no epoch to read, each sample is an epoch of its own: its time.
+    /// If the epoch's address is not known, the sample's time stands in for it, so that each sample has its own epoch.
     #[inline(always)]
     pub(crate) fn refresh<M: Memory>(
         &mut self,
@@ -56,7 +60,7 @@ impl Ranges {
 
         let version = digest(digest(digest(modules, count), serial * CODE_INDICES + index), epoch) | 1;
         if self.version != version {
-            self.forget();
+            self.invalidate();
             self.count = count.min(MAX_RANGES as u64);
             read_prefix(memory, modules, &mut self.bounds, 2 * self.count)?;
             self.version = version;
@@ -64,9 +68,9 @@ impl Ranges {
         Ok(epoch)
     }
 
-    /// Has the next sample copy the ranges again.
+    /// Makes the next refresh copy the ranges again.
     #[inline(always)]
-    pub(crate) fn forget(&mut self) {
+    pub(crate) fn invalidate(&mut self) {
         self.version = 0;
     }
 
@@ -76,7 +80,7 @@ impl Ranges {
         Span { start: self.bounds[2 * index], end: self.bounds[2 * index + 1] }
     }
 
-    /// The range that holds `address`, after its index.
+    /// The index and the bounds of the range that holds `address`.
     #[inline(always)]
     pub(crate) fn find<M: Memory>(&self, address: u64) -> Option<(u64, Span)> {
         // Most words that are not code fail this first test.

@@ -1,19 +1,21 @@
-//! The words that are copied, with each ETS row counted once and whole.
+//! Measures the copies of `trace copies`, in words, with each ETS row counted once and whole.
 //!
-//! Most copies are one call of `copy_struct_x`, which is told the size. A row may take several such calls or none:
-//! from OTP 26 it is copied element by element, and in a compressed table all but its key is encoded. So rows are
-//! measured by the functions that write and decode them, and the calls inside those are left out.
+//! Most copies are one call of `copy_struct_x`, which has the size as an argument. A row may take several such calls or
+//! none: from OTP 26 it is copied element by element, and in a compressed table all but its key is encoded. So rows are
+//! measured at the functions that write and decode them, and the calls of `copy_struct_x` inside those functions are
+//! left out.
 
 use super::{Call, role};
 use crate::Memory;
 
-/// `DbTerm.size`: the words of a row as a term, whether or not it is compressed.
+/// The offset of `DbTerm.size`: the words of a row as a term, whether or not it is compressed.
 const ROW_WORDS: u64 = 8;
-/// `DbUpdateHandle.new_size`
+/// The offset of `DbUpdateHandle.new_size`.
 const HANDLE_NEW_WORDS: u64 = 24;
 /// The frames of the functions that copy a row take less than this much of the C stack.
 const ROW_FRAMES_BYTES: u64 = 2048;
 
+/// Which ETS row, if any, the thread is in the middle of writing or decoding.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Progress {
@@ -27,7 +29,7 @@ pub(super) struct Progress {
     decoding_to: u64,
 }
 
-/// The words of the copy that this hit completes.
+/// Handles one hit of a probe. If it completes a copy, returns the copy's size in words.
 #[inline(always)]
 pub(super) fn advance<M: Memory>(row: &mut Progress, role: u64, call: &Call, memory: &M) -> Option<u64> {
     let [first, second, third, fourth, fifth] = call.arguments;
@@ -61,7 +63,7 @@ pub(super) fn advance<M: Memory>(row: &mut Progress, role: u64, call: &Call, mem
         }
         role::ROW_STORED => {
             (core::mem::take(&mut row.writer_sp) == call.sp).then_some(())?;
-            // The row is not yet in its table, or the table is still locked.
+            // The row is safe to read: it is not yet in its table, or the table is still locked.
             memory.read_word(call.result.wrapping_add(row.offset).wrapping_add(ROW_WORDS)).ok()
         }
         role::DECODE_ROW => {

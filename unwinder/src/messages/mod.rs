@@ -1,8 +1,9 @@
 //! The kernel's half of `trace sends` and `trace copies`.
 //!
-//! The VM tells the facts of one send or copy to several C functions in turn, all on one thread. Each probe adds
-//! what it sees to that thread's [`ThreadState`], and the last one makes the event. Probes come and go during a
-//! trace, so whatever is found in the state is first matched against the call at hand.
+//! The facts about one send or copy are spread over the arguments of several C functions, which the VM calls in turn on
+//! one thread. Each probe adds what it sees to that thread's [`ThreadState`], and the last one makes the event. Probes
+//! are set and removed during a trace, so the state may be left over from another call, and is always checked against
+//! the present one before it is used.
 
 mod copies;
 mod measure;
@@ -10,10 +11,11 @@ mod sends;
 
 use crate::Memory;
 
-/// Of all targets together, the threads that can have a [`ThreadState`].
+/// How many threads, of all targets together, can have a [`ThreadState`].
 pub const MAX_THREADS: u32 = 8192;
 
-/// What a probed instruction of the VM is. Each comment gives the C arguments that are read there.
+/// Which instruction of the VM a probe is on: the values of [`Site::role`]. Each comment gives the C arguments that are
+/// read there.
 pub mod role {
     /// `copy_struct_x(term, words, &heap_top, off_heap)`, in `sends`.
     pub const COPY_MESSAGE: u64 = 0;
@@ -40,18 +42,20 @@ pub mod role {
     /// An exit of such a BIF.
     pub const TIMER_STARTED: u64 = 11;
 
-    /// `copy_struct_x(term, words, &heap_top, off_heap, bottom_words)`, in `copies`. The roles from here on are all for `copies`.
+    /// `copy_struct_x(term, words, &heap_top, off_heap, bottom_words)`, in `copies`. The roles from here on are all for
+    /// `copies`.
     pub const COPY_TERM: u64 = 12;
     /// `db_store_term(_, _, offset)`
     pub const STORE_ROW: u64 = 13;
     /// `db_store_term_comp(_, _, _, offset)`
     pub const STORE_COMPRESSED_ROW: u64 = 14;
-    /// An exit of one of those two.
+    /// An exit of `db_store_term` or `db_store_term_comp`.
     pub const ROW_STORED: u64 = 15;
-    /// `db_finalize_resize(handle)`, and an exit of it.
+    /// `db_finalize_resize(handle)`
     pub const RESIZE_ROW: u64 = 16;
+    /// An exit of `db_finalize_resize`.
     pub const ROW_RESIZED: u64 = 17;
-    /// The same function before OTP 26, where it calls `copy_struct_x` exactly once.
+    /// `db_finalize_resize(handle)` before OTP 26, where it calls `copy_struct_x` exactly once.
     pub const RESIZE_ROW_IN_ONE_COPY: u64 = 18;
     /// `db_copy_from_comp(_, row, &heap_top, off_heap)`
     pub const DECODE_ROW: u64 = 19;
@@ -63,11 +67,15 @@ pub mod role {
 pub mod via {
     /// By a process: with `!`, `erlang:send`, `enif_send`, or a BIF that answers with a message.
     pub const SEND: u32 = 0;
+    /// By a timer.
     pub const TIMER: u32 = 1;
     /// By `exit/2`.
     pub const EXIT: u32 = 2;
+    /// As the exit signal of a linked process.
     pub const LINK: u32 = 3;
+    /// As the `'DOWN'` message of a monitor.
     pub const MONITOR: u32 = 4;
+    /// By a port.
     pub const PORT: u32 = 5;
     /// By the VM itself, or by a thread of a NIF.
     pub const VM: u32 = 6;
@@ -75,10 +83,11 @@ pub mod via {
 
 /// How far the sizes of a message can be trusted.
 pub mod accuracy {
+    /// The whole message was measured.
     pub const EXACT: u32 = 0;
-    /// It has too many binaries to visit, so the referenced bytes are scaled up from those that were.
+    /// The message has too many binaries to visit, so its referenced bytes are scaled up from the visited ones.
     pub const ESTIMATE: u32 = 1;
-    /// Only a part of it was measured.
+    /// Only a part of the message was measured.
     pub const LOWER_BOUND: u32 = 2;
 }
 
@@ -103,7 +112,9 @@ impl Site {
 
 /// A thread's registers at a probe.
 pub struct Call {
+    /// The first five C arguments. They are valid at a function's entry.
     pub arguments: [u64; 5],
+    /// The register of a C function's result. It is valid at an exit, or after a call.
     pub result: u64,
     pub sp: u64,
 }
@@ -128,7 +139,7 @@ pub struct Details {
 pub struct Outcome {
     /// A pid, or the registered name that a timer was given.
     pub receiver: u64,
-    /// Bytes.
+    /// How many bytes were copied.
     pub copied: u64,
     /// What is compared with the threshold: the largest that the copied or the referenced bytes can be.
     pub weight: u64,
@@ -139,14 +150,15 @@ pub struct Outcome {
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct ThreadState {
-    /// Complete when [`advance`] says so.
+    /// The event. It is complete only when [`advance`] has returned `Some`.
     pub outcome: Outcome,
     send: sends::Progress,
     row: copies::Progress,
     cursor: measure::Cursor,
 }
 
-/// Takes in one hit of a probe, and returns `Some` if that completes an event. `heap_offset` is that of `Process.heap`.
+/// Updates the thread's state for one hit of a probe, and returns `Some` if that completes the event in
+/// [`ThreadState::outcome`]. `heap_offset` is the offset of `Process.heap`.
 #[inline(always)]
 pub fn advance<M: Memory>(
     state: &mut ThreadState,
@@ -161,18 +173,20 @@ pub fn advance<M: Memory>(
         return Some(());
     }
     sends::advance(state, site, call, heap_offset, memory)?;
-    // All roles go on from here as one path for the verifier.
+    // Each role arrives here with different known values. Once the verifier forgets them, it simulates the loops of
+    // `measure` once, and not once for each role.
     M::forget(state);
     measure::measure(&mut state.cursor, &mut state.outcome, site, memory);
     Some(())
 }
 
+/// Whether `term` is a pid of this node.
 #[inline(always)]
 pub fn is_pid(term: u64) -> bool {
     term & 15 == 3
 }
 
-/// Such a term fits in its word, so there is nothing to copy.
+/// Whether `term` fits in its own word, so that there is nothing to copy.
 #[inline(always)]
 fn is_immediate(term: u64) -> bool {
     term & 3 == 3

@@ -1,11 +1,11 @@
-//! Who sends a message to whom, and where its sizes can be read.
+//! Works out who sends a message to whom, and where its sizes can be read.
 //!
-//! A message is measured after it has been copied and before it is queued. Before that its binaries are not listed
-//! anywhere, and after that the receiver may have freed it. There are two ways to that moment:
+//! A message is measured after it has been copied and before it is queued. Earlier its binaries are not listed
+//! anywhere, and later the receiver may have freed it. There are two ways to catch that moment:
 //!
-//! - An ordinary message goes through one of the two functions that queue it, which are told both parties.
-//! - A signal is queued by a static function, and a timer's message much later. For those the entry of the function
-//!   that sends announces the parties, and a probe after the copy completes the event.
+//! - An ordinary message goes through one of the two functions that queue it, whose arguments give both parties.
+//! - A signal is queued by a static function, and a timer's message is queued much later. For those, a probe at the
+//!   entry of the sending function *announces* the parties, and a probe after the copy completes the event.
 
 use super::measure::Cursor;
 use super::{ARITY_SHIFT, BOXED, Call, HEADER_TAG_MASK, Site, TUPLE_TAG, ThreadState};
@@ -13,27 +13,31 @@ use super::{is_immediate, is_pid, role, untagged, via};
 use crate::memory::WORD;
 use crate::{Memory, Span};
 
-/// `ErtsMessage.data`: 0, a heap fragment, or [`COMBINED_FRAGMENT`].
+/// The offset of `ErtsMessage.data`, which is 0, a heap fragment, or [`COMBINED_FRAGMENT`].
 const MESSAGE_DATA: u64 = 8;
 /// `ERTS_MSG_COMBINED_HFRAG`: the fragment is a part of the message, at [`MESSAGE_FRAGMENT`].
 const COMBINED_FRAGMENT: u64 = 1;
 const MESSAGE_FRAGMENT: u64 = 40;
-/// From the end of an `ErtsMonLnkNode` back to `other`: the process at the other end of a link or a monitor.
+/// The distance from the end of an `ErtsMonLnkNode` back to `other`: the process at the other end of a link or a
+/// monitor.
 const NODE_OTHER_FROM_END: u64 = 16;
-/// And back to `offset`, of 16 bits: how far this half of a monitor is from the half that the watcher has.
+/// The distance back to the node's 16-bit `offset`: how far this half of a monitor is from the half that the watcher
+/// has.
 const NODE_OFFSET_FROM_END: u64 = 8;
 /// The header of an `ErtsPRefThing`, a reference whose last word is the pid that it is an alias of.
 const ALIAS_HEADER: u64 = 3 << ARITY_SHIFT | 0x10;
 const ALIAS_PID: u64 = 24;
-/// `ErlOffHeap.overhead`
+/// The offset of `ErlOffHeap.overhead`.
 const OFF_HEAP_OVERHEAD: u64 = 8;
 const PORT_TAG: u64 = 7;
 
 /// How far an announced send has come.
 mod stage {
+    /// No send is under way.
     pub const NONE: u64 = 0;
+    /// The parties are known, and the message has not been copied yet.
     pub const ANNOUNCED: u64 = 1;
-    /// The thread's last copy is that of its message.
+    /// The thread's last call of `copy_struct_x` was for this send's message.
     pub const COPYING: u64 = 2;
 }
 
@@ -67,6 +71,7 @@ struct LastCopy {
     overhead: u64,
 }
 
+/// What earlier probes on this thread have seen of the send that is under way.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Progress {
@@ -77,19 +82,20 @@ pub(super) struct Progress {
 impl LastCopy {
     /// Whether `term` is what the copy returned. A literal is returned as it is.
     #[inline(always)]
-    fn made(&self, term: u64) -> bool {
+    fn returned(&self, term: u64) -> bool {
         self.block.contains(untagged(term)) || term == self.term
     }
 
-    /// Points the cursor at the finished copy, and at `extra_words` after it.
+    /// Selects the finished copy for measuring, together with `extra_words` after it.
     #[inline(always)]
-    fn aim<M: Memory>(&self, cursor: &mut Cursor, extra_words: u64, memory: &M) {
+    fn select<M: Memory>(&self, cursor: &mut Cursor, extra_words: u64, memory: &M) {
         let words = self.block.end.wrapping_sub(self.block.start) / WORD + extra_words;
-        cursor.aim_at_copy(words, self.block, self.off_heap, self.overhead, memory);
+        cursor.select_copy(words, self.block, self.off_heap, self.overhead, memory);
     }
 }
 
-/// `Some` once the parties are in the state's outcome, and its cursor is aimed at the message.
+/// Handles one hit of a probe. Returns `Some` once the parties are in the state's outcome, and its cursor has selected
+/// the message.
 #[inline(always)]
 pub(super) fn advance<M: Memory>(
     state: &mut ThreadState,
@@ -99,12 +105,12 @@ pub(super) fn advance<M: Memory>(
     memory: &M,
 ) -> Option<()> {
     match site.role {
-        role::COPY_MESSAGE => copy(state, call, memory)?,
+        role::COPY_MESSAGE => note_copy(state, call, memory)?,
         role::QUEUE_FROM_PROCESS | role::QUEUE_FROM_VM => return queue(state, site, call, heap_offset, memory),
         role::COPIED => {
             let Progress { announced, copy } = &state.send;
-            (announced.stage == stage::COPYING && copy.made(call.result)).then_some(())?;
-            copy.aim(&mut state.cursor, 0, memory);
+            (announced.stage == stage::COPYING && copy.returned(call.result)).then_some(())?;
+            copy.select(&mut state.cursor, 0, memory);
         }
         role::TIMER_STARTED => {
             let Progress { announced, copy } = &mut state.send;
@@ -113,9 +119,9 @@ pub(super) fn advance<M: Memory>(
             // The BIF returns a reference, unless it raises.
             (is_its_exit && call.result & 3 == BOXED).then_some(())?;
             if reached == stage::COPYING {
-                copy.aim(&mut state.cursor, 0, memory);
+                copy.select(&mut state.cursor, 0, memory);
             } else {
-                state.cursor.aim_at_nothing::<M>();
+                state.cursor.select_nothing::<M>();
             }
         }
         _ => announce(state, site, call, memory)?,
@@ -157,7 +163,7 @@ fn announce<M: Memory>(state: &mut ThreadState, site: &Site, call: &Call, memory
     (announced.receiver, announced.alias) = (destination, 0);
     M::forget(announced);
     if announced.receiver & 3 == BOXED {
-        // Any other reference is shorter, and the VM drops what is sent to it.
+        // The destination is a reference. One that is not an alias is shorter, and the VM drops what is sent to it.
         announced.alias = announced.receiver;
         (word(untagged(announced.alias), 0)? == ALIAS_HEADER).then_some(())?;
         announced.receiver = word(untagged(announced.alias), ALIAS_PID)?;
@@ -168,13 +174,13 @@ fn announce<M: Memory>(state: &mut ThreadState, site: &Site, call: &Call, memory
         announced.stage = stage::ANNOUNCED;
         return None;
     }
-    state.cursor.aim_at_nothing::<M>();
+    state.cursor.select_nothing::<M>();
     Some(())
 }
 
 /// Notes a call of `copy_struct_x`. `Some` if that completes a send to an alias, or one with priority.
 #[inline(always)]
-fn copy<M: Memory>(state: &mut ThreadState, call: &Call, memory: &M) -> Option<()> {
+fn note_copy<M: Memory>(state: &mut ThreadState, call: &Call, memory: &M) -> Option<()> {
     let [term, words, heap_top, off_heap, _] = call.arguments;
     let Progress { announced, copy } = &mut state.send;
     if is_immediate(term) {
@@ -183,7 +189,7 @@ fn copy<M: Memory>(state: &mut ThreadState, call: &Call, memory: &M) -> Option<(
     if announced.stage == stage::COPYING {
         // The alias is copied right after the message, which saves a probe on each reply of a `gen_server`.
         if announced.role == role::SEND_TO_ALIAS && term == announced.alias {
-            copy.aim(&mut state.cursor, 0, memory);
+            copy.select(&mut state.cursor, 0, memory);
             return Some(());
         }
         announced.stage = stage::NONE;
@@ -201,13 +207,14 @@ fn copy<M: Memory>(state: &mut ThreadState, call: &Call, memory: &M) -> Option<(
     let is_awaited = term == announced.term || announced.role == role::START_TIMER;
     (announced.stage == stage::ANNOUNCED && is_awaited).then_some(())?;
     announced.stage = stage::COPYING;
-    // From OTP 28 a message with the option `priority` takes the way of aliases even to a pid. No probe follows this one then.
+    // From OTP 28 a message with the option `priority` is sent as if to an alias, even when it goes to a pid. No later
+    // probe sees it, so it is measured now, from the original.
     (announced.role == role::SEND_TO_ALIAS && announced.alias == 0).then_some(())?;
-    state.cursor.aim_at_original::<M>(term, words);
+    state.cursor.select_original::<M>(term, words);
     Some(())
 }
 
-/// An ordinary message is about to be queued.
+/// Handles the entry of a function that queues an ordinary message. `Some` if the message is to be reported.
 #[inline(always)]
 fn queue<M: Memory>(state: &mut ThreadState, site: &Site, call: &Call, heap_offset: u64, memory: &M) -> Option<()> {
     let [first, second, third, fourth, fifth] = call.arguments;
@@ -217,7 +224,7 @@ fn queue<M: Memory>(state: &mut ThreadState, site: &Site, call: &Call, heap_offs
         (fifth, first, third, fourth)
     };
     let Progress { announced, copy } = &mut state.send;
-    // Both are called from one frame if the copy was made for this message.
+    // If the copy was made for this message, `copy_struct_x` and this function were called from the same frame.
     let follows_copy = core::mem::take(&mut copy.sp) == call.sp;
     if announced.stage == stage::COPYING {
         announced.stage = stage::NONE;
@@ -237,30 +244,30 @@ fn queue<M: Memory>(state: &mut ThreadState, site: &Site, call: &Call, heap_offs
 
     let cursor = &mut state.cursor;
     if is_immediate(term) {
-        cursor.aim_at_nothing::<M>();
+        cursor.select_nothing::<M>();
         return Some(());
     }
-    if follows_copy && copy.made(term) {
-        copy.aim(cursor, 0, memory);
+    if follows_copy && copy.returned(term) {
+        copy.select(cursor, 0, memory);
         return Some(());
     }
     match memory.read_word(message + MESSAGE_DATA).ok()? {
-        // It is on the receiver's own heap.
+        // 0 means that the message is on the receiver's own heap.
         0 if follows_copy && term == copy.block.end | BOXED => {
             // The VM has put a tuple around what it copied, as in `'ETS-TRANSFER'`.
             let header =
                 memory.read_word(untagged(term)).ok().filter(|header| header & HEADER_TAG_MASK == TUPLE_TAG)?;
-            copy.aim(cursor, 1 + (header >> ARITY_SHIFT), memory);
+            copy.select(cursor, 1 + (header >> ARITY_SHIFT), memory);
         }
-        0 if sender == receiver => cursor.aim_at_nothing::<M>(),
-        0 => cursor.aim_at_built_term::<M>(term, memory.read_word(process + heap_offset).ok()?),
+        0 if sender == receiver => cursor.select_nothing::<M>(),
+        0 => cursor.select_built_term::<M>(term, memory.read_word(process + heap_offset).ok()?),
         COMBINED_FRAGMENT => {
             // In a VM built for DTrace or SystemTap one more term comes first. A fragment starts with an address or 0.
             let address = message + MESSAGE_FRAGMENT;
             let has_user_tag = memory.read_word(address).ok()? & 3 != 0;
-            cursor.aim_at_fragments::<M>(address + WORD * u64::from(has_user_tag));
+            cursor.select_fragments::<M>(address + WORD * u64::from(has_user_tag));
         }
-        fragment => cursor.aim_at_fragments::<M>(fragment),
+        fragment => cursor.select_fragments::<M>(fragment),
     }
     Some(())
 }

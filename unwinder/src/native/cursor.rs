@@ -3,7 +3,7 @@
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Cursor {
-    /// The part of the C stack that is in the walk's window.
+    /// The addresses from `window_start` to `window_end` are the part of the C stack that is in the walk's window.
     pub window_start: u64,
     pub window_end: u64,
     /// 1 once the walk has come to code in no known mapping, which may be JIT code.

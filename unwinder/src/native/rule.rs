@@ -8,7 +8,7 @@ use crate::registers::TRACKED;
 pub enum Base {
     /// Nothing is known about this code.
     Missing,
-    /// The unwind information says something that a rule cannot.
+    /// The unwind information cannot be expressed as a [`Rule`].
     Unsupported,
     /// The thread's outermost frame.
     Root,
@@ -18,7 +18,7 @@ pub enum Base {
     Frame,
     /// `cfa = *(sp + offset) + addend`, in hand-written code that realigns its stack.
     ThroughStack,
-    /// `cfa = *(frame pointer + offset) + addend`, in compiled code that does.
+    /// `cfa = *(frame pointer + offset) + addend`, in compiled code that realigns its stack.
     ThroughFrame,
     /// `cfa = sp + offset + (pc % 16 >= addend ? 8 : 0)`, in an x86_64 PLT, whose entries push once.
     Plt,
@@ -26,21 +26,25 @@ pub enum Base {
 
 /// In [`Rule::saved`]: the caller's value is still in the register.
 pub const UNCHANGED: u8 = 0xff;
-/// In [`Rule::saved`]: the caller's value cannot be had.
+/// In [`Rule::saved`]: the caller's value cannot be recovered.
 pub const LOST: u8 = 0xfe;
 
 /// The saved registers of one frame lie within this many words.
 pub const MAX_SPAN_WORDS: u8 = 64;
 
+/// How to recover the caller's registers, for one range of instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rule {
+    /// Which equation gives the CFA. `offset` and `addend` are its constants, in bytes.
     pub base: Base,
     pub offset: i32,
     pub addend: u8,
     /// Where the lowest saved register is, in words from the CFA.
     pub span_start: i16,
+    /// How many words from there hold all the saved registers.
     pub span_words: u8,
-    /// `register[i] = *(cfa + 8 * (span_start + saved[i]))`
+    /// Where each tracked register is saved, or [`UNCHANGED`] or [`LOST`]:
+    /// `register[i] = *(cfa + 8 * (span_start + saved[i]))`.
     pub saved: [u8; TRACKED],
 }
 
@@ -50,6 +54,7 @@ impl Rule {
         Self { base, offset: 0, addend: 0, span_start: 0, span_words: 0, saved: [UNCHANGED; TRACKED] }
     }
 
+    /// The four words that stand for this rule in a table.
     pub fn pack(&self) -> [u32; 4] {
         let [a, b, c, d, e, f] = self.saved;
         [
@@ -61,7 +66,8 @@ impl Rule {
     }
 }
 
-/// A rule as it stands in a table. It is read in place, since eBPF has few registers.
+/// A rule as [`Rule::pack`] wrote it. Each field is decoded where it is used, since eBPF has too few registers to hold
+/// a whole [`Rule`].
 #[derive(Clone, Copy)]
 pub(crate) struct Packed<'a>(pub &'a [u32; 4]);
 

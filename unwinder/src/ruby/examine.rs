@@ -1,7 +1,9 @@
-//! The fingerprint of a frame's code. The kernel and user space both make it, by this one function.
+//! Computes the fingerprint of a frame's code. The kernel and user space both call [`examine`], and user space trusts a
+//! name only if the two results agree.
 //!
-//! A freed method's addresses often all go to the next one. A method is therefore known by its serial
-//! number. Other code has none, and is known by its label, its path, its place in the source and its lines.
+//! When a method is freed, the next one often gets all the same addresses. A method is therefore identified by its
+//! serial number. Other code, such as a block, has none, and is identified by its label, its path, its position in the
+//! source and its table of lines.
 
 use super::Code;
 use crate::fingerprints::digest;
@@ -23,25 +25,30 @@ const NOT_EMBEDDED: u64 = 1 << 13;
 /// `RUBY_EVENT_COVERAGE_LINE` and `_BRANCH`, in either half of a word. Ruby clears them in a table of lines as it runs.
 const COVERAGE_EVENTS: u64 = 0x3_0000 << 32 | 0x3_0000;
 
-/// Of a text or a table of lines only this many words count, from its end.
+/// Only the last this many words of a string or of a table of lines go into a fingerprint.
 const TAIL_WORDS: usize = 16;
 const SCRATCH_WORDS: usize = 32;
 
+/// The buffer into which [`examine`] copies each object that it looks at.
 pub type Scratch = [u64; SCRATCH_WORDS];
 
+/// What [`examine`] found out about a frame's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Examined {
-    /// The method entry.
+    /// The address of the method entry, or 0 outside any method.
     pub method: u64,
     pub fingerprint: u32,
-    /// Whether both objects are old.
+    /// Whether both the method entry and the iseq are old objects, which only a major collection frees.
     pub is_old: bool,
 }
 
-/// `holder` is a method entry, or the special variables that took its place. It or `iseq` may be 0.
+/// Computes the fingerprint of the frame that runs `iseq`.
 ///
-/// `fork` is a [`super::Fork::id`]. A fork and its parent give out the same serial numbers and addresses next,
-/// so in a fork a method too is known by its label, path and lines.
+/// `holder` comes from the frame's environment. It is a method entry, or the special variables (`vm_svar`) that took
+/// the entry's place and point to it. Either `holder` or `iseq` may be 0.
+///
+/// `fork` is a [`crate::record::Fork::id`]. After a fork, parent and child give out the same serial numbers and
+/// addresses, so in a fork even a method is also identified by its label, path and lines.
 #[inline(always)]
 pub fn examine<M: Memory>(
     code: &Code,
@@ -61,10 +68,11 @@ pub fn examine<M: Memory>(
         flags = scratch[0];
         sum = method_digest(code, scratch, memory)?;
         own_iseq = field::<M>(scratch, code.definition_iseq);
-        // For a method in C, that word is its function.
+        // A method in C has no iseq. The same word of its definition is then the C function, which identifies it.
         sum = mix(sum, choose::<M>(iseq, 0, own_iseq));
     }
-    // A method's own code lives as long as the method does.
+    // A method's own iseq lives as long as the method does, so it adds nothing outside a fork. The second test is
+    // `iseq != own_iseq || fork != 0`, as one branch.
     if iseq != 0 && M::opaque(iseq ^ own_iseq | fork) != 0 {
         copy_object(scratch, iseq, code.iseq_body, memory);
         flags &= scratch[0];
@@ -73,7 +81,7 @@ pub fn examine<M: Memory>(
     Ok(Examined { method, fingerprint: (sum >> 32) as u32, is_old: flags & code.old_flags == code.old_flags })
 }
 
-/// Of the entry in `scratch`, where it leaves the definition.
+/// The digest of the method entry that is in `scratch`. On return, `scratch` holds the method's definition.
 #[inline(always)]
 fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     if scratch[0] & MEMO_MASK != METHOD_ENTRY {
@@ -89,23 +97,26 @@ fn method_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> R
     Ok(digest(digest(owner, serial), field::<M>(scratch, code.definition_name)))
 }
 
-/// Of the iseq in `scratch`.
+/// The digest of the iseq that is in `scratch`.
 #[inline(always)]
 fn iseq_digest<M: Memory>(code: &Code, fork: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
     if scratch[0] & MEMO_MASK != ISEQ {
         return Err(Fault);
     }
     copy(scratch, field::<M>(scratch, code.iseq_body), code.body_parent, memory)?;
-    // The type's word has the length too.
+    // The word that holds the iseq's type also holds its length.
     let kind = field::<M>(scratch, code.body_type);
     let lines = field::<M>(scratch, code.body_lines);
     let mut sum = digest(digest(kind, field::<M>(scratch, code.body_code)), lines);
+    // This is enough for the body of a method, except in a fork.
     if M::opaque(u64::from(kind as u32 ^ METHOD_TYPE) | fork) == 0 {
         return Ok(sum);
     }
-    // The lines and columns at which it starts and ends fill three or four words between the label and the lines.
-    let place = [code.body_label + WORD, code.body_lines - 2 * WORD, code.body_lines - WORD, code.body_parent];
-    for offset in place {
+    // The lines and columns at which the code starts and ends fill three or four words between the label and the table
+    // of lines.
+    let location_offsets =
+        [code.body_label + WORD, code.body_lines - 2 * WORD, code.body_lines - WORD, code.body_parent];
+    for offset in location_offsets {
         sum = mix(sum, field::<M>(scratch, offset));
     }
     let (label, path) = (field::<M>(scratch, code.body_label), field::<M>(scratch, code.body_path));
@@ -114,7 +125,7 @@ fn iseq_digest<M: Memory>(code: &Code, fork: u64, scratch: &mut Scratch, memory:
     copy_object(scratch, label, code.string_pointer, memory);
     let sum = digest(sum, text_digest(code, scratch, memory)?);
     copy_object(scratch, path, code.string_pointer, memory);
-    // A path and a real path, which an array always embeds.
+    // The path may be an array of a path and a real path, whose two elements are always embedded.
     if scratch[0] & TYPE_MASK == ARRAY {
         copy_object(scratch, field::<M>(scratch, code.array_embedded), code.string_pointer, memory);
     }
@@ -123,42 +134,49 @@ fn iseq_digest<M: Memory>(code: &Code, fork: u64, scratch: &mut Scratch, memory:
 
 /// The address and length of the bytes of the string in `scratch`.
 #[inline(always)]
-pub(crate) fn bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u64), Fault> {
+pub(crate) fn string_bytes<M: Memory>(code: &Code, scratch: &Scratch) -> Result<(u64, u64), Fault> {
     let (flags, length) = (scratch[0], field::<M>(scratch, code.string_length));
     if flags & TYPE_MASK != STRING {
         return Err(Fault);
     }
-    let (apart, embedded) = (flags & NOT_EMBEDDED, scratch[SCRATCH_WORDS - 1].wrapping_add(code.string_embedded));
-    let start = choose::<M>(apart, field::<M>(scratch, code.string_pointer), embedded);
-    Ok((start, choose::<M>(apart | (code.string_embedded ^ code.string_length), length, flags >> 14 & 0x1f)))
+    let (not_embedded, embedded) =
+        (flags & NOT_EMBEDDED, scratch[SCRATCH_WORDS - 1].wrapping_add(code.string_embedded));
+    let start = choose::<M>(not_embedded, field::<M>(scratch, code.string_pointer), embedded);
+    // Where embedded bytes start at the offset of the length, they overlay it, and the length is in the flags.
+    Ok((start, choose::<M>(not_embedded | (code.string_embedded ^ code.string_length), length, flags >> 14 & 0x1f)))
 }
 
-/// `first` if `bits` has any, without a branch. Its highest must be clear.
+/// `if bits != 0 { first } else { second }`, without a branch. The top bit of `bits` must be clear.
 #[inline(always)]
 fn choose<M: Memory>(bits: u64, first: u64, second: u64) -> u64 {
+    // Negating any such number but 0 sets the top bit, which the signed shift copies to all the others.
     let mask = M::opaque((M::opaque(bits).wrapping_neg() as i64 >> 63) as u64);
     first & mask | second & !mask
 }
 
+/// The digest of the string that is in `scratch`.
 #[inline(always)]
 fn text_digest<M: Memory>(code: &Code, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
-    let (start, length) = bytes::<M>(code, scratch)?;
-    // A text such as `<main>` is in the VM's own file, where its address tells it. Its page may not be mapped,
-    // as in any new fork, and eBPF cannot take a page fault.
+    let (start, length) = string_bytes::<M>(code, scratch)?;
+    // A text such as `<main>` is a constant in the VM's own file, so its address identifies it and it is not read. Its
+    // page may not be mapped, as in any new fork, and eBPF cannot take a page fault.
+    // This is `code.constants.contains(start)` as 1 or 0, without a branch.
     let is_constant = (start.wrapping_sub(code.constants.end) & !start.wrapping_sub(code.constants.start)) >> 63;
     let sum = tail_digest(start, choose::<M>(is_constant, 0, length), u64::MAX, scratch, memory)?;
     Ok(mix(sum, choose::<M>(is_constant, start, 0)))
 }
 
-/// Of the last of `length` bytes at `start`. Only the bits of `mask` count in each word.
+/// The digest of the last [`TAIL_WORDS`] words of the `length` bytes at `start`. Only the bits of `mask` count in each
+/// word.
 #[inline(always)]
 fn tail_digest<M: Memory>(start: u64, length: u64, mask: u64, scratch: &mut Scratch, memory: &M) -> Result<u64, Fault> {
-    const MOST: u64 = TAIL_WORDS as u64 * WORD;
-    let kept = choose::<M>(length / MOST, MOST, length);
+    const MAX_BYTES: u64 = TAIL_WORDS as u64 * WORD;
+    let kept = choose::<M>(length / MAX_BYTES, MAX_BYTES, length);
     let words = (kept + WORD - 1) >> WORD.ilog2();
     let text = scratch.first_chunk_mut::<TAIL_WORDS>().ok_or(Fault)?;
     *text = [M::opaque(0); _];
-    // What follows a text may be unmapped, and what comes before it is its object's or its allocator's.
+    // The read is of whole words, and ends exactly where the text does, since what follows may be unmapped. The few
+    // bytes before the text belong to its object or its allocator, so they are readable. They are shifted out.
     read_prefix(memory, start.wrapping_add(length).wrapping_sub(words * WORD), text, words)?;
     text[0] >>= kept.wrapping_neg() % WORD * 8;
     let mut sum = length;
@@ -168,27 +186,31 @@ fn tail_digest<M: Memory>(start: u64, length: u64, mask: u64, scratch: &mut Scra
     Ok(sum)
 }
 
-/// A cheaper [`digest`], for a row of words.
+/// A cheaper [`digest`], for a sequence of words.
 #[inline(always)]
 fn mix(sum: u64, word: u64) -> u64 {
     (sum.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// Copies a structure, up to its word at the offset `last`. The scratch's own last word gets the address.
+/// Copies a structure into `scratch`, up to and including its word at the offset `last`. The last word of `scratch`
+/// gets the structure's address, from which [`string_bytes`] finds an embedded text.
 #[inline(always)]
 pub(crate) fn copy<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) -> Result<(), Fault> {
     scratch[SCRATCH_WORDS - 1] = address;
-    // A mask, since the verifier of Linux 5.4 forgets a comparison when the register is copied first.
+    // The length is bounded by `%` and not by a comparison. If LLVM copies the register and compares only one of the
+    // two, the verifier of Linux 5.4 does not know that the bound holds for the other.
     memory.read_words(address, &mut scratch[..=M::opaque(last / WORD) as usize % SCRATCH_WORDS])
 }
 
-/// An object that cannot be read has no type, which the caller checks anyway. Each branch saved is much to the verifier.
+/// Like [`copy`], but an unreadable object is left with flags of 0, which is no type. Every caller checks the type
+/// anyway, and one branch fewer here saves the verifier many paths.
 #[inline(always)]
 fn copy_object<M: Memory>(scratch: &mut Scratch, address: u64, last: u64, memory: &M) {
     scratch[0] = 0;
     let _ = copy(scratch, address, last, memory);
 }
 
+/// The word at the byte offset `offset` of the structure that is in `scratch`.
 #[inline(always)]
 fn field<M: Memory>(scratch: &Scratch, offset: u64) -> u64 {
     scratch[M::opaque(offset / WORD) as usize % SCRATCH_WORDS]

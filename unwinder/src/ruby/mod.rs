@@ -1,4 +1,5 @@
-//! What the walk of a Ruby is told, what it keeps, and what it reports. Its steps are in `steps/ruby/`.
+//! The data of a CRuby's walk: its configuration, its state and its part of a record. The steps that use them are in
+//! `steps/ruby/`.
 
 mod config;
 pub(crate) mod cursors;

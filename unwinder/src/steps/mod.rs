@@ -1,4 +1,11 @@
 //! The steps of a walk. In the kernel each is one program, which tail-calls the next.
+//!
+//! A walk starts with `Native`, unless the sample is in the VM's own code, and ends with `Emit`. In between come:
+//!
+//! - for an Erlang VM, `Locate` (or `Suspended`), `Identify`, `Scan`, `Place` and `Label`;
+//! - for a Ruby, `Enter`, `Gather` and `Stamp`.
+//!
+//! A step with more work than one program can do names itself as the next step, and continues from its cursor.
 
 mod beam;
 mod native;
@@ -7,7 +14,7 @@ mod ruby;
 use crate::registers::{PROCESS, Registers};
 use crate::{Chunk, CodeCache, Fingerprints, Memory, Step, Walk, WalkConfig, WalkKind};
 
-/// Everything that a walk works in. In the kernel each part is a map value.
+/// The memory that a walk works in. In the kernel each part is a map value.
 pub struct Workspace<'a> {
     pub walk: &'a mut Walk,
     pub chunk: &'a mut Chunk,
@@ -39,7 +46,7 @@ impl Workspace<'_> {
             Step::Label => beam::copy_label(walk, &vm.structures, memory),
             Step::Enter => ruby::enter(walk, &config.vm.ruby, memory),
             Step::Gather => ruby::gather(walk, &config.vm.ruby, chunk, memory),
-            Step::Stamp => ruby::stamp(walk, &config.vm.ruby.code, fingerprints, memory),
+            Step::Stamp => ruby::fingerprint_frames(walk, &config.vm.ruby.code, fingerprints, memory),
             Step::Emit => Step::Emit,
         }
     }
@@ -57,7 +64,8 @@ impl Workspace<'_> {
         self.finish(step, memory);
     }
 
-    /// Runs every step from `step` on, as the chain of programs does. Returns how many it took.
+    /// Runs every step from `step` on, as the chain of programs does in the kernel. Returns how many programs the whole
+    /// walk would take there, including the one that emits the record.
     pub fn finish<M: Memory>(&mut self, mut step: Step, memory: &M) -> u64 {
         while step != Step::Emit {
             step = self.run(step, memory);

@@ -1,15 +1,16 @@
 //! The walk through C frames, up to the VM's own code or the thread's root.
 
-use crate::memory::{WINDOW_WORDS, WORD, read_prefix, window, words_left_in_page};
+use crate::memory::{WINDOW_WORDS, WORD, array_at, read_prefix, words_left_in_page};
 use crate::native::{Base, LOST, Mappings, Packed, UNCHANGED};
 use crate::record::{MAX_NATIVE_FRAMES, Record};
 use crate::registers::{FRAME, LINK, TRACKED};
 use crate::{Fault, Memory, Stop, Walk};
 
 const FRAMES_PER_PROGRAM: usize = 16;
+/// The most programs that the native walk takes, out of [`crate::MAX_PROGRAMS`].
 pub(crate) const PROGRAMS: u64 = (MAX_NATIVE_FRAMES / FRAMES_PER_PROGRAM) as u64;
 
-/// Says whether there is more to unwind.
+/// Unwinds one program's share of the C frames, and says whether there are more.
 #[inline(always)]
 pub(crate) fn unwind<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> bool {
     for _ in 0..FRAMES_PER_PROGRAM {
@@ -29,9 +30,10 @@ pub(crate) fn unwind<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M
     true
 }
 
+/// Appends a native frame. The VM's part of the record follows these frames, so it must still be empty.
 #[inline(always)]
 pub(crate) fn push_frame<M: Memory>(record: &mut Record, pc: u64) {
-    if let Some([word]) = window::<M, _, 1>(&mut record.words, record.header.vm_start()) {
+    if let Some([word]) = array_at::<M, _, 1>(&mut record.words, record.header.vm_start()) {
         *word = pc;
         record.header.native_frames += 1;
     }
@@ -40,8 +42,8 @@ pub(crate) fn push_frame<M: Memory>(record: &mut Record, pc: u64) {
 /// Records the current frame and moves to its caller's. Says whether there is one.
 #[inline(always)]
 fn step<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> Result<bool, Stop> {
-    // Every frame but the first has a return address. Its call, which may be the last instruction
-    // of its function, is one byte before.
+    // In every frame but the first, the pc is a return address. The rule is looked up one byte earlier, inside the
+    // call, since the call may be the last instruction of its function. `is_caller` is `native_frames != 0` as 1 or 0.
     let is_caller = M::opaque(u64::from(walk.record.header.native_frames).wrapping_neg()) >> 63;
     let pc = walk.registers.pc.wrapping_sub(is_caller);
     let Some(mapping) = mappings.find::<M>(pc) else {
@@ -55,7 +57,8 @@ fn step<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> Result<b
         return Ok(false);
     }
     let cfa = frame_address(walk, rule, memory)?;
-    // Stacks grow down, so this also ends any cycle. Only a leaf can have an empty frame.
+    // Stacks grow down, so a caller's frame must be higher, which also ends any cycle. Only a leaf's frame can be
+    // empty.
     if cfa < walk.registers.sp + M::opaque(u64::from(walk.record.header.native_frames > 1)) {
         return Err(Stop::UnsupportedRule);
     }
@@ -65,11 +68,12 @@ fn step<M: Memory>(walk: &mut Walk, mappings: &Mappings, memory: &M) -> Result<b
     Ok(walk.registers.pc != 0)
 }
 
+/// Computes the canonical frame address (CFA) by the equation of the rule's [`Base`].
 #[inline(always)]
 fn frame_address<M: Memory>(walk: &Walk, rule: Packed, memory: &M) -> Result<u64, Stop> {
     let from_stack = walk.registers.sp.wrapping_add(rule.offset());
     let from_frame = walk.registers.tracked[FRAME].wrapping_add(rule.offset());
-    let holder = if rule.is(Base::Stack) {
+    let cfa_slot = if rule.is(Base::Stack) {
         return Ok(from_stack);
     } else if rule.is(Base::Frame) {
         return Ok(from_frame);
@@ -84,11 +88,12 @@ fn frame_address<M: Memory>(walk: &Walk, rule: Packed, memory: &M) -> Result<u64
     } else {
         return Err(Stop::UnsupportedRule);
     };
-    let held = memory.read_word(holder).map_err(|Fault| Stop::NativeStackUnreadable)?;
-    Ok(held.wrapping_add(rule.addend()))
+    let stored_cfa = memory.read_word(cfa_slot).map_err(|Fault| Stop::NativeStackUnreadable)?;
+    Ok(stored_cfa.wrapping_add(rule.addend()))
 }
 
-/// Gives the tracked registers their caller's values. One read usually serves several frames.
+/// Gives the tracked registers their caller's values. The stack is read into the window, so that one read usually
+/// serves several frames.
 #[inline(always)]
 fn restore<M: Memory>(walk: &mut Walk, rule: Packed, cfa: u64, memory: &M) -> Result<(), Fault> {
     let start = cfa.wrapping_add(rule.span_start().wrapping_mul(WORD));
@@ -103,10 +108,12 @@ fn restore<M: Memory>(walk: &mut Walk, rule: Packed, cfa: u64, memory: &M) -> Re
     let first = start.wrapping_sub(walk.native.window_start) / WORD;
     for register in 0..TRACKED {
         let saved = rule.saved(register);
-        // All ones if `saved` is below the limit. Branches here would multiply the verifier's paths.
+        // A mask: all ones if `saved` is below the limit, and otherwise 0. Branches here would multiply the verifier's
+        // paths.
         let below = |limit: u8| (M::opaque(saved.wrapping_sub(u64::from(limit))) as i64 >> 63) as u64;
         let on_stack = walk.window[M::opaque(first + saved) as usize % WINDOW_WORDS];
         let value = &mut walk.registers.tracked[register];
+        // The word from the stack if the register was saved, 0 if it is `LOST`, and its old value if it is `UNCHANGED`.
         *value = on_stack & M::opaque(below(LOST)) | *value & M::opaque(!below(UNCHANGED));
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! Who the running Erlang process is. Only the kernel can tell for one that lives under a millisecond.
+//! [`Step::Identify`]: reads the running process's registered name, and `$initial_call` and `$process_label` from its
+//! dictionary. This cannot be left to user space, since many processes live for less than a millisecond.
 
 use super::in_flight::note_if_in_flight;
 use crate::beam::record::flag;
@@ -7,19 +8,21 @@ use crate::beam::{Key, Structures};
 use crate::memory::WORD;
 use crate::{Fault, Memory, Step, Walk};
 
-/// A dictionary grows when it has more entries than slots, so chains are short.
+/// How many entries of one hash chain are searched. A dictionary grows when it has more entries than slots, so chains
+/// are short.
 const LONGEST_CHAIN: usize = 12;
 
+/// Fills in the record's identity as far as it can be read. The stack is scanned either way.
 #[inline(always)]
 pub(crate) fn identify<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Step {
-    if read(walk, vm, memory).is_err() {
+    if read_identity(walk, vm, memory).is_err() {
         walk.record.header.flags |= flag::PARTLY_IDENTIFIED;
     }
     Step::Scan
 }
 
 #[inline(always)]
-fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), Fault> {
+fn read_identity<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), Fault> {
     if walk.cursors.beam.identity.registration != 0 {
         walk.record.header.vm.beam_mut().identity.name =
             memory.read_word(walk.cursors.beam.identity.registration + vm.registered_name)?;
@@ -44,7 +47,9 @@ fn read<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> Result<(), F
     Ok(())
 }
 
-/// erl_process_dict.c: linear hashing, and each slot is NIL, a `{Key, Value}` or a list of them.
+/// Looks `key` up in the dictionary, and leaves its value in the cursor, or 0 if it is absent.
+///
+/// The dictionary (erl_process_dict.c) uses linear hashing. Each slot is NIL, a `{Key, Value}` or a list of them.
 #[inline(always)]
 fn look_up<M: Memory>(walk: &mut Walk, key: &Key, memory: &M) -> Result<(), Fault> {
     walk.cursors.beam.identity.value = 0;
@@ -58,10 +63,10 @@ fn look_up<M: Memory>(walk: &mut Walk, key: &Key, memory: &M) -> Result<(), Faul
     for _ in 0..LONGEST_CHAIN {
         let mut entry = core::mem::replace(&mut walk.cursors.beam.identity.rest, 0);
         if entry & 3 == LIST {
-            read_into::<M, 2>(walk, entry - LIST, memory)?;
+            read_heap_words::<M, 2>(walk, entry - LIST, memory)?;
             // A collection has moved the cell, and left its new address in the tail.
             if walk.window[0] & 3 == HEADER {
-                read_into::<M, 2>(walk, walk.window[1].wrapping_sub(LIST), memory)?;
+                read_heap_words::<M, 2>(walk, walk.window[1].wrapping_sub(LIST), memory)?;
             }
             (entry, walk.cursors.beam.identity.rest) = (walk.window[0], walk.window[1]);
         }
@@ -80,16 +85,18 @@ fn look_up<M: Memory>(walk: &mut Walk, key: &Key, memory: &M) -> Result<(), Faul
     Err(Fault)
 }
 
-/// Copies a term's first words into the window, from where a collection may have moved it to.
+/// Copies the first `N` words of a boxed term into the window. If a collection has moved the term, its header is a
+/// pointer to the new place, which is followed.
 #[inline(always)]
 fn read_boxed<M: Memory, const N: usize>(walk: &mut Walk, term: u64, memory: &M) -> Result<(), Fault> {
-    read_into::<M, N>(walk, term - BOXED, memory)?;
+    read_heap_words::<M, N>(walk, term - BOXED, memory)?;
     let moved = walk.window[0];
-    if moved & 3 == BOXED { read_into::<M, N>(walk, moved - BOXED, memory) } else { Ok(()) }
+    if moved & 3 == BOXED { read_heap_words::<M, N>(walk, moved - BOXED, memory) } else { Ok(()) }
 }
 
+/// Copies `N` words of the process's heap into the window, and notes if a collection may still be writing them.
 #[inline(always)]
-fn read_into<M: Memory, const N: usize>(walk: &mut Walk, address: u64, memory: &M) -> Result<(), Fault> {
+fn read_heap_words<M: Memory, const N: usize>(walk: &mut Walk, address: u64, memory: &M) -> Result<(), Fault> {
     note_if_in_flight::<M>(walk, address, N as u64, flag::ENTRY_IN_FLIGHT);
     memory.read_words(address, walk.window.first_chunk_mut::<N>().ok_or(Fault)?)
 }

@@ -1,8 +1,8 @@
-//! Tells whether the collector was interrupted while it was moving a term.
+//! Detects that the sample interrupted the collector while it was moving a term, which is then *in flight*.
 //!
 //! `move_boxed` (erl_gc.h) stores the pointers to a term's new place before it copies the term there. Until the copy is
 //! done, that place holds whatever an earlier heap left in it, which may be another process's data. Nothing in memory
-//! shows this state. But the loop that copies has the place in a register, as its base or as its cursor.
+//! shows this state. But the loop that copies has the new place in a register, as its base or as its cursor.
 
 use crate::beam::record::flag;
 use crate::memory::WORD;
@@ -16,8 +16,9 @@ pub(super) fn note_if_in_flight<M: Memory>(walk: &mut Walk, address: u64, words:
     }
     let mut found = 0;
     for register in &walk.general_registers {
-        // The top bit is set if the distance is from 0 to the term's size. A cursor may be at the end while the last
-        // word has yet to be stored. A branch here would multiply the verifier's paths.
+        // The top bit of `found` gets set if the register is from 0 to the term's size past `address`. The end is
+        // included, since the collector's cursor may be there before the last word is stored. A branch here would
+        // multiply the verifier's paths.
         let distance = M::opaque(register.wrapping_sub(address));
         found |= !distance & distance.wrapping_sub(words * WORD + 1);
     }

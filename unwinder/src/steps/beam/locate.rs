@@ -1,34 +1,39 @@
-//! From a thread's registers to its Erlang process and the top of that process's stack.
+//! [`Step::Locate`]: from a thread's registers to its Erlang process and the top of that process's stack.
+//!
+//! "With the native stack" means a JIT that runs Erlang code with rsp as the Erlang stack pointer. A process's `stop`
+//! is its saved stack pointer, and its heap and stack share the block from `heap` to `hend`.
 
 use crate::beam::record::{flag, role};
 use crate::beam::shrunk::Heap;
 use crate::beam::{Config, Pattern, Ranges, Scheduler, Structures};
-use crate::memory::{WORD, read_prefix, window};
+use crate::memory::{WORD, array_at, read_prefix};
 use crate::registers::{self, TRACKED};
 use crate::steps::native::push_frame;
 use crate::walk::field;
 use crate::{Fault, Memory, Span, Step, Stop, Walk};
 
-/// The number of the bit `ERTS_PSFLG_FREE` in a process's state.
-const FREE: u32 = 10;
+/// The position of the bit `ERTS_PSFLG_FREE` in a process's state.
+const FREE_BIT: u32 = 10;
 
 /// How far past a call to C the walk looks for the code that takes the Erlang stack back.
 const LOOKAHEAD_WORDS: usize = 16;
 
-/// `ERTS_SSI_FLG_SLEEPING | ERTS_SSI_FLG_WAITING`, with no flag that says how it sleeps.
+/// A scheduler's sleep flags when it has no work but is not yet asleep: `ERTS_SSI_FLG_SLEEPING | ERTS_SSI_FLG_WAITING`,
+/// with no flag that says how it sleeps.
 const WAITING_AWAKE: u32 = 9;
 
 /// The positions of `ERTS_PSFLG_RUNNING_SYS` and `ERTS_PSFLG_DIRTY_RUNNING_SYS` in a process's state.
-const RUNNING_SYS: u32 = 21;
-const DIRTY_RUNNING_SYS: u32 = 30;
+const RUNNING_SYS_BIT: u32 = 21;
+const DIRTY_RUNNING_SYS_BIT: u32 = 30;
 
+/// Finds what the sampled thread was doing, and prepares the scan of its process's stack if it has one.
 #[inline(always)]
 pub(crate) fn locate<M: Memory>(walk: &mut Walk, vm: &Config, ranges: &mut Ranges, memory: &M) -> Step {
     let result = find_stack(walk, vm, ranges, memory);
-    next(walk, result)
+    next_step(walk, result)
 }
 
-/// Starts from a process whose state is all saved.
+/// Like [`locate`], for the process at the address `process`, which is not running and has all its state saved.
 #[inline(always)]
 pub(crate) fn locate_suspended<M: Memory>(
     walk: &mut Walk,
@@ -38,7 +43,7 @@ pub(crate) fn locate_suspended<M: Memory>(
     memory: &M,
 ) -> Step {
     let result = enter_suspended(walk, vm, ranges, process, memory);
-    next(walk, result)
+    next_step(walk, result)
 }
 
 #[inline(always)]
@@ -54,8 +59,9 @@ fn enter_suspended<M: Memory>(
     enter_process(walk, vm, ranges, true, memory)
 }
 
+/// The next step. After an error, the record is sent as far as it got, with the reason.
 #[inline(always)]
-fn next(walk: &mut Walk, result: Result<Step, Stop>) -> Step {
+fn next_step(walk: &mut Walk, result: Result<Step, Stop>) -> Step {
     match result {
         Ok(step) => step,
         Err(stop) => {
@@ -69,7 +75,7 @@ fn next(walk: &mut Walk, result: Result<Step, Stop>) -> Step {
 fn find_stack<M: Memory>(walk: &mut Walk, vm: &Config, ranges: &mut Ranges, memory: &M) -> Result<Step, Stop> {
     let structures = &vm.structures;
     if walk.native.left_native_code != 0 {
-        enter_jit_code(walk, structures, ranges, memory)?;
+        check_for_jit_code(walk, structures, ranges, memory)?;
     }
 
     // While rsp is the Erlang stack pointer, only rbx leads to the thread's C stack.
@@ -85,9 +91,10 @@ fn find_stack<M: Memory>(walk: &mut Walk, vm: &Config, ranges: &mut Ranges, memo
     walk.record.header.flags |= scheduler.kind as u32;
     note_roles(walk, structures, scheduler, memory)?;
 
-    let site = role_value::<M>(walk, role::JIT_PC);
-    let scheduling = structures.process_main.contains(site);
-    // The register is right even where `current_process` is not: in ETS match programs, and in exits.
+    let jit_pc = role_value::<M>(walk, role::JIT_PC);
+    let scheduling = structures.process_main.contains(jit_pc);
+    // The JIT's register for the process is preferred. It is right even where the scheduler's `current_process` is not:
+    // in ETS match programs, and in exits.
     let mut process = walk.registers.tracked[registers::PROCESS];
     if scheduling || process == 0 || !walk.record.header.has(flag::REACHED_JIT) {
         process = match scheduler.current_process {
@@ -101,15 +108,16 @@ fn find_stack<M: Memory>(walk: &mut Walk, vm: &Config, ranges: &mut Ranges, memo
     }
 
     copy_process(walk, structures, process, memory)?;
+    // Time in `process_main` is the scheduler's own, unless it is collecting the process or handling its signals.
     if scheduling && !walk.record.header.has(flag::COLLECTING | flag::SIGNALS) {
         return Ok(Step::Place);
     }
     let [bifs, nifs] = &structures.uses_current;
-    let uses_current = scheduler.registers == 0 || bifs.contains(site) || nifs.contains(site);
+    let uses_current = scheduler.registers == 0 || bifs.contains(jit_pc) || nifs.contains(jit_pc);
     enter_process(walk, structures, ranges, uses_current, memory)
 }
 
-/// What a scheduler with no process is doing.
+/// Sets the flag that says what a scheduler with no process is doing.
 #[inline(always)]
 fn note_other_work<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler, memory: &M) {
     let flags = &mut walk.record.header.flags;
@@ -121,7 +129,7 @@ fn note_other_work<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Sche
     }
 }
 
-/// Copies the `Process` into the window.
+/// Copies the `Process` into the window, and sets the flags that follow from its state.
 #[inline(always)]
 fn copy_process<M: Memory>(walk: &mut Walk, vm: &Structures, process: u64, memory: &M) -> Result<(), Stop> {
     read_prefix(memory, process, &mut walk.window, vm.process_bytes / WORD).map_err(|Fault| Stop::ProcessUnreadable)?;
@@ -130,9 +138,10 @@ fn copy_process<M: Memory>(walk: &mut Walk, vm: &Structures, process: u64, memor
     if state & vm.collecting_bit != 0 {
         walk.record.header.flags |= flag::COLLECTING;
     }
-    // Each kind of scheduler has its own bit. A branch here would double the verifier's paths.
+    // Normal and dirty schedulers use different bits of the state. The bit's position is computed from `is_dirty`,
+    // which is 1 or 0, since a branch here would double the verifier's paths.
     let is_dirty = M::opaque(u64::from(walk.record.header.flags / flag::DIRTY_SCHEDULER % 2)) as u32;
-    let running_sys = state.wrapping_shr(RUNNING_SYS + is_dirty * (DIRTY_RUNNING_SYS - RUNNING_SYS));
+    let running_sys = state.wrapping_shr(RUNNING_SYS_BIT + is_dirty * (DIRTY_RUNNING_SYS_BIT - RUNNING_SYS_BIT));
     walk.record.header.flags |= M::opaque(running_sys % 2) as u32 * flag::SIGNALS;
     Ok(())
 }
@@ -147,7 +156,7 @@ fn enter_process<M: Memory>(
     memory: &M,
 ) -> Result<Step, Stop> {
     if uses_current {
-        // Unreadable, it leaves zeros, which name nothing.
+        // If this read fails, `current` stays zeros, which name no function.
         let _ = memory.read_words(field::<M>(walk, vm.process_current), &mut walk.record.header.vm.beam_mut().current);
     }
     walk.record.header.flags |= flag::PROCESS;
@@ -164,17 +173,20 @@ fn enter_process<M: Memory>(
     })
 }
 
+/// Copies what the `Process` in the window says about its identity, and the pointers that [`Step::Identify`] follows.
 #[inline(always)]
 fn note_identity<M: Memory>(walk: &mut Walk, vm: &Structures) {
-    // All ones, unless the offset is 0. A branch here would double the verifier's paths.
+    // A mask that clears a field whose offset is 0, which means not known. A branch here would double the verifier's
+    // paths.
     let known = |offset: u64| (M::opaque(offset.wrapping_neg()) as i64 >> 63) as u64;
     walk.record.header.vm.beam_mut().reductions =
         field::<M>(walk, vm.process_reductions) & known(vm.process_reductions);
     walk.cursors.beam.identity.registration =
         field::<M>(walk, vm.process_registration) & known(vm.process_registration);
-    // At the end of an exit the heap is freed before the dictionary that points into it.
+    // At the end of an exit the heap is freed before the dictionary that points into it. `has_heap` is a mask that
+    // drops the dictionary of such a process.
     let state = field::<M>(walk, vm.process_state) >> (vm.process_state % WORD * 8);
-    let has_heap = M::opaque(state >> FREE & 1).wrapping_sub(1);
+    let has_heap = M::opaque(state >> FREE_BIT & 1).wrapping_sub(1);
     walk.cursors.beam.identity.dictionary =
         field::<M>(walk, vm.process_dictionary) & known(vm.process_dictionary) & has_heap;
     for index in 0..3 {
@@ -186,14 +198,20 @@ fn note_identity<M: Memory>(walk: &mut Walk, vm: &Structures) {
     (identity.name, identity.dictionary_call[0], identity.label) = (zero, zero, zero);
 }
 
-/// Decides whether the code at which the native walk ended is the JIT's.
+/// Sets [`flag::REACHED_JIT`] if the native walk ended in the JIT's code. Any other address becomes a last native
+/// frame, in an unknown mapping.
 #[inline(always)]
-fn enter_jit_code<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Ranges, memory: &M) -> Result<(), Stop> {
+fn check_for_jit_code<M: Memory>(
+    walk: &mut Walk,
+    vm: &Structures,
+    ranges: &mut Ranges,
+    memory: &M,
+) -> Result<(), Stop> {
     let pc = walk.registers.pc;
     if !vm.fragments.contains(pc) && !vm.stubs.contains(pc) {
         read_code_index(walk, vm, ranges, memory)?;
         if ranges.find::<M>(pc).is_none() {
-            ranges.forget();
+            ranges.invalidate();
             push_frame::<M>(&mut walk.record, pc);
             walk.record.header.native_stop = Stop::UnknownMapping.code();
             return Ok(());
@@ -203,6 +221,7 @@ fn enter_jit_code<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Rang
     Ok(())
 }
 
+/// Refreshes the copy of the module ranges, and puts the purge epoch in the record.
 #[inline(always)]
 fn read_code_index<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Ranges, memory: &M) -> Result<(), Stop> {
     let header = &mut walk.record.header;
@@ -211,12 +230,13 @@ fn read_code_index<M: Memory>(walk: &mut Walk, vm: &Structures, ranges: &mut Ran
     Ok(())
 }
 
-/// Starts the record's pointers with the code addresses that are not on the Erlang stack.
+/// Starts the record's pointers with the code addresses that are not on the Erlang stack: one for each [`role`].
 #[inline(always)]
 fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler, memory: &M) -> Result<(), Stop> {
     let reached = walk.record.header.has(flag::REACHED_JIT);
     let depth = scheduler.registers.wrapping_sub(walk.registers.sp);
-    // The oldest word on JIT code's C stack, and the first two of the registers: `runtime_stack` and `TMP_MEM[0]`.
+    // Three words around the start of the scheduler's registers: the oldest word on JIT code's C stack, and then the
+    // fields `runtime_stack` and `TMP_MEM[0]`.
     let mut around = [M::opaque(0); 3];
     let is_needed = !reached
         || (depth != 0 && scheduler.stack.contains(walk.registers.sp))
@@ -228,27 +248,34 @@ fn note_roles<M: Memory>(walk: &mut Walk, vm: &Structures, scheduler: &Scheduler
     }
     // With the native stack every call to C starts from the same rsp, so its return address is
     // known even when unwinding failed.
-    let site = match (reached, vm.native_stack) {
+    let jit_pc = match (reached, vm.native_stack) {
         (true, _) => walk.registers.pc,
         (false, 0) => 0,
         (false, _) => around[0],
     };
     walk.record.header.vm.beam_mut().pointers = role::COUNT as u32;
     walk.cursors.beam.place.reset(M::opaque(0));
-    set_role::<M>(walk, role::JIT_PC, site);
+    set_role::<M>(walk, role::JIT_PC, jit_pc);
     set_role::<M>(walk, role::OUTERMOST_RETURN, around[0]);
     set_role::<M>(walk, role::SAVED_PC, 0);
-    let keep = vm.native_stack.wrapping_sub(1);
-    set_role::<M>(walk, role::LINK, walk.registers.tracked[registers::LINK] & keep);
-    set_role::<M>(walk, role::SPARE_A, walk.registers.tracked[registers::SPARE_A] & keep | around[2] & !keep);
-    set_role::<M>(walk, role::SPARE_B, walk.registers.tracked[registers::SPARE_B] & keep);
+    // A mask: all ones without the native stack, where these registers may hold return addresses. With it the mask is
+    // 0, and `SPARE_A` gets `TMP_MEM[0]` instead, which is `role::TRACED`.
+    let register_mask = vm.native_stack.wrapping_sub(1);
+    set_role::<M>(walk, role::LINK, walk.registers.tracked[registers::LINK] & register_mask);
+    set_role::<M>(
+        walk,
+        role::SPARE_A,
+        walk.registers.tracked[registers::SPARE_A] & register_mask | around[2] & !register_mask,
+    );
+    set_role::<M>(walk, role::SPARE_B, walk.registers.tracked[registers::SPARE_B] & register_mask);
     Ok(())
 }
 
+/// The two words in the record of the pointer with this [`role`].
 #[inline(always)]
 fn role_words<M: Memory>(walk: &mut Walk, role: usize) -> Option<&mut [u64; 2]> {
     let record = &mut walk.record;
-    window::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * role as u64)
+    array_at::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * role as u64)
 }
 
 #[inline(always)]
@@ -263,8 +290,10 @@ fn role_value<M: Memory>(walk: &mut Walk, role: usize) -> u64 {
     role_words::<M>(walk, role).map_or(0, |words| words[0])
 }
 
-/// Of rsp, the saved register and the process's `stop`, only one need be right, and each of the
-/// others may be left over from any earlier moment.
+/// Decides where the top of the Erlang stack is, and points the scan at it.
+///
+/// There are three candidates: rsp, the register in which the JIT keeps the stack pointer, and the process's `stop`.
+/// Only one need be right, and each of the others may be left over from any earlier moment.
 #[inline(always)]
 fn choose_stack_pointer<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) {
     let stop = field::<M>(walk, vm.process_stop);
@@ -291,6 +320,7 @@ fn choose_stack_pointer<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M)
     } else {
         (stop, flag::FROM_STOP)
     };
+    // `REGISTER_LOST` if `register` is 0, without a branch.
     let lost = (M::opaque(register.wrapping_sub(1) & !register) >> 63) as u32 * flag::REGISTER_LOST;
     walk.record.header.flags |= source | lost;
     let stack_bytes = hend.wrapping_sub(top);
@@ -301,13 +331,15 @@ fn choose_stack_pointer<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M)
     if block.contains(top) {
         walk.cursors.beam.scan.reset::<M>(top, hend);
     } else {
-        // A collection stores the new `stop`, frees the old heap, and only then stores `hend`.
+        // A collection stores the new `stop`, frees the old heap, and only then stores `hend`. So the stack's end is
+        // not known, and the scan is given up to 1 MiB.
         walk.record.header.flags |= flag::OPEN_ENDED;
         walk.cursors.beam.scan.reset::<M>(top, top.wrapping_add(1 << 20));
     }
 }
 
-/// Looks at how the code ahead gets the Erlang stack pointer back.
+/// Whether the register, and not `stop`, is the true Erlang stack pointer during this call to C. The machine code after
+/// the call shows which of the two the JIT will use. This overwrites the window.
 #[inline(always)]
 fn register_is_right<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) -> bool {
     let Some(code) = walk.window.first_chunk_mut::<LOOKAHEAD_WORDS>() else {
@@ -319,6 +351,7 @@ fn register_is_right<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) ->
             for _ in 0..WORD {
                 let matches = |[first, second]: &[Pattern; 2]| {
                     let differs = |pattern: &Pattern| u64::from((ahead as u32 & pattern.mask) ^ pattern.bits);
+                    // The product is 0 if either pattern matches, which takes one branch and not two.
                     M::opaque(differs(first) * differs(second)) == 0
                 };
                 if matches(&vm.stop_patterns) {
@@ -331,7 +364,7 @@ fn register_is_right<M: Memory>(walk: &mut Walk, vm: &Structures, memory: &M) ->
             }
         }
     }
-    // The long sequences are those that may collect garbage. With the native stack they use
-    // `stop`; without it the register stays right unless a collection did move the stack.
+    // No pattern was found nearby. The long sequences are those that may collect garbage. With the native stack they
+    // use `stop`; without it the register stays right unless a collection did move the stack.
     vm.native_stack == 0
 }

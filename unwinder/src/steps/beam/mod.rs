@@ -1,5 +1,6 @@
-//! The kernel's half of an Erlang VM's sample: find the process, copy its stack, and place the continuation pointers
-//! in their modules. User space then drops the stale ones and names the rest.
+//! The kernel's half of an Erlang VM's sample: find the process, copy its stack, and look up the module of each
+//! continuation pointer (the VM's word for a return address). User space then drops the stale pointers, which earlier
+//! calls left in slots that are not yet filled, and symbolizes the rest.
 
 mod identify;
 mod in_flight;

@@ -1,16 +1,18 @@
-//! Places each of a record's pointers in its module, and notes which instance of the module that is.
+//! [`Step::Place`]: finds the module that holds each of a record's pointers, and adds that module's fingerprint.
 
 use crate::beam::record::{MAX_POINTERS, Pointer, SLOTS_BELOW, fingerprint, flag};
 use crate::beam::{Config, Ranges};
 use crate::fingerprints::digest;
-use crate::memory::ADDRESS_BITS;
-use crate::memory::window;
+use crate::memory::{ADDRESS_BITS, array_at};
 use crate::record::URGENT;
 use crate::{Fault, Fingerprints, Memory, Span, Step, Walk};
 
 const POINTERS_PER_PROGRAM: usize = 160;
+/// The most programs that this step takes.
 pub(super) const PROGRAMS: u64 = MAX_POINTERS.div_ceil(POINTERS_PER_PROGRAM) as u64;
 
+/// Rewrites one program's share of the pointers, from the `[address, slot]` that the scan left to a packed [`Pointer`].
+/// Returns [`Step::Emit`] when all are done.
 #[inline(always)]
 pub(crate) fn place<M: Memory>(
     walk: &mut Walk,
@@ -28,7 +30,7 @@ pub(crate) fn place<M: Memory>(
         };
         // Without a process the ranges were not refreshed, and only fragments matter.
         if !walk.cursors.beam.place.module.contains(address) && walk.record.header.has(flag::PROCESS) {
-            enter_module(walk, vm, ranges, fingerprints, address, memory);
+            find_module(walk, vm, ranges, fingerprints, address, memory);
         }
         let (module, fingerprint) = (walk.cursors.beam.place.module, walk.cursors.beam.place.fingerprint as u32);
         let Some(words) = next_words::<M>(walk) else {
@@ -44,6 +46,7 @@ pub(crate) fn place<M: Memory>(
         .pack();
         walk.cursors.beam.place.next += 1;
 
+        // A scan that did not know the stack's end has run past it. Drop what follows the first `normal_exit`.
         let at_root = address == vm.structures.normal_exit && slot >= u64::from(SLOTS_BELOW);
         if at_root && walk.record.header.has(flag::OPEN_ENDED) {
             walk.record.header.vm.beam_mut().pointers = walk.cursors.beam.place.next as u32;
@@ -56,15 +59,16 @@ pub(crate) fn place<M: Memory>(
     }
 }
 
+/// The two words in the record of the pointer at the cursor.
 #[inline(always)]
 fn next_words<M: Memory>(walk: &mut Walk) -> Option<&mut [u64; 2]> {
     let record = &mut walk.record;
-    window::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * walk.cursors.beam.place.next)
+    array_at::<M, _, 2>(&mut record.words, record.header.vm_start() + 2 * walk.cursors.beam.place.next)
 }
 
-/// Makes the module that holds `address`, if any does, the cursor's.
+/// If a module holds `address`, puts its range and its fingerprint in the cursor.
 #[inline(always)]
-fn enter_module<M: Memory>(
+fn find_module<M: Memory>(
     walk: &mut Walk,
     vm: &Config,
     ranges: &Ranges,
@@ -76,20 +80,22 @@ fn enter_module<M: Memory>(
         return;
     };
     walk.cursors.beam.place.module = module;
-    let place = digest(module.start ^ walk.record.header.serial << ADDRESS_BITS, module.end);
-    let stamp = digest(place, walk.record.header.vm.beam().epoch) >> 32;
-    // A VM's slots lie together, since each page that a sample touches is cold.
+    // A cached fingerprint is valid if its tag matches: the same target, the same range and the same epoch.
+    let module_key = digest(module.start ^ walk.record.header.serial << ADDRESS_BITS, module.end);
+    let tag = digest(module_key, walk.record.header.vm.beam().epoch) >> 32;
+    // A VM's modules use consecutive slots, since each further page that a sample touches is a cache miss.
     let cached = fingerprints.slot::<M>(digest(walk.record.header.serial, 1).wrapping_add(index << 32));
     walk.cursors.beam.place.fingerprint = *cached;
-    if walk.cursors.beam.place.fingerprint >> 32 == stamp {
+    if walk.cursors.beam.place.fingerprint >> 32 == tag {
         return;
     }
     let previous = walk.cursors.beam.place.fingerprint as u32;
     match read_fingerprint(&walk.cursors.beam.place.module, vm, memory) {
         Ok(fingerprint) => {
-            walk.cursors.beam.place.fingerprint = stamp << 32 | u64::from(fingerprint);
+            walk.cursors.beam.place.fingerprint = tag << 32 | u64::from(fingerprint);
             *cached = walk.cursors.beam.place.fingerprint;
-            // The same module may have been purged and loaded again, and forgotten in between.
+            // Wake user space to read the module. In a new epoch even an unchanged fingerprint needs that: the module
+            // may have been purged and loaded again, and user space may have dropped its copy in between.
             if vm.structures.epoch != 0 || fingerprint != previous {
                 walk.record.header.flags |= URGENT;
             }

@@ -1,8 +1,8 @@
-//! From the sampled thread to its own Ruby thread, whether or not that holds the GVL.
+//! [`Step::Enter`]: from the sampled native thread to the Ruby thread that it runs, whether or not that holds the GVL.
 
 use crate::memory::{WORD, read_prefix};
 use crate::record::LEAVING_CPU;
-use crate::ruby::examine::{bytes, copy};
+use crate::ruby::examine::{copy, string_bytes};
 use crate::ruby::{Config, ThreadState, flag};
 use crate::steps::native::push_frame;
 use crate::walk::field;
@@ -11,7 +11,8 @@ use crate::{Fault, Memory, Step, Stop, Walk};
 /// Without thread-local storage, only this many threads are searched.
 const SEARCHED_THREADS: usize = 128;
 
-/// A `pthread_t` is the thread pointer, or on aarch64 the start of the structure that ends there.
+/// How far below the thread pointer a thread's `pthread_t` can be. On x86_64 the two are equal. On aarch64 the
+/// `pthread_t` is the start of a structure that ends at the thread pointer.
 const MAX_PTHREAD_BYTES: u64 = 4096;
 
 // The first bits of `rb_objspace.flags`, in gc.c.
@@ -19,13 +20,14 @@ const MODE: u64 = 3;
 const MARKING: u64 = 1;
 const DURING_GC: u32 = 5;
 
+/// Finds the sampled thread's execution context, describes the thread in the record, and prepares to read its stack.
 #[inline(always)]
 pub(crate) fn enter<M: Memory>(walk: &mut Walk, vm: &Config, memory: &M) -> Step {
     if walk.native.left_native_code != 0 {
         if vm.interpreter.contains(walk.registers.pc) {
             walk.record.header.flags |= flag::INTERPRETING;
         } else {
-            // User space tells a JIT's code from a library that has just been loaded.
+            // This is either a JIT's code or a library that has just been loaded. User space decides which.
             push_frame::<M>(&mut walk.record, walk.registers.pc);
             walk.record.header.native_stop = Stop::UnknownMapping.code();
         }
@@ -34,17 +36,19 @@ pub(crate) fn enter<M: Memory>(walk: &mut Walk, vm: &Config, memory: &M) -> Step
         Ok(0) => Ok(Step::Emit),
         context => context.and_then(|context| enter_context(walk, vm, context, memory)),
     };
-    next(walk, result)
+    next_step(walk, result)
 }
 
+/// Like [`enter`], for the `rb_thread_t` at the address `thread`. Only user space calls this.
 pub(crate) fn enter_suspended<M: Memory>(walk: &mut Walk, vm: &Config, thread: u64, memory: &M) -> Step {
     let context = memory.read_word(thread.wrapping_add(vm.thread_context));
     let result = context.and_then(|context| enter_context(walk, vm, context, memory));
-    next(walk, result)
+    next_step(walk, result)
 }
 
+/// The next step. After an error, the record is sent as far as it got, with the reason.
 #[inline(always)]
-fn next(walk: &mut Walk, result: Result<Step, Fault>) -> Step {
+fn next_step(walk: &mut Walk, result: Result<Step, Fault>) -> Step {
     match result {
         Ok(step) => step,
         Err(Fault) => {
@@ -54,7 +58,7 @@ fn next(walk: &mut Walk, result: Result<Step, Fault>) -> Step {
     }
 }
 
-/// 0 if the thread runs no Ruby.
+/// The address of the sampled thread's execution context, or 0 if the thread runs no Ruby.
 #[inline(always)]
 fn own_context<M: Memory>(walk: &mut Walk, vm: &Config, memory: &M) -> Result<u64, Fault> {
     let pointer = memory.thread_pointer()?;
@@ -64,7 +68,8 @@ fn own_context<M: Memory>(walk: &mut Walk, vm: &Config, memory: &M) -> Result<u6
     if vm.context_slot != 0 {
         return memory.read_word(pointer.wrapping_add(vm.context_slot));
     }
-    // The list is a ring. Its head is no thread, and has no such id.
+    // Without thread-local storage, search the VM's threads for this one's `pthread_t`. Their list is a ring, linked
+    // through each thread's first word. Its head is not a thread, and matches no thread pointer.
     let first = memory.read_word(memory.read_word(vm.first_context)?.wrapping_add(vm.context_thread))?;
     walk.cursors.ruby.thread = first;
     for _ in 0..SEARCHED_THREADS {
@@ -84,6 +89,7 @@ fn own_context<M: Memory>(walk: &mut Walk, vm: &Config, memory: &M) -> Result<u6
     Err(Fault)
 }
 
+/// Points the cursor at the context's stack, and puts its thread's identity and state in the record.
 #[inline(always)]
 fn enter_context<M: Memory>(walk: &mut Walk, vm: &Config, context: u64, memory: &M) -> Result<Step, Fault> {
     read_prefix(memory, context, &mut walk.window, vm.context_thread / WORD + 1)?;
@@ -119,9 +125,10 @@ fn enter_context<M: Memory>(walk: &mut Walk, vm: &Config, context: u64, memory: 
     Ok(if stack == 0 || top < stack { Step::Emit } else { Step::Gather })
 }
 
+/// Reads the collector's state, which gives the sample's epochs and says whether this thread is collecting.
 #[inline(always)]
 fn note_collector<M: Memory>(walk: &mut Walk, vm: &Config, thread: &ThreadState, memory: &M) {
-    walk.cursors.ruby.stamped = M::opaque(0);
+    walk.cursors.ruby.fingerprinted = M::opaque(0);
     let (Ok(count), Ok(flags)) = (memory.read_word(vm.collector_count), memory.read_word(vm.collector_flags)) else {
         return walk.cursors.ruby.epochs.set::<M>(&walk.record.header, None, None, false, false);
     };
@@ -133,20 +140,22 @@ fn note_collector<M: Memory>(walk: &mut Walk, vm: &Config, thread: &ThreadState,
     }
 }
 
-/// The thread may have another name, or be gone, before user space could look.
+/// Copies the name of the thread that is in the window into the record. By the time that user space could look, the
+/// thread may have another name, or be gone.
 #[inline(always)]
 fn copy_name<M: Memory>(walk: &mut Walk, vm: &Config, thread: u64, memory: &M) -> Result<(), Fault> {
     let name = field::<M>(walk, vm.thread_name);
-    // A read that faults is slow, and `nil` is 4 or 8.
+    // A thread without a name has `nil`, which is 4 or 8. Reading there would fail anyway, but a read that faults is
+    // slow.
     if vm.thread_name == 0 || name <= 8 {
         return Err(Fault);
     }
     let scratch = walk.window.first_chunk_mut().ok_or(Fault)?;
     copy(scratch, name, vm.code.string_pointer, memory)?;
-    let (start, length) = bytes::<M>(&vm.code, scratch)?;
+    let (start, length) = string_bytes::<M>(&vm.code, scratch)?;
     let head = &mut walk.record.header.vm.ruby_mut();
     head.name_length = length.min(size_of_val(&head.name) as u64);
     read_prefix(memory, start, &mut head.name, head.name_length.div_ceil(WORD))?;
-    // If the thread was renamed meanwhile, the old string may have been freed, and these bytes be another's.
+    // If the thread was renamed meanwhile, the old string may have been freed, and these bytes may be another object's.
     if memory.read_word(thread.wrapping_add(vm.thread_name))? == name { Ok(()) } else { Err(Fault) }
 }

@@ -1,18 +1,19 @@
-//! A program that runs briefly at attach, to learn what would otherwise need kernel BTF or a new helper, and
-//! whether this kernel lets eBPF read memory at all.
+//! A program that runs briefly at attach. It collects the data from which the loader works out the layout of
+//! `task_struct`, which would otherwise need kernel BTF or a helper that old kernels lack. It also shows whether this
+//! kernel lets eBPF read user and kernel memory at all.
 
 use crate::maps;
-use crate::memory::{self, Current};
+use crate::memory::{self, CurrentTask};
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use beamsight_unwinder::Memory;
 use beamsight_unwinder::interface::{COOKIE_REGISTERS, SAVED_REGISTERS};
 
-/// On `sys_enter`: shows user space its own `task_struct` and where its user registers are saved.
+/// On `sys_enter`: gives the loader a copy of its own `task_struct`, and the address of its saved user registers.
 ///
-/// Any process may make the same system call meanwhile. The loader is recognised by its cookie, since its pid
-/// differs inside a PID namespace.
+/// Any process may make the same system call meanwhile. The loader is recognised by its cookie, since its pid differs
+/// inside a PID namespace.
 #[raw_tracepoint]
 fn probe_task(context: RawTracePointContext) {
     // SAFETY: this tracepoint's two arguments are the registers' address and the call's number.
@@ -24,7 +25,7 @@ fn probe_task(context: RawTracePointContext) {
     if probe.cookie == 0 || number != probe.syscall {
         return;
     }
-    if Current.read_word(probe.cookie_address).is_ok_and(|word| word == probe.cookie) {
+    if CurrentTask.read_word(probe.cookie_address).is_ok_and(|word| word == probe.cookie) {
         probe.read_user_memory = 1;
     }
     let mut registers = core::mem::MaybeUninit::<[u64; SAVED_REGISTERS]>::uninit();
