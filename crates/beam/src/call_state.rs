@@ -1,19 +1,21 @@
-//! Whether a process is still in a call whose beginning a probe saw.
+//! For `trace calls`: tells whether a process is still in a call whose beginning a probe saw.
 //!
-//! It is if the call's return address is still in its slot, and the process's saved stack pointer is beyond that slot.
-//! The second part rules out a slot that was only left behind: catching an exception saves the stack pointer of the
-//! frame that caught it. That holds for a running process too, whose saved pointer is otherwise a little old.
+//! The call is still open if its return address is still in its slot, and the process's saved stack pointer is at or
+//! beyond that slot, towards the leaf. The second condition rules out an address that an exception only left behind:
+//! catching an exception saves the stack pointer of the frame that caught it. So the condition is sound for a running
+//! process too, although its saved stack pointer is otherwise a little old.
 
-use super::attach::Attached;
-use super::structures::{COLLECTING_BIT, EXITING_BITS, RUNNING_BITS};
+use crate::attach::Attached;
+use crate::structures::{COLLECTING_BIT, EXITING_BITS, RUNNING_BITS};
 use beamsight_offsets::{Arch, Field};
 use beamsight_process::{Image, Memory};
 use beamsight_runtime::CallState;
 use beamsight_unwinder::ADDRESS_BITS;
 use beamsight_unwinder::probe::Pending;
 
+/// Some fields of a process, from one read.
 #[derive(PartialEq)]
-struct Snapshot {
+struct ProcessFields {
     pid: u64,
     stop: u64,
     hend: u64,
@@ -21,12 +23,13 @@ struct Snapshot {
     reductions: u64,
 }
 
-fn snapshot(vm: &Attached, memory: &dyn Memory, process: u64) -> Option<Snapshot> {
+fn read_fields(vm: &Attached, memory: &dyn Memory, process: u64) -> Option<ProcessFields> {
     let layout = &vm.validated.layout;
     let [stop, hend, state] = [Field::ProcessStop, Field::ProcessHend, Field::ProcessState].map(|field| layout[field]);
     let reductions = layout.get(Field::ProcessReductions)?;
-    let copy = Image::copy(memory, process, process.checked_add(u64::from(state.max(reductions).max(hend)) + 8)?)?;
-    Some(Snapshot {
+    let bytes = u64::from(state.max(reductions).max(hend)) + 8;
+    let copy = Image::copy(memory, process, process.checked_add(bytes)?)?;
+    Some(ProcessFields {
         pid: copy.word(process, 0)?,
         stop: copy.word(process, stop)?,
         hend: copy.word(process, hend)?,
@@ -35,9 +38,12 @@ fn snapshot(vm: &Attached, memory: &dyn Memory, process: u64) -> Option<Snapshot
     })
 }
 
-/// `key` is the call's in the kernel: the pid, and the depth of the stack in bytes.
+/// `[pid, depth]` is the key under which the eBPF program keeps `call`. The low bits of `depth` are the size that the
+/// stack had at the call, in bytes.
+///
+/// The process may run while it is read, so its fields are read both before and after the slot.
 pub(super) fn call_state(vm: &Attached, memory: &dyn Memory, [pid, depth]: [u64; 2], call: &Pending) -> CallState {
-    let Some(before) = snapshot(vm, memory, call.process) else { return CallState::Unknown };
+    let Some(before) = read_fields(vm, memory, call.process) else { return CallState::Unknown };
     if before.pid != pid || before.state & EXITING_BITS != 0 {
         return CallState::ProcessGone;
     }
@@ -46,7 +52,7 @@ pub(super) fn call_state(vm: &Attached, memory: &dyn Memory, [pid, depth]: [u64;
     let slot = before.hend.wrapping_sub(depth % (1 << ADDRESS_BITS) + pushed);
     let word = memory.word(slot, 0);
 
-    let Some(after) = snapshot(vm, memory, call.process) else { return CallState::Unknown };
+    let Some(after) = read_fields(vm, memory, call.process) else { return CallState::Unknown };
     let has_moved = (after.pid, after.hend) != (pid, before.hend) || (before.state | after.state) & COLLECTING_BIT != 0;
     let is_parked = before == after && before.state & RUNNING_BITS == 0;
     if has_moved {

@@ -2,6 +2,7 @@
 
 use beamsight_process::{Error, ErrorKind};
 
+/// The first release of OTP that has the JIT.
 pub(crate) const OLDEST_RELEASE: u32 = 24;
 
 const NEW_TABLE: &str = "make a table for it with `cargo xtask offsets --erl PATH/TO/erl`, and pass it with --offsets";

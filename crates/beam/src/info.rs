@@ -1,4 +1,4 @@
-//! What holds for every Erlang VM.
+//! What the shared code must know about every Erlang VM, before it has attached to one.
 
 use beamsight_profile::Kind;
 use beamsight_runtime::RuntimeInfo;
@@ -22,7 +22,8 @@ pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
     is_own_perf_map_entry: Some(is_own_perf_map_entry),
 };
 
-/// With `+JPperf` the VM writes to a perf map or a jitdump, and keeps a purged module's names there.
+/// Whether the VM wrote this entry of a perf map or a jitdump, as it does with `+JPperf`, and not another JIT in the
+/// same process. The VM's entries are never used, because they keep a purged module's names for its successor.
 fn is_own_perf_map_entry(name: &str) -> bool {
     let name = name.trim_end_matches("-CodeInfoPrologue");
     let has_arity = name.rsplit_once('/').is_some_and(|(mfa, arity)| mfa.contains(':') && arity.parse::<u8>().is_ok());

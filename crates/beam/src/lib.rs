@@ -1,14 +1,29 @@
-//! The Erlang VM: finding its structures, and turning its addresses into frames.
+//! beamsight's support for the Erlang VM (BEAM) with its JIT, from OTP 24 on.
+//!
+//! [`Beam`] is the runtime that the profiler lists. It recognises a VM and attaches to it, which gives a [`BeamVm`].
+//! That tells the eBPF program where the VM's structures are, and turns the program's records into named stacks.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `runtime`, `vm`, `info` | Implement the traits of `beamsight_runtime`, mostly by calling the modules below. |
+//! | [`attach`] | Finds the VM's structures without symbols, and validates their offsets. |
+//! | `record`, `resolve` | Unpack a record, decide which of its pointers are frames, and name those. |
+//! | [`code`] | Analyses JIT code, to know the size of a frame at each instruction. |
+//! | `structures`, `terms`, `label`, `names` | Read the VM's terms, and print them as Erlang and Elixir do. |
+//! | `process_table` | Lists the processes, for `dump`. |
+//! | `probes`, `call_state`, `spellings` | Place probes and follow calls, for `trace`. |
+//!
+//! The walk that runs in the kernel is in `beamsight_unwinder::beam`.
 
 pub mod attach;
 mod call_state;
 pub mod code;
 mod error;
 mod info;
-mod inventory;
 mod label;
 mod names;
 mod probes;
+mod process_table;
 mod record;
 mod resolve;
 mod runtime;

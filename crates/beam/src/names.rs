@@ -1,7 +1,8 @@
-//! Function names, as Erlang's `~tp` and Elixir's `Exception.format_mfa/3` print them.
+//! Prints the names of functions and atoms, as Erlang's `~tp` and Elixir's `Exception.format_mfa/3` do.
 
 use std::fmt::Write;
 
+/// Erlang's reserved words, which as atoms need quotes.
 const RESERVED: &[&str] = &[
     "after", "and", "andalso", "band", "begin", "bnot", "bor", "bsl", "bsr", "bxor", "case", "catch", "cond", "div",
     "end", "fun", "if", "let", "not", "of", "or", "orelse", "receive", "rem", "try", "when", "xor",
@@ -10,12 +11,14 @@ const RESERVED: &[&str] = &[
 /// Reserved since `maybe` expressions came to be on by default.
 const RESERVED_SINCE_27: &[&str] = &["else", "maybe"];
 
+/// Names of Elixir functions that are no identifiers, and yet need no quotes.
 const ELIXIR_OPERATORS: &[&str] = &[
     "!", "!=", "!==", "&", "&&", "&&&", "*", "**", "+", "++", "+++", "-", "--", "---", "->", ".", "..", "...", "/",
     "<", "<-", "<<<", "<<~", "<=", "<>", "<~", "<~>", "=", "==", "===", "=~", ">", ">=", ">>>", "@", "\\\\", "^", "|",
     "|>", "||", "|||", "~>", "~>>",
 ];
 
+/// A function's name, in Elixir's form if its module is Elixir's. Which atoms need quotes depends on the OTP `release`.
 pub(super) fn function(module: &str, function: &str, arity: u64, release: u32) -> String {
     if !module.starts_with("Elixir.") {
         return format!("{}:{}/{arity}", atom(module, release), atom(function, release));
@@ -34,6 +37,7 @@ pub(super) fn name(text: &str, release: u32) -> String {
     if text.starts_with("Elixir.") { elixir_module(text) } else { atom(text, release) }
 }
 
+/// An atom in Erlang's form, with quotes if it needs them.
 fn atom(text: &str, release: u32) -> String {
     let lower = |c| matches!(c, 'a'..='z' | 'ß'..='ö' | 'ø'..='ÿ');
     let inner = |c| lower(c) || matches!(c, 'A'..='Z' | 'À'..='Ö' | 'Ø'..='Þ' | '0'..='9' | '_' | '@');
@@ -44,7 +48,7 @@ fn atom(text: &str, release: u32) -> String {
     quote(text, '\'', |out, code| write!(out, "\\{code:03o}"))
 }
 
-/// `other` writes a control character that has no letter of its own.
+/// Puts `text` between two `mark`s, with escapes. `other` writes a control character that has no escape such as `\n`.
 fn quote(text: &str, mark: char, other: impl Fn(&mut String, u32) -> std::fmt::Result) -> String {
     let mut out = String::from(mark);
     for character in text.chars() {
@@ -68,6 +72,8 @@ fn elixir_quote(text: &str) -> String {
     quote(text, '"', escape).replace("#{", "\\#{")
 }
 
+/// `module` starts with `Elixir.`. That prefix is dropped if the rest is an alias that Elixir would read back as
+/// `module`.
 fn elixir_module(module: &str) -> String {
     let alias = &module["Elixir.".len()..];
     let is_part = |part: &str| {
@@ -90,7 +96,7 @@ fn elixir_function(name: &str) -> String {
     if is_identifier || ELIXIR_OPERATORS.contains(&name) { name.into() } else { elixir_quote(name) }
 }
 
-/// The compiler names a fun `-NAME/ARITY-fun-N-`.
+/// The name and arity of the function that a fun is defined in. The compiler names a fun `-NAME/ARITY-fun-N-`.
 fn enclosing_function(name: &str) -> Option<(&str, &str)> {
     let (outer, rest) = name.strip_prefix('-')?.rsplit_once('/')?;
     match rest.split('-').collect::<Vec<_>>()[..] {

@@ -9,6 +9,7 @@ use beamsight_process::{Result, Target};
 use beamsight_runtime::{InferenceHints, InferredTable, Runtime, RuntimeInfo, Vm};
 use std::rc::Rc;
 
+/// Recognises Erlang VMs and attaches to them. By default it uses the built-in offset tables.
 pub struct Beam {
     tables: Tables,
 }
@@ -44,7 +45,7 @@ impl Runtime for Beam {
         let attached = try_attach(target, &Tables::Infer, Hints { purger_reductions: hints.purger_reductions })?;
         Ok(attached.map(|attached| InferredTable {
             json: attached.inferred_table(hints.source.clone()).to_json(),
-            // The first only says that inference took place.
+            // The first notice only says that inference took place.
             notices: attached.notices.into_iter().skip(1).collect(),
         }))
     }

@@ -1,24 +1,25 @@
-//! The ways in which people write the name of a function: as beamsight prints it, and as Erlang and Elixir do.
+//! Matches a function's name as a user typed it, which may be as beamsight prints it or as Erlang or Elixir writes it.
 
-use super::names;
+use crate::names;
 
 /// What GCC and LLVM append to the names of a C function's copies and parts.
 const C_SUFFIXES: [&str; 6] = [".isra.", ".part.", ".constprop.", ".lto_priv.", ".llvm.", ".cold"];
 
-/// A name as it was typed, without the marks that only some spellings have.
-pub(super) struct Typed(String);
+/// A name that a user typed, in its [`normalised`] form.
+pub(super) struct TypedName(String);
 
-fn plain(name: &str) -> String {
+/// `name` without the punctuation that only some spellings have: quotes, spaces, and a leading `:` or `&`.
+fn normalised(name: &str) -> String {
     name.replace(['\'', '"', ' '], "").trim_start_matches([':', '&']).into()
 }
 
-/// Without the ` (file:line)` that `--lines` appends.
+/// `name` without the ` (file:line)` that `--lines` appends.
 fn without_location(name: &str) -> &str {
     let name = name.trim();
     name.strip_suffix(')').and_then(|rest| rest.rsplit_once(" (")).map_or(name, |(function, _)| function)
 }
 
-/// Whether it is written as an Erlang or Elixir function is, and not as one of C, C++ or Rust.
+/// Whether `typed` looks like the name of an Erlang or Elixir function, and not like one of C, C++ or Rust.
 pub(crate) fn is_erlang_function(typed: &str) -> bool {
     let name = without_location(typed);
     let has_arity = name.rsplit_once('/').is_some_and(|(_, arity)| arity.parse::<u8>().is_ok());
@@ -28,34 +29,34 @@ pub(crate) fn is_erlang_function(typed: &str) -> bool {
     has_arity || has_module && !is_native
 }
 
-impl Typed {
+impl TypedName {
     pub fn new(typed: &str) -> Self {
         let name = without_location(typed);
-        Self(plain(name.strip_prefix("fun ").unwrap_or(name)))
+        Self(normalised(name.strip_prefix("fun ").unwrap_or(name)))
     }
 
-    /// Whether it may name a function of the module with this atom.
+    /// Whether this may name a function of `module`. It is a quick test, which saves reading every other module.
     pub fn may_be_in(&self, module: &str, release: u32) -> bool {
         let enclosing = self.0.strip_prefix("anonymousfn/").and_then(|rest| Some(rest.split_once("in")?.1));
         let name = enclosing.unwrap_or(&self.0).trim_start_matches(':');
-        let is_prefix = |it: &str| name.strip_prefix(it).is_some_and(|rest| rest.starts_with([':', '.']));
-        // Nothing is left of an atom that has only marks.
-        modules(module, release).iter().any(|it| it.is_empty() || is_prefix(it))
+        let is_prefix = |module: &str| name.strip_prefix(module).is_some_and(|rest| rest.starts_with([':', '.']));
+        // A module whose name is only punctuation is normalised to nothing, and cannot be ruled out.
+        module_spellings(module, release).iter().any(|module| module.is_empty() || is_prefix(module))
     }
 
-    /// With no arity it names the function of each.
-    pub fn names(&self, module: &str, function: &str, arity: u8, release: u32) -> bool {
-        let written =
-            modules(module, release).map(|module| [':', '.'].map(|mark| format!("{module}{mark}{function}/{arity}")));
+    /// Whether this names the given function. A name without an arity matches every arity.
+    pub fn matches(&self, module: &str, function: &str, arity: u8, release: u32) -> bool {
+        let written = module_spellings(module, release)
+            .map(|module| [':', '.'].map(|mark| format!("{module}{mark}{function}/{arity}")));
         let printed = names::function(module, function, arity.into(), release);
-        let mut spellings = written.as_flattened().iter().chain([&printed]).map(|name| plain(name));
+        let mut spellings = written.as_flattened().iter().chain([&printed]).map(|name| normalised(name));
         spellings.any(|name| name == self.0 || name.rsplit_once('/').is_some_and(|(stem, _)| stem == self.0))
     }
 }
 
-/// As the atom is, and as it is printed.
-fn modules(atom: &str, release: u32) -> [String; 2] {
-    [plain(atom), plain(&names::name(atom, release))]
+/// A module's name as its atom has it and as it is printed, such as `Elixir.Enum` and `Enum`.
+fn module_spellings(atom: &str, release: u32) -> [String; 2] {
+    [normalised(atom), normalised(&names::name(atom, release))]
 }
 
 #[cfg(test)]
@@ -64,8 +65,8 @@ mod tests {
     use proptest::prelude::*;
 
     fn finds(typed: &str, (module, function, arity): (&str, &str, u8)) -> bool {
-        let name = Typed::new(typed);
-        is_erlang_function(typed) && name.may_be_in(module, 27) && name.names(module, function, arity, 27)
+        let name = TypedName::new(typed);
+        is_erlang_function(typed) && name.may_be_in(module, 27) && name.matches(module, function, arity, 27)
     }
 
     #[test]

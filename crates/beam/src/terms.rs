@@ -1,8 +1,10 @@
-//! Atoms and pids as text. Neither points to a heap, and atoms are never freed, so they may be read at any time.
+//! Prints atoms and pids.
+//!
+//! Neither points into a process's heap, and atoms are never freed, so both can be printed at any time after a sample.
 
-use super::attach::Attached;
-use super::names;
-use super::structures::{self, is_pid};
+use crate::attach::Attached;
+use crate::names;
+use crate::structures::{IMMEDIATE_TAG_BITS, PidForm, is_pid};
 use beamsight_process::Memory;
 
 pub(super) struct Terms<'a> {
@@ -11,19 +13,26 @@ pub(super) struct Terms<'a> {
 }
 
 impl Terms<'_> {
-    /// As the shell prints it, or an alias as Elixir does.
+    /// An atom as the Erlang shell prints it, or if it is an Elixir alias, as Elixir does.
     pub fn atom(&self, term: u64) -> Option<String> {
         Some(names::name(&self.vm.validated.atoms.text(self.memory, term)?, self.vm.banner.release))
     }
 
-    /// erl_ptab.h
+    /// A local pid as the shell prints it. erl_ptab.h has the layouts.
     pub fn pid(&self, term: u64) -> Option<String> {
+        if !is_pid(term) {
+            return None;
+        }
+        let value = term >> IMMEDIATE_TAG_BITS;
         let (number, serial) = match self.vm.validated.pids? {
-            _ if !is_pid(term) => return None,
-            structures::PidForm::Plain => (term >> 4 & 0x7fff, term >> 19 & 0x1fff),
-            structures::PidForm::Permuted { index_bits } => {
-                let (index, rest) = (term >> 4 & ((1 << index_bits) - 1), term >> 4 >> index_bits << index_bits);
-                let data = rest | index >> 3 | (index & 7) << (index_bits - 3);
+            // The number has 15 bits, and the serial 13.
+            PidForm::Plain => (value & 0x7fff, value >> 15 & 0x1fff),
+            // The index is rotated by three bits, to put consecutive processes in different cache lines. With that
+            // undone, the number has 28 bits and the serial the rest.
+            PidForm::Permuted { index_bits } => {
+                let index = value & ((1 << index_bits) - 1);
+                let above_index = value - index;
+                let data = above_index | index >> 3 | (index & 7) << (index_bits - 3);
                 (data & 0xfff_ffff, data >> 28)
             }
         };

@@ -1,22 +1,25 @@
-//! An Erlang VM that has been attached to, as the engine sees it.
+//! Implements, for an Erlang VM that has been attached to, the traits through which the engine uses any VM.
 
-use super::info::INFO;
-use super::inventory::Inventory;
-use super::record::Record;
-use super::resolve::BeamVm;
-use super::terms::Terms;
+use crate::info::INFO;
+use crate::process_table::ErlangProcesses;
+use crate::record::Record;
+use crate::resolve::BeamVm;
+use crate::terms::Terms;
 use beamsight_native::NativeCode;
 use beamsight_offsets::Table;
-use beamsight_process::Result;
-use beamsight_process::{BlockedThread, Mappings, Memory, Target};
+use beamsight_process::{BlockedThread, Mappings, Memory, Result, Target};
 use beamsight_profile::{FrameId, Process, printable};
-use beamsight_runtime::RawSample;
-use beamsight_runtime::{CallState, Callee, Caller, Probe, ProbeTarget, Uprobe};
-use beamsight_runtime::{Context, Describe, Inspect, ProcessTable, RuntimeInfo, Symbolize, Trace, VmDetails, VmStack};
+use beamsight_runtime::{
+    CallState, Callee, Caller, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, RuntimeInfo,
+    Symbolize, Trace, Uprobe, VmDetails, VmStack,
+};
 use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::probe::Pending;
 use beamsight_unwinder::{Span, WalkConfig};
 use std::time::Duration;
+
+/// The VM's limit on the length of an atom, and so on that of a node's name.
+const MAX_ATOM_CHARACTERS: usize = 255;
 
 impl Describe for BeamVm {
     fn info(&self) -> &'static RuntimeInfo {
@@ -30,26 +33,32 @@ impl Describe for BeamVm {
     fn node(&self, target: &dyn Target) -> Option<String> {
         let given = name_argument(target);
         let own = self.vm.this_node.and_then(|node| node.name(target, &self.vm.validated.atoms));
-        // A name is spelt as it was given, which may be without its host.
+        // If the command line gave the name without its host, it is shown without it too.
         let is_given = |own: &String| own.split('@').next() == given.as_deref();
         own.filter(|own| !is_given(own)).or(given).as_deref().map(printable)
     }
 
     fn details(&self, target: &dyn Target) -> VmDetails {
-        let (vm, (schedulers, dirty_schedulers)) = (&self.vm, self.vm.schedulers());
-        let (table, modules) = (vm.table.as_ref().map(Table::name), vm.modules(target));
+        let vm = &self.vm;
+        let flavour = vm.global_code.flavour.text();
+        let schedulers = vm.normal_schedulers();
+        let dirty_schedulers = vm.dirty_schedulers();
+        let table = vm.table.as_ref().map(Table::name);
+        let modules = vm.module_count(target);
         let mut rows = vec![
             ("VM", format!("Erlang/OTP {} (erts {}), pid {}", vm.banner.release, vm.banner.erts, target.pid())),
-            ("JIT", vm.flavour().into()),
+            ("JIT", flavour.into()),
             ("Offsets", table.as_ref().map_or("inferred".into(), |table| format!("{table}, checked against the VM"))),
             ("Schedulers", format!("{schedulers} normal, {dirty_schedulers} dirty")),
         ];
-        rows.extend(modules.map(|modules| ("Modules", modules.to_string())));
+        if let Some(modules) = modules {
+            rows.push(("Modules", modules.to_string()));
+        }
         let json = serde_json::json!({
             "runtime": "erlang",
             "release": vm.banner.release,
             "erts": vm.banner.erts,
-            "stack": vm.flavour(),
+            "stack": flavour,
             "table": table,
             "schedulers": schedulers,
             "dirty_schedulers": dirty_schedulers,
@@ -75,7 +84,7 @@ impl Describe for BeamVm {
         self.find_keys(memory)
     }
 
-    /// A NIF goes when its module is purged.
+    /// A NIF's library is unloaded when its module is purged, so the purge epoch moves with each unload.
     fn unloads(&self, memory: &dyn Memory) -> Option<u64> {
         memory.word(self.vm.validated.epoch?, 0)
     }
@@ -83,20 +92,22 @@ impl Describe for BeamVm {
 
 impl Symbolize for BeamVm {
     fn resolve(&mut self, raw: &RawSample, context: &mut Context) -> VmStack {
-        self.resolve(&self.record(raw, context), context)
+        let record = self.complete_record(raw, context);
+        self.stack(&record, context)
     }
 
     fn process(&mut self, raw: &RawSample, memory: &dyn Memory) -> Process {
         self.process(raw, memory)
     }
 
-    /// A VM takes its names with it when it exits, which a young one is likelier to do.
+    /// How long samples may wait in the buffer. Once a VM has exited its code can no longer be named, and a young VM is
+    /// likelier to exit soon.
     fn longest_wait(&self, age: Duration) -> Duration {
         (age / 10).min(Duration::from_secs(1))
     }
 
     fn tidy(&mut self, memory: &dyn Memory) {
-        self.tidy(memory);
+        self.forget_purged_modules(memory);
     }
 
     fn forget_frames(&mut self) {
@@ -106,13 +117,13 @@ impl Symbolize for BeamVm {
 
 impl Inspect for BeamVm {
     fn process_table(&self, memory: &dyn Memory) -> Result<Box<dyn ProcessTable>> {
-        Ok(Box::new(Inventory::new(&self.vm, memory)?))
+        Ok(Box::new(ErlangProcesses::new(&self.vm, memory)?))
     }
 
     fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
         // The saved state of a process whose signals are being handled is still current.
         let is_running = is_on_a_thread && !raw.header.has(flag::SIGNALS);
-        if is_running { Vec::new() } else { self.parked(&Record::new(raw), context) }
+        if is_running { Vec::new() } else { self.parked_stack(&Record::new(raw), context) }
     }
 
     fn has_label_on_heap(&self, raw: &RawSample) -> bool {
@@ -120,30 +131,31 @@ impl Inspect for BeamVm {
     }
 
     fn recover_registers(&self, threads: &mut [BlockedThread], _: &Mappings, memory: &dyn Memory) {
-        threads.iter_mut().for_each(|thread| self.vm.complete(&mut thread.registers, memory));
+        for thread in threads {
+            self.vm.recover_registers(&mut thread.registers, memory);
+        }
     }
 }
 
 impl Trace for BeamVm {
     fn uprobes(&self, probe: &Probe, code: ProbeTarget) -> Result<Vec<Uprobe>> {
-        super::probes::probes(probe, &self.vm, code)
+        crate::probes::probes(probe, &self.vm, code)
     }
 
     fn callees(&mut self, name: &str, code: ProbeTarget) -> Result<Vec<Callee>> {
-        self.callees(name, code)
+        self.find_callees(name, code)
     }
 
     fn caller(&mut self, address: u64, callee: &str, memory: &dyn Memory) -> Option<Caller> {
-        self.caller(address, callee, memory)
+        self.classify_caller(address, callee, memory)
     }
 
     fn call_state(&self, key: [u64; 2], call: &Pending, memory: &dyn Memory) -> CallState {
-        super::call_state::call_state(&self.vm, memory, key, call)
+        crate::call_state::call_state(&self.vm, memory, key, call)
     }
 
     fn has_new_code(&mut self, memory: &dyn Memory) -> bool {
-        let now = self.code_version(memory);
-        std::mem::replace(&mut self.traced_version, now) != now
+        self.has_code_changed(memory)
     }
 
     fn receiver(&self, term: u64, memory: &dyn Memory) -> Option<String> {
@@ -151,9 +163,9 @@ impl Trace for BeamVm {
     }
 }
 
-/// The node's name as its command line gives it, within the VM's limit on the length of an atom.
+/// The node's name as its command line gives it.
 fn name_argument(target: &dyn Target) -> Option<String> {
     let mut from_flag =
         target.arguments().into_iter().skip_while(|argument| !matches!(&**argument, "-name" | "-sname"));
-    Some(from_flag.nth(1)?.chars().take(255).collect())
+    Some(from_flag.nth(1)?.chars().take(MAX_ATOM_CHARACTERS).collect())
 }

@@ -1,27 +1,30 @@
-//! The target's main program, read from its memory: what it says it is, and its global variables.
+//! Searches the target's main program, in its memory, for the strings that show it to be an Erlang VM.
 
 use beamsight_offsets::Banner;
 use beamsight_process::{Globals, ReadError, SegmentChunk, Segments, Target};
 use std::ops::Range;
 
-/// The name that the atom table's hash gives itself.
+/// The name of the atom table. The table points to this string, and is found by it.
 const ATOM_TABLE_NAME: &[u8] = b"atom_tab\0";
-/// A VM has it once or twice.
+/// How many copies of that string are kept track of. A VM has one or two.
 const MAX_NAMES: usize = 16;
 
 pub(super) struct Executable {
+    /// The release and the kind of emulator, from the format string of the VM's banner.
     pub banner: Banner,
-    /// Where [`ATOM_TABLE_NAME`] is.
+    /// The addresses of [`ATOM_TABLE_NAME`].
     pub atom_table_names: Vec<u64>,
+    /// The addresses of the program's executable segments.
     pub code: Vec<Range<u64>>,
     segments: Segments,
 }
 
 impl Executable {
-    /// `None` if it is not an Erlang VM.
+    /// `None` if `target` is not an Erlang VM.
     pub fn read(target: &dyn Target) -> Option<Self> {
         let segments = Segments::of_program(target)?;
-        let (mut banner, mut atom_table_names) = (None, Vec::new());
+        let mut banner = None;
+        let mut atom_table_names = Vec::new();
         for segment in segments.with_strings() {
             if banner.is_some() && !atom_table_names.is_empty() {
                 break;
@@ -34,10 +37,13 @@ impl Executable {
             }
         }
         tracing::trace!(has_banner = banner.is_some(), atom_tables = atom_table_names.len(), "searched the program");
-        (!atom_table_names.is_empty()).then_some(())?;
+        if atom_table_names.is_empty() {
+            return None;
+        }
         Some(Self { banner: banner?, atom_table_names, code: segments.code(), segments })
     }
 
+    /// Copies the program's global variables.
     pub fn globals(&self, target: &dyn Target) -> Result<Globals, ReadError> {
         self.segments.globals(target)
     }

@@ -3,7 +3,7 @@
 
 use super::gdb::Symbols;
 use super::validate::Validated;
-use super::{Attached, OwnCode};
+use super::{Attached, GlobalCode};
 use crate::structures::{Atoms, CodeIndex, Layout};
 use beamsight_offsets::{Arch, Banner, Offsets};
 use beamsight_process::Memory;
@@ -12,45 +12,48 @@ use beamsight_unwinder::beam::Scheduler;
 use beamsight_unwinder::beam::record::flag;
 use serde::{Deserialize, Serialize};
 
+/// The part of an [`Attached`] that walks need. Stored fixtures have the names of these fields, so they must not
+/// change.
 #[derive(Serialize, Deserialize)]
 pub struct SavedVm {
     release: u32,
     arch: Arch,
+    /// The validated offsets.
     pub offsets: Offsets,
     code_index: CodeIndex,
     atoms: Atoms,
     epoch: Option<u64>,
     normal_exit: u64,
+    /// For each scheduler: the start and end of its C stack, and the addresses of its `current_process` and its
+    /// registers.
     schedulers: Vec<[u64; 4]>,
     fragments: Symbols,
     stubs: Symbols,
 }
 
 impl SavedVm {
+    /// Saves what `vm` needs to walk stacks. The table of BIFs and the process table are left out.
     pub fn of(vm: &Attached) -> Self {
         let Validated { ref layout, code_index, atoms, epoch, normal_exit, ref schedulers, .. } = vm.validated;
         let words = |scheduler: &Scheduler| {
             [scheduler.stack.start, scheduler.stack.end, scheduler.current_process, scheduler.registers]
         };
-        let fragments =
-            vm.own_code.fragments.iter().map(|fragment| (fragment.name.clone(), fragment.span.clone())).collect();
-        let (offsets, schedulers, stubs) =
-            (layout.0.clone(), schedulers.iter().map(words).collect(), vm.own_code.stubs.clone());
+        let fragments = vm.global_code.fragments.iter();
         Self {
             release: vm.banner.release,
             arch: Arch::HOST,
-            offsets,
+            offsets: layout.0.clone(),
             code_index,
             atoms,
             epoch,
             normal_exit,
-            schedulers,
-            fragments,
-            stubs,
+            schedulers: schedulers.iter().map(words).collect(),
+            fragments: fragments.map(|fragment| (fragment.name.clone(), fragment.span.clone())).collect(),
+            stubs: vm.global_code.stubs.clone(),
         }
     }
 
-    /// `memory` must have the JIT's own code.
+    /// Attaches again, with no validation. The fragments are analysed anew, so `memory` must have their code.
     pub fn restore(&self, memory: &dyn Memory) -> Option<Attached> {
         let Self { release, arch, code_index, atoms, epoch, normal_exit, .. } = *self;
         let scheduler = |&[start, end, current_process, registers]: &[u64; 4]| Scheduler {
@@ -60,21 +63,20 @@ impl SavedVm {
             sleep_flags: 0,
             kind: if registers == 0 { flag::DIRTY_SCHEDULER } else { flag::SCHEDULER }.into(),
         };
-        let (layout, schedulers) = (Layout(self.offsets.clone()), self.schedulers.iter().map(scheduler).collect());
         Some(Attached {
             banner: Banner { release, erts: String::new(), jit: true },
             table: None,
             notices: Vec::new(),
-            own_code: OwnCode::analyse(memory, arch, self.fragments.clone(), self.stubs.clone())?,
+            global_code: GlobalCode::analyse(memory, arch, self.fragments.clone(), self.stubs.clone())?,
             validated: Validated {
-                layout,
+                layout: Layout(self.offsets.clone()),
                 code_index,
                 atoms,
                 epoch,
                 normal_exit,
-                schedulers,
+                schedulers: self.schedulers.iter().map(scheduler).collect(),
                 bifs: Default::default(),
-                table: None,
+                process_table: None,
                 pids: None,
             },
             schedule_function: None,

@@ -1,5 +1,8 @@
-//! The node's own name, as `node/0` gives it. A node need not have it on its command line: RabbitMQ names itself later.
+//! Reads the node's own name, as `node/0` gives it.
+//!
+//! The command line need not have that name: RabbitMQ, for one, names its node after it has started.
 
+use super::validate::only;
 use crate::structures::Atoms;
 use beamsight_process::{Globals, Mappings, Memory};
 
@@ -18,20 +21,27 @@ const UNNAMED: &str = "nonode@nohost";
 pub(crate) struct ThisNode(u64);
 
 impl ThisNode {
-    /// It is the one global that points to a node whose `DistEntry` has the same name, and is in a global too.
+    /// Finds the only global that points to an `ErlNode` whose `DistEntry` has the same name as the node, and is
+    /// pointed to by a global too.
     pub(super) fn find(memory: &dyn Memory, globals: &Globals, mappings: &Mappings, atoms: &Atoms) -> Option<Self> {
         let is_this_node = |node: u64| {
-            (node.is_multiple_of(8) && !globals.contains(node) && mappings.is_readable(node)).then_some(())?;
+            if !node.is_multiple_of(8) || globals.contains(node) || !mappings.is_readable(node) {
+                return None;
+            }
             let name = memory.word(node, NAME)?;
-            atoms.text(memory, name).filter(|text| text.contains('@'))?;
+            if !atoms.text(memory, name)?.contains('@') {
+                return None;
+            }
             let entry = memory.word(node, DIST_ENTRY)?;
-            Some(memory.words(entry, DIST_ENTRY_WORDS)?.contains(&name) && globals.iter().any(|(_, it)| it == entry))
+            Some(
+                memory.words(entry, DIST_ENTRY_WORDS)?.contains(&name) && globals.iter().any(|(_, word)| word == entry),
+            )
         };
-        let mut found = globals.iter().filter(|&(_, word)| is_this_node(word) == Some(true));
-        found.next().filter(|_| found.next().is_none()).map(|(address, _)| Self(address))
+        let found = globals.iter().filter(|&(_, word)| is_this_node(word) == Some(true));
+        only(found).map(|(address, _)| Self(address))
     }
 
-    /// `None` until it has one.
+    /// `None` until the node has a name.
     pub(crate) fn name(self, memory: &dyn Memory, atoms: &Atoms) -> Option<String> {
         atoms.text(memory, memory.word(memory.word(self.0, 0)?, NAME)?).filter(|name| name != UNNAMED)
     }

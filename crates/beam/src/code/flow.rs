@@ -1,236 +1,121 @@
-//! Follows every path through one function or fragment, tracking the depth of its frame.
+//! Follows every path through one function or fragment, to give each instruction the depth of its frame.
+//!
+//! The depth is 0 at the entry, and each instruction passes its [`State`] on to its successors:
+//!
+//! ```text
+//!                       depth before
+//! entry: jne  second    0
+//!        sub  rsp, 16   0    allocate 2
+//!        call raise     2    never returns
+//! second:
+//!        ret            0    from the branch, and not 2 from the call above it
+//! ```
+//!
+//! Three things make this harder than it looks:
+//!
+//! - **Some edges are never taken.** An unrelated block follows a call that raises an exception, as above. Calls that
+//!   are known to raise have no successor. Where any other call or branch falls through into a label, the edge is only
+//!   *tentative*: it counts if no certain edge reaches the label.
+//! - **The entry does not reach all the code.** The VM jumps straight to an exception handler, so the depth of a
+//!   handler is deduced from where it ends ([`FlowGraph::mark_handlers`]). Other unreached code is a [`Detour`].
+//! - **Paths with different depths can meet.** The code from there on is [`Mark::Ambiguous`], and a sample in it is
+//!   truncated.
 
 use super::paths::{Jump, Paths};
-use super::{Effect, Flavour, Flow, Instruction, calls};
-use beamsight_process::{Memory, ReadBudget};
-use beamsight_unwinder::beam::record::role;
+use super::{Effect, Flavour, Flow, Instruction, State, Unit, calls};
+use beamsight_process::ReadBudget;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-/// `select_val` tables hold a few thousand labels at most.
+/// A longer jump table is not followed. Those of `select_val` hold a few thousand labels at most.
 const MAX_TABLE_ENTRIES: u64 = 1 << 16;
 
-/// How far an unreached block is followed in search of something that fixes its depth.
-const MAX_PROBE_STEPS: usize = 4096;
+/// How many instructions of an unreached block are followed in search of something that fixes its depth.
+const MAX_DEDUCTION_STEPS: usize = 4096;
 
-/// For the instructions and table entries of one unit, as often as each is looked at.
+/// The budget for one unit. Each look at an instruction's targets, or at an entry of a jump table, costs a step.
 const MAX_STEPS: u64 = 1 << 25;
-/// ProbeTarget is aligned to 64 bytes at most.
+
+/// The most no-ops that are skipped in search of a label. Code is aligned to 64 bytes at most.
 const MAX_PADDING: usize = 256;
 
-/// Where the caller's address is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
-    Stack,
-    /// In the register that has this role in the record.
-    Register(usize),
-    Lost,
-}
+/// How far back the branch may lead with which a fun's trampoline loops over a large environment.
+const MAX_TRAMPOLINE_LOOP_BYTES: u64 = 64;
 
-/// Where the Erlang stack pointer is kept while rsp is on the C stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Saved {
-    Process,
-    Register,
-}
+/// A function's `ErtsCodeInfo` lies within this many bytes before its entry.
+const MAX_CODE_INFO_BYTES: u64 = 64;
 
-/// What holds just before an instruction runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct State {
-    /// Words pushed on the Erlang stack since entry.
-    pub depth: i32,
-    pub link: Link,
-    /// `None` outside of calls to C.
-    pub runtime: Option<Saved>,
-    /// The saved register has been given the stack pointer for a coming call.
-    register_is_current: bool,
-}
+/// The index of the instruction at the unit's entry.
+const ENTRY: usize = 0;
 
-impl State {
-    pub fn at_depth(flavour: Flavour, depth: i32) -> Self {
-        let link = if flavour == Flavour::Aarch64 && depth == 0 { Link::Register(role::LINK) } else { Link::Stack };
-        Self { depth, link, runtime: None, register_is_current: false }
-    }
-
-    fn after(mut self, effect: Effect, flavour: Flavour) -> Self {
-        let on_c_stack = self.runtime.is_some() && flavour.uses_native_stack();
-        match effect {
-            Effect::LeaveRuntime => (self.runtime, self.register_is_current) = (None, false),
-            Effect::Field(access) if access.stack_pointer && !access.store && on_c_stack => {
-                (self.runtime, self.register_is_current) = (None, false);
-            }
-            _ if on_c_stack => {}
-            Effect::Push(words) => self.depth = self.depth.saturating_add(words),
-            Effect::PushLink => (self.depth, self.link) = (self.depth.saturating_add(1), Link::Stack),
-            Effect::MoveLink(role) if self.depth == 0 => self.link = Link::Register(role),
-            Effect::ClearTop if self.depth == 0 && self.link == Link::Stack => self.link = Link::Lost,
-            Effect::LeaveFrame => self.depth = 0,
-            Effect::SaveStack => self.register_is_current = true,
-            Effect::EnterRuntime => {
-                self.runtime = Some(if self.register_is_current { Saved::Register } else { Saved::Process })
-            }
-            _ => {}
-        }
-        self
-    }
-}
-
-/// The code to analyse, and what it needs to know of the code around it.
-pub struct Unit<'a> {
-    pub flavour: Flavour,
-    pub code: &'a dyn Memory,
-    /// Starts at the entry.
-    pub span: Range<u64>,
-    /// For a global fragment's address, whether control comes back from it.
-    pub fragment_returns: &'a dyn Fn(u64) -> Option<bool>,
-    /// Whether a call to this fragment, with this fourth argument, is to a BIF that only raises.
-    pub raises: &'a dyn Fn(u64, u64) -> bool,
-}
-
-impl Unit<'_> {
-    /// Where a jump to `target` really leads.
-    pub(super) fn follow(&self, target: u64) -> u64 {
-        if (self.fragment_returns)(target).is_some() {
-            return target;
-        }
-        self.flavour.veneer_target(self.code, target).unwrap_or(target)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct CallSite {
-    returns_to: u32,
-    state: Option<State>,
-    argument: Option<u64>,
-}
-
-/// ProbeTarget that stands within a function without being its own, and only leads somewhere else: a
-/// veneer that any function may jump through, or the trampoline that unpacks a fun's environment.
+/// Code that lies within a function but is not part of it, and only leads somewhere else. It is a veneer, which any
+/// function may jump through, or the trampoline that unpacks a fun's environment.
 #[derive(Clone, Debug, PartialEq)]
-struct Detour {
-    addresses: Range<u64>,
-    target: u64,
+pub(super) struct Detour {
+    pub addresses: Range<u64>,
+    pub target: u64,
 }
 
-#[derive(Debug, Default, PartialEq)]
-pub struct Analysis {
-    start: u64,
-    /// Each state holds from its offset to the next. `None` is code whose depth is not proved.
-    states: Vec<(u32, Option<State>)>,
-    calls: Vec<CallSite>,
-    detours: Vec<Detour>,
-    /// Where it jumps to outside itself. `None` is a return, or a computed jump.
-    pub exits: Vec<Option<u64>>,
-    pub paths: Paths,
-}
-
-impl Analysis {
-    pub fn new(unit: &Unit) -> Option<Self> {
-        let instructions = unit.flavour.decode(unit.code, unit.span.clone())?;
-        let mut walk = Walk::new(unit, &instructions);
-        walk.spread(0, State::at_depth(unit.flavour, 0));
-        let mut analysis = Self { start: unit.span.start, detours: walk.detours(), ..Self::default() };
-        walk.enter_handlers();
-        analysis.paths = walk.paths();
-        if walk.steps.is_exhausted() {
-            return None;
-        }
-
-        for (index, instruction) in instructions.iter().enumerate() {
-            let state = if let Mark::Known(state) = walk.marks[index] { Some(state) } else { None };
-            if analysis.states.last().is_none_or(|&(_, last)| last != state) {
-                analysis.states.push(((instruction.address - analysis.start) as u32, state));
-            }
-
-            match instruction.flow {
-                _ if walk.marks[index] == Mark::Unreached => {}
-                Flow::Return | Flow::Jump(None) => analysis.exits.push(None),
-                Flow::Jump(Some(target)) | Flow::Branch(target) if !unit.span.contains(&unit.follow(target)) => {
-                    analysis.exits.push(Some(unit.follow(target)));
-                }
-                _ => {}
-            }
-        }
-        analysis.exits.dedup();
-        let site = |(call, argument): (&Instruction, _)| CallSite {
-            returns_to: (call.end() - analysis.start) as u32,
-            state: analysis.at(call.address),
-            argument,
-        };
-        analysis.calls = calls(&instructions).map(site).collect();
-        Some(analysis)
-    }
-
-    fn call(&self, returns_to: u64) -> Option<&CallSite> {
-        let offset = u32::try_from(returns_to.checked_sub(self.start)?).ok()?;
-        self.calls.binary_search_by_key(&offset, |call| call.returns_to).ok().map(|index| &self.calls[index])
-    }
-
-    /// The state when `pc` is about to run.
-    pub fn at(&self, pc: u64) -> Option<State> {
-        let offset = pc.checked_sub(self.start)?;
-        self.states[self.states.partition_point(|&(start, _)| u64::from(start) <= offset).checked_sub(1)?].1
-    }
-
-    /// The state during the call that returns to `address`. What follows a call that never
-    /// returns is another block, so it is the call that counts.
-    pub fn during_call(&self, address: u64) -> Option<State> {
-        self.call(address).map_or_else(|| self.at(address), |call| call.state)
-    }
-
-    /// Whether `pc` is at or after the return address of the first call.
-    pub fn is_past_a_call(&self, pc: u64) -> bool {
-        self.calls.first().is_some_and(|call| self.start + u64::from(call.returns_to) <= pc)
-    }
-
-    /// Where `pc` leads, if it is in a [`Detour`].
-    pub fn detour(&self, pc: u64) -> Option<u64> {
-        self.detours.iter().find(|detour| detour.addresses.contains(&pc)).map(|detour| detour.target)
-    }
-
-    /// The constant that the call returning to `address` passes as its fourth argument.
-    pub fn argument(&self, address: u64) -> Option<u64> {
-        self.call(address)?.argument
-    }
-}
-
+/// What has been found out about one instruction.
 #[derive(Clone, Copy, PartialEq)]
-enum Mark {
+pub(super) enum Mark {
     Unreached,
     Known(State),
-    /// Paths with frames of different sizes meet. The compiler shares blocks that only raise.
+    /// Paths with frames of different sizes lead here. The compiler shares blocks that only raise an exception.
     Ambiguous,
 }
 
-struct Walk<'a> {
+impl Mark {
+    pub fn state(self) -> Option<State> {
+        if let Mark::Known(state) = self { Some(state) } else { None }
+    }
+
+    fn after(self, effect: Effect, flavour: Flavour) -> Self {
+        self.state().map_or(self, |state| Mark::Known(state.after(effect, flavour)))
+    }
+}
+
+/// The control flow of one unit, while it is analysed. Instructions are referred to by their index.
+pub(super) struct FlowGraph<'a> {
     unit: &'a Unit<'a>,
     instructions: &'a [Instruction],
+    /// One for each instruction.
     marks: Vec<Mark>,
+    /// The instructions that some jump leads to.
     labels: HashSet<usize>,
-    /// The addresses of calls that never return.
+    /// The addresses of the calls that never return.
     dead_ends: HashSet<u64>,
-    sure: Vec<(usize, Mark)>,
-    /// Edges that may never be taken: from a call or a branch on into a label, and to a label whose
-    /// address is taken. They count only for code that no sure edge reaches.
-    doubtful: BTreeMap<usize, Mark>,
+    /// Edges that are yet to be followed: the instruction that each leads to, and the mark that it brings there.
+    certain_edges: Vec<(usize, Mark)>,
+    /// Likewise, for edges that may never be taken: falling through from a call or a branch into a label, and going to
+    /// a label whose address is taken. They count only for code that no certain edge reaches.
+    tentative_edges: BTreeMap<usize, Mark>,
     steps: ReadBudget,
 }
 
-impl<'a> Walk<'a> {
-    fn new(unit: &'a Unit<'a>, instructions: &'a [Instruction]) -> Self {
-        let marks = vec![Mark::Unreached; instructions.len()];
-        let mut walk = Self {
+impl<'a> FlowGraph<'a> {
+    pub fn new(unit: &'a Unit<'a>, instructions: &'a [Instruction]) -> Self {
+        let mut graph = Self {
             unit,
             instructions,
-            marks,
+            marks: vec![Mark::Unreached; instructions.len()],
             labels: HashSet::new(),
             dead_ends: dead_ends(unit, instructions),
-            sure: Vec::new(),
-            doubtful: BTreeMap::new(),
+            certain_edges: Vec::new(),
+            tentative_edges: BTreeMap::new(),
             steps: ReadBudget::new(MAX_STEPS),
         };
-        walk.labels = instructions.iter().flat_map(|instruction| walk.targets(instruction)).collect();
-        walk
+        graph.labels = instructions.iter().flat_map(|instruction| graph.targets(instruction)).collect();
+        graph
+    }
+
+    pub fn marks(&self) -> &[Mark] {
+        &self.marks
+    }
+
+    /// If so, some edges were not followed, and the marks must not be used.
+    pub fn is_over_budget(&self) -> bool {
+        self.steps.is_exhausted()
     }
 
     fn index(&self, address: u64) -> Option<usize> {
@@ -239,8 +124,10 @@ impl<'a> Walk<'a> {
 
     /// The instructions of this unit to which `instruction` jumps.
     fn targets(&self, instruction: &Instruction) -> Vec<usize> {
+        if self.steps.spend(1).is_none() {
+            return Vec::new();
+        }
         let addresses = match instruction.flow {
-            _ if self.steps.spend(1).is_none() => return Vec::new(),
             Flow::Jump(Some(target)) | Flow::Branch(target) => vec![target],
             Flow::Table { address, count } if count <= MAX_TABLE_ENTRIES && self.steps.spend(count).is_some() => {
                 self.unit.code.words(address, count as usize).unwrap_or_default()
@@ -250,6 +137,7 @@ impl<'a> Walk<'a> {
         addresses.into_iter().filter_map(|target| self.index(self.unit.follow(target))).collect()
     }
 
+    /// Whether the next instruction in memory can run after `instruction`.
     fn falls_through(&self, instruction: &Instruction) -> bool {
         match instruction.flow {
             Flow::Call(_) => !self.dead_ends.contains(&instruction.address),
@@ -258,188 +146,235 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Every way from one instruction to another, including those that may never be taken.
-    fn paths(&self) -> Paths {
-        let entry = self.unit.span.start;
-        let offset = |index: usize| (self.instructions[index].address - entry) as u32;
-        let mut jumps = Vec::new();
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            // `targets` looks through a jump that leads to another, which also runs.
-            let direct = match (instruction.flow, instruction.effect) {
-                (Flow::Jump(Some(target)) | Flow::Branch(target), _) | (_, Effect::Label(target)) => self.index(target),
-                _ => None,
-            };
-            let targets = self.targets(instruction).into_iter().chain(direct);
-            jumps.extend(targets.map(|target| Jump { from: offset(index), to: offset(target) }));
-        }
-
-        let landings: HashSet<u32> = jumps.iter().map(|jump| jump.to).collect();
-        let mut block_starts = Vec::new();
-        let mut is_cut_off = false;
-        for (index, instruction) in self.instructions.iter().enumerate() {
-            // The padding between two blocks never runs.
-            if is_cut_off && instruction.flow == Flow::Padding && !landings.contains(&offset(index)) {
-                continue;
-            }
-            block_starts.extend(is_cut_off.then(|| offset(index)));
-            is_cut_off = !self.falls_through(instruction);
-        }
-        Paths::new(entry, jumps, block_starts)
+    /// Marks all the code that the entry reaches.
+    pub fn mark_from_entry(&mut self) {
+        self.propagate(ENTRY, State::at_depth(self.unit.flavour, 0));
     }
 
-    /// Each direct jump that the entry does not reach, with the code before it that leaves the stack alone.
-    fn detours(&self) -> Vec<Detour> {
-        let is_inert = |&index: &usize| {
-            let Instruction { address, flow, effect, .. } = self.instructions[index];
-            // A trampoline copies a large environment in a loop.
-            let stays = matches!(flow, Flow::Next)
-                || matches!(flow, Flow::Branch(target) if (address.saturating_sub(64)..address).contains(&target));
-            self.marks[index] == Mark::Unreached && stays && matches!(effect, Effect::None | Effect::Constant { .. })
-        };
-        let detour = |(index, jump): (usize, &Instruction)| {
-            let Flow::Jump(Some(target)) = jump.flow else { return None };
-            (self.marks[index] == Mark::Unreached && self.continuation(index).is_none()).then_some(())?;
-            let first = (0..index).rev().take_while(is_inert).last().unwrap_or(index);
-            Some(Detour { addresses: self.instructions[first].address..jump.end(), target: self.unit.follow(target) })
-        };
-        self.instructions.iter().enumerate().filter_map(detour).collect()
-    }
-
-    /// Marks the code that is entered from outside, which is that of exception handlers.
-    fn enter_handlers(&mut self) {
+    /// Marks the code that is still unreached. The VM enters such code from outside: it is that of exception handlers.
+    pub fn mark_handlers(&mut self) {
         let catch_depth = self.catch_depth();
         let mut index = 0;
-        while let Some(instruction) = self.instructions.get(index).filter(|_| !self.steps.is_exhausted()) {
-            let unreached = self.marks[index] == Mark::Unreached && instruction.flow != Flow::Padding;
-            match unreached.then(|| self.solve(index).or(catch_depth)) {
-                Some(Some(depth)) => self.spread(index, State::at_depth(self.unit.flavour, depth)),
-                Some(None) => {
-                    index += self.instructions[index..].iter().take_while(|next| self.falls_through(next)).count()
+        while index < self.instructions.len() && !self.is_over_budget() {
+            if self.marks[index] == Mark::Unreached && self.instructions[index].flow != Flow::Padding {
+                if let Some(depth) = self.deduce_depth(index).or(catch_depth) {
+                    self.propagate(index, State::at_depth(self.unit.flavour, depth));
+                } else {
+                    // Leave the whole block unreached.
+                    index += self.instructions[index..].iter().take_while(|next| self.falls_through(next)).count();
                 }
-                None => {}
             }
             index += 1;
         }
     }
 
-    /// The depth of every `try` and `catch`, if they all have the same. A handler starts at its own's.
+    /// The depth at which every `try` and `catch` of the unit begins, if they all agree. A handler starts with the
+    /// depth of its own `try` or `catch`, so this is then the depth of every handler.
     fn catch_depth(&self) -> Option<i32> {
-        let catches =
-            self.instructions.iter().zip(&self.marks).filter(|(instruction, _)| instruction.effect == Effect::Catch);
-        let mut depths =
-            catches.filter_map(|(_, mark)| if let Mark::Known(state) = mark { Some(state.depth) } else { None });
+        let marked = self.instructions.iter().zip(&self.marks);
+        let catches = marked.filter(|(instruction, _)| instruction.effect == Effect::Catch);
+        let mut depths = catches.filter_map(|(_, mark)| mark.state()).map(|state| state.depth);
         let first = depths.next()?;
         depths.all(|depth| depth == first).then_some(first)
     }
 
-    /// Marks all that `start` reaches. Only the entry's own paths can make known code ambiguous.
-    fn spread(&mut self, start: usize, state: State) {
-        self.sure.push((start, Mark::Known(state)));
-        while let Some((index, mark, sure)) = (self.sure.pop().map(|(index, mark)| (index, mark, start == 0)))
-            .or_else(|| self.doubtful.pop_first().map(|(index, mark)| (index, mark, false)))
-        {
-            let mark = match (self.marks.get(index), mark) {
-                (Some(Mark::Unreached), _) => mark,
+    /// Gives `start` the state `state`, and marks all the code that it reaches.
+    fn propagate(&mut self, start: usize, state: State) {
+        self.certain_edges.push((start, Mark::Known(state)));
+        loop {
+            // Only a certain edge on a path from the entry can make known code ambiguous. A handler's depth is itself
+            // deduced, and must not overrule what the entry has shown.
+            let (index, incoming, may_overrule) = if let Some((index, mark)) = self.certain_edges.pop() {
+                (index, mark, start == ENTRY)
+            } else if let Some((index, mark)) = self.tentative_edges.pop_first() {
+                (index, mark, false)
+            } else {
+                return;
+            };
+            let mark = match (self.marks.get(index), incoming) {
+                (Some(Mark::Unreached), _) => incoming,
                 (Some(Mark::Known(old)), Mark::Known(new)) if old.depth == new.depth => continue,
-                (Some(Mark::Known(_)), _) if sure && index != 0 => Mark::Ambiguous,
+                (Some(Mark::Known(_)), _) if may_overrule && index != ENTRY => Mark::Ambiguous,
                 _ => continue,
             };
             self.marks[index] = mark;
-            self.leave(index, mark);
+            self.queue_successors(index, mark);
         }
     }
 
-    fn leave(&mut self, index: usize, before: Mark) {
+    /// Queues the edges that leave the instruction at `index`, which has just been given the mark `before`.
+    fn queue_successors(&mut self, index: usize, before: Mark) {
+        let flavour = self.unit.flavour;
         let instruction = &self.instructions[index];
-        let change = |mark, change: &dyn Fn(State) -> State| {
-            if let Mark::Known(state) = mark { Mark::Known(change(state)) } else { mark }
-        };
-        let mark = change(before, &|state| state.after(instruction.effect, self.unit.flavour));
-        let targets = self.targets(instruction);
-        self.sure.extend(targets.into_iter().map(|target| (target, mark)));
+        let after = before.after(instruction.effect, flavour);
+        for target in self.targets(instruction) {
+            self.certain_edges.push((target, after));
+        }
+        // Whatever later jumps to a label whose address is taken does so from Erlang code, and not from the C stack.
         if let Effect::Label(label) = instruction.effect
             && let Some(label) = self.index(label)
         {
-            self.doubtful
-                .entry(label)
-                .or_insert(change(mark, &|state| state.after(Effect::LeaveRuntime, self.unit.flavour)));
+            self.tentative_edges.entry(label).or_insert(after.after(Effect::LeaveRuntime, flavour));
         }
         if self.falls_through(instruction) {
-            let padding = self.instructions[index + 1..]
-                .iter()
-                .take(MAX_PADDING)
-                .take_while(|next| next.flow == Flow::Padding)
-                .count();
-            let into_label = (index + 1..=index + 1 + padding).any(|next| self.labels.contains(&next));
-            if into_label && instruction.flow != Flow::Next {
-                self.doubtful.entry(index + 1).or_insert(mark);
+            let next = index + 1;
+            let following = self.instructions[next..].iter().take(MAX_PADDING);
+            let padding = following.take_while(|instruction| instruction.flow == Flow::Padding).count();
+            let falls_into_label = (next..=next + padding).any(|index| self.labels.contains(&index));
+            if falls_into_label && instruction.flow != Flow::Next {
+                self.tentative_edges.entry(next).or_insert(after);
             } else {
-                self.sure.push((index + 1, mark));
+                self.certain_edges.push((next, after));
             }
         }
     }
 
-    /// The depth at which code must enter `start` to join known code, or to leave with no frame.
-    fn solve(&self, start: usize) -> Option<i32> {
+    /// The depth with which the unreached code at `start` must be entered.
+    ///
+    /// The code is followed with depths that are relative to `start`. At a return or a tail call the true depth is 0,
+    /// which gives the answer. Failing that, the code may join other code whose depth is known. A join is less
+    /// sure, because it may be to a block that raises and that frames of several sizes share.
+    fn deduce_depth(&self, start: usize) -> Option<i32> {
+        struct Visit {
+            index: usize,
+            /// Its depth is relative to `start`.
+            state: State,
+            /// It was reached by falling through from a call, which may have raised instead of returning.
+            follows_call: bool,
+        }
+
         let flavour = self.unit.flavour;
-        let mut pending = vec![(start, State::at_depth(flavour, 0), false)];
+        let mut pending = vec![Visit { index: start, state: State::at_depth(flavour, 0), follows_call: false }];
         let mut seen = HashSet::new();
-        let mut joined = None;
-        while let Some((index, state, after_call)) = pending.pop().filter(|_| seen.len() < MAX_PROBE_STEPS) {
-            let Some(instruction) = self.instructions.get(index).filter(|_| seen.insert(index)) else {
+        let mut depth_from_join = None;
+        while seen.len() < MAX_DEDUCTION_STEPS
+            && let Some(Visit { index, state, follows_call }) = pending.pop()
+        {
+            let Some(instruction) = self.instructions.get(index) else { continue };
+            if !seen.insert(index) {
                 continue;
-            };
-            match self.marks[index] {
-                // The join may be a shared block that raises, or follow a call that did. An exit is surer.
-                Mark::Known(known) if !after_call => joined = joined.or(known.depth.checked_sub(state.depth)),
-                _ => {}
             }
+            if let Mark::Known(known) = self.marks[index]
+                && !follows_call
+            {
+                depth_from_join = depth_from_join.or(known.depth.checked_sub(state.depth));
+            }
+            // `leave` drops a frame of any size, so what follows it says nothing about the depth.
             if self.marks[index] != Mark::Unreached || instruction.effect == Effect::LeaveFrame {
                 continue;
             }
             if self.is_exit(index) {
                 return state.depth.checked_neg().filter(|&depth| depth >= 0);
             }
+
             let state = state.after(instruction.effect, flavour);
-            pending.extend(self.targets(instruction).into_iter().map(|target| (target, state, false)));
+            for target in self.targets(instruction) {
+                pending.push(Visit { index: target, state, follows_call: false });
+            }
             if let Some(continuation) = self.continuation(index) {
-                pending.push((continuation, state, false));
+                pending.push(Visit { index: continuation, state, follows_call: false });
             } else if self.falls_through(instruction) {
-                let after_call =
-                    matches!(instruction.flow, Flow::Call(_)) || (after_call && instruction.flow == Flow::Padding);
-                pending.push((index + 1, state, after_call));
+                let follows_call =
+                    matches!(instruction.flow, Flow::Call(_)) || (follows_call && instruction.flow == Flow::Padding);
+                pending.push(Visit { index: index + 1, state, follows_call });
             }
         }
-        joined.filter(|&depth| depth >= 0)
+        depth_from_join.filter(|&depth| depth >= 0)
     }
 
-    /// Without the native stack, x86_64 calls by `lea label; mov [rbp]; jmp`.
+    /// If the jump at `index` is really a call, the instruction to which that call returns.
+    ///
+    /// Without the native stack, x86_64 calls with three instructions: `lea` of the label to return to, `mov` of that
+    /// address to `[rbp]`, and `jmp`.
     fn continuation(&self, index: usize) -> Option<usize> {
-        let is_call = self.unit.flavour == Flavour::Separate && matches!(self.instructions[index].flow, Flow::Jump(_));
+        let jump = &self.instructions[index];
+        let may_be_call = self.unit.flavour == Flavour::Separate && matches!(jump.flow, Flow::Jump(_));
         match self.instructions[index.checked_sub(2)?].effect {
-            Effect::Label(label) if is_call && label >= self.instructions[index].end() => self.index(label),
+            Effect::Label(label) if may_be_call && label >= jump.end() => self.index(label),
             _ => None,
         }
     }
 
-    /// Whether this is a return or a tail call, either of which needs the frame to be gone.
+    /// Whether the instruction at `index` is a return or a tail call. Before either, the frame must be gone.
     fn is_exit(&self, index: usize) -> bool {
-        // The `function_clause` error is raised from the function's own code info, just before it.
-        let own_code_info = self.unit.span.start.saturating_sub(64)..self.unit.span.start;
-        let elsewhere = |target| {
-            let is_ours = self.unit.span.contains(&target) || own_code_info.contains(&target);
+        let span = &self.unit.span;
+        // A jump to the function's own code info is no tail call: it raises `function_clause`.
+        let own_code_info = span.start.saturating_sub(MAX_CODE_INFO_BYTES)..span.start;
+        let is_other_function = |target| {
+            let is_ours = span.contains(&target) || own_code_info.contains(&target);
             !is_ours && (self.unit.fragment_returns)(target).is_none()
         };
         match self.instructions[index].flow {
             Flow::Return => true,
             Flow::Jump(target) => {
-                self.continuation(index).is_none() && target.is_none_or(|target| elsewhere(self.unit.follow(target)))
+                self.continuation(index).is_none()
+                    && target.is_none_or(|target| is_other_function(self.unit.follow(target)))
             }
             _ => false,
         }
     }
+
+    /// Finds each direct jump that is unreached, together with the code before it that leaves the stack alone.
+    pub fn detours(&self) -> Vec<Detour> {
+        let mut detours = Vec::new();
+        for (index, jump) in self.instructions.iter().enumerate() {
+            if let Flow::Jump(Some(target)) = jump.flow
+                && self.marks[index] == Mark::Unreached
+                && self.continuation(index).is_none()
+            {
+                let first =
+                    (0..index).rev().take_while(|&before| self.may_be_in_detour(before)).last().unwrap_or(index);
+                let addresses = self.instructions[first].address..jump.end();
+                detours.push(Detour { addresses, target: self.unit.follow(target) });
+            }
+        }
+        detours
+    }
+
+    fn may_be_in_detour(&self, index: usize) -> bool {
+        let Instruction { address, flow, effect, .. } = self.instructions[index];
+        let stays_inside = match flow {
+            Flow::Next => true,
+            Flow::Branch(target) => (address.saturating_sub(MAX_TRAMPOLINE_LOOP_BYTES)..address).contains(&target),
+            _ => false,
+        };
+        self.marks[index] == Mark::Unreached && stays_inside && matches!(effect, Effect::None | Effect::Constant { .. })
+    }
+
+    /// Every way from one instruction to another, including the edges that may never be taken.
+    pub fn paths(&self) -> Paths {
+        let entry = self.unit.span.start;
+        let offset = |index: usize| (self.instructions[index].address - entry) as u32;
+        let mut jumps = Vec::new();
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            // Where a jump leads to another jump, `targets` gives only the final target. The jump in between runs too.
+            let direct = match (instruction.flow, instruction.effect) {
+                (Flow::Jump(Some(target)) | Flow::Branch(target), _) | (_, Effect::Label(target)) => self.index(target),
+                _ => None,
+            };
+            for target in self.targets(instruction).into_iter().chain(direct) {
+                jumps.push(Jump { from: offset(index), to: offset(target) });
+            }
+        }
+
+        let jump_targets: HashSet<u32> = jumps.iter().map(|jump| jump.to).collect();
+        let mut block_starts = Vec::new();
+        let mut has_block_ended = false;
+        for (index, instruction) in self.instructions.iter().enumerate() {
+            if has_block_ended {
+                // The padding between two blocks never runs.
+                if instruction.flow == Flow::Padding && !jump_targets.contains(&offset(index)) {
+                    continue;
+                }
+                block_starts.push(offset(index));
+            }
+            has_block_ended = !self.falls_through(instruction);
+        }
+        Paths::new(entry, jumps, block_starts)
+    }
 }
 
+/// The addresses of the calls that never return, because they lead to a fragment or a BIF that does not.
 fn dead_ends(unit: &Unit, instructions: &[Instruction]) -> HashSet<u64> {
     let never_returns = |&(call, argument): &(&Instruction, Option<u64>)| {
         let Flow::Call(Some(target)) = call.flow else { return false };

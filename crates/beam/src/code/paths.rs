@@ -1,4 +1,7 @@
-//! The ways in which control can reach each instruction of a function.
+//! The ways in which control can reach each instruction of a function, kept to check line numbers.
+//!
+//! A module's line table has an entry, here called a marker, only before code that can raise an exception. The
+//! nearest marker before an instruction in memory may therefore belong to a clause that did not run.
 
 use std::collections::HashSet;
 
@@ -9,13 +12,15 @@ pub(super) struct Jump {
     pub from: u32,
 }
 
+/// The jumps and blocks of one function.
 #[derive(Debug, Default, PartialEq)]
-pub struct Paths {
+pub(crate) struct Paths {
     /// The address of the function's entry.
     entry: u64,
     /// Ascending by target.
     jumps: Vec<Jump>,
-    /// The offsets of the instructions into which the one before does not fall through, ascending.
+    /// The offsets of the instructions that cannot be reached by falling through from the instruction before,
+    /// ascending.
     block_starts: Vec<u32>,
 }
 
@@ -26,10 +31,11 @@ impl Paths {
         Self { entry, jumps, block_starts }
     }
 
-    /// Whether the last line marker that any path to `address` passes is for the line that the table gives it.
+    /// Whether, on every path to `address`, the last marker passed has the line that the table gives `address`.
     ///
-    /// `marker` gives, for an address, the nearest marker at or before it: where that is, and its line.
-    /// The search goes backwards from `address`, along each jump that lands after the marker.
+    /// Given an address, `marker` returns the address and the line of the nearest marker at or before it. The search
+    /// goes backwards from `address`. A jump that lands between the marker and `address` bypasses the marker, so the
+    /// place that the jump comes from must pass the same test.
     pub fn always_pass_marker<Line: PartialEq>(&self, address: u64, marker: impl Fn(u64) -> (u64, Line)) -> bool {
         let offset = |address: u64| address.saturating_sub(self.entry) as u32;
         let (_, line) = marker(address);
@@ -40,17 +46,23 @@ impl Paths {
             if marker_line != line {
                 return false;
             }
+            // The start of the block that holds `place`, unless the marker is in that block too.
             let blocks_before = &self.block_starts[..self.block_starts.partition_point(|&start| start <= place)];
             let block = blocks_before.last().copied().filter(|&start| start > offset(marker_address));
-            let first_landing = block.unwrap_or(offset(marker_address) + 1);
-            let first = self.jumps.partition_point(|jump| jump.to < first_landing);
+            let lowest_target = block.unwrap_or(offset(marker_address) + 1);
+            let first = self.jumps.partition_point(|jump| jump.to < lowest_target);
             // A block that no jump leads to is an exception handler, which any call may lead to.
-            if block.is_some() && self.jumps.get(first).is_none_or(|jump| jump.to != first_landing) {
+            if block.is_some() && self.jumps.get(first).is_none_or(|jump| jump.to != lowest_target) {
                 return false;
             }
-            // Going down from `place`, a jump that was followed before had all the earlier ones followed with it.
-            let landings = (first..self.jumps.partition_point(|jump| jump.to <= place)).rev();
-            pending.extend(landings.take_while(|&index| followed.insert(index)).map(|index| self.jumps[index].from));
+            let end = self.jumps.partition_point(|jump| jump.to <= place);
+            for index in (first..end).rev() {
+                // If this jump was followed before, all those with lower targets were followed along with it.
+                if !followed.insert(index) {
+                    break;
+                }
+                pending.push(self.jumps[index].from);
+            }
         }
         true
     }

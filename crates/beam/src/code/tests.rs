@@ -1,3 +1,5 @@
+//! The analysis of short functions, whose machine code is written out.
+
 use super::*;
 use beamsight_process::Image;
 use beamsight_unwinder::beam::record::role;
@@ -118,8 +120,8 @@ fn a_call_to_c_says_where_the_stack_pointer_went() {
         (RET, Some(0)),
     ];
     let analysis = check(NATIVE, lines, &[]);
-    let saved = [3, 7, 11, 15, 19].map(|offset| analysis.at(START + offset).unwrap().runtime);
-    assert_eq!(saved, [None, Some(Saved::Register), None, Some(Saved::Process), None]);
+    let saved = [3, 7, 11, 15, 19].map(|offset| analysis.at(START + offset).unwrap().in_runtime);
+    assert_eq!(saved, [None, Some(SavedIn::Register), None, Some(SavedIn::Process), None]);
 }
 
 #[test]
@@ -133,8 +135,8 @@ fn without_the_native_stack_a_return_goes_through_rdx() {
     ];
     let analysis = check(Flavour::Separate, lines, &[]);
     assert_eq!(
-        [8, 20].map(|offset| analysis.at(START + offset).unwrap().link),
-        [Link::Stack, Link::Register(role::LINK)]
+        [8, 20].map(|offset| analysis.at(START + offset).unwrap().return_address),
+        [ReturnAddress::Stack, ReturnAddress::Register(role::LINK)]
     );
 }
 
@@ -152,8 +154,8 @@ fn on_aarch64_the_caller_is_only_in_x30_at_the_entry() {
         code.iter().zip([0, 1, 4, 2, 0]).map(|(code, depth)| (&code[..], Some(depth))).collect();
     let analysis = check(Flavour::Aarch64, &lines, &[]);
     assert_eq!(
-        [0, 4].map(|offset| analysis.at(START + offset).unwrap().link),
-        [Link::Register(role::LINK), Link::Stack]
+        [0, 4].map(|offset| analysis.at(START + offset).unwrap().return_address),
+        [ReturnAddress::Register(role::LINK), ReturnAddress::Stack]
     );
 }
 
@@ -173,11 +175,12 @@ fn aarch64_veneers_are_followed_from_any_of_their_instructions() {
 
 #[test]
 fn on_aarch64_a_reload_past_a_return_is_not_this_calls() {
-    let (stop, register) = Flavour::Aarch64.patterns(88);
+    let StackPointerPatterns { in_stop, in_register } = Flavour::Aarch64.stack_pointer_patterns(88);
     let matches =
         |patterns: [Pattern; 2], word: u32| patterns.iter().any(|pattern| word & pattern.mask == pattern.bits);
     // ldp x23, x20, [x21, #80]; the same stp; ret
-    let verdicts = [0xa945_52b7, 0xa905_52b7, 0xd65f_03c0].map(|word| (matches(stop, word), matches(register, word)));
+    let verdicts =
+        [0xa945_52b7, 0xa905_52b7, 0xd65f_03c0].map(|word| (matches(in_stop, word), matches(in_register, word)));
     assert_eq!(verdicts, [(true, false), (false, true), (false, true)]);
 }
 

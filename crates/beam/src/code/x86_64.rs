@@ -1,6 +1,6 @@
-//! What the x86_64 JIT's instructions do to the Erlang stack.
+//! Decodes the x86_64 JIT's code into [`Instruction`]s, which say what it does to the Erlang stack.
 
-use super::{Access, Effect, Flavour, Flow, Instruction};
+use super::{Access, Effect, Flavour, Flow, Instruction, StackPointerPatterns};
 use beamsight_process::Memory;
 use beamsight_unwinder::beam::Pattern;
 use beamsight_unwinder::beam::record::role;
@@ -11,20 +11,30 @@ use std::ops::Range;
 
 type Decoded = iced_x86::Instruction;
 
+// The registers that the JIT reserves (jit/x86/beam_asm.hpp).
+/// `c_p`, the running process.
 const PROCESS: Register = Register::R13;
+/// Points into the scheduler's `ErtsSchedulerRegisters`, below which the C stack continues.
 const SCHEDULER_REGISTERS: Register = Register::RBX;
 const FOURTH_ARGUMENT: Register = Register::RCX;
 
+/// The length of `jmp [rip + offset]`, the longer form of a veneer.
+const MAX_VENEER_BYTES: usize = 6;
+
+/// Only within this many bytes of its entry does a function jump over data.
+const MAX_PROLOGUE_BYTES: u64 = 64;
+
+/// Tells the flavour from how the fragment for guard BIFs switches stacks.
 pub(super) fn detect(code: &dyn Memory, fragment: &dyn Fn(&str) -> Option<Range<u64>>) -> Option<Flavour> {
     let instructions = |name| {
         let span = fragment(name)?;
         let bytes = code.bytes(span.start, usize::try_from(span.end.checked_sub(span.start)?).ok()?)?;
         Some(Decoder::new(64, &bytes, DecoderOptions::NONE).into_iter().collect::<Vec<_>>())
     };
-    // It calls C without saving the stack pointer in the process, unless frame pointers force it to.
+    // This fragment calls C without saving the stack pointer in the process, unless frame pointers force it to.
     let guard = instructions("i_bif_guard_shared")?;
-    let switches = |i: &Decoded| i.mnemonic() == Mnemonic::Lea && i.op0_register() == Register::RSP;
-    if !guard.iter().any(switches) {
+    let switches_to_c_stack = |i: &Decoded| i.mnemonic() == Mnemonic::Lea && i.op0_register() == Register::RSP;
+    if !guard.iter().any(switches_to_c_stack) {
         return Some(Flavour::Separate);
     }
     if guard.iter().any(|i| i.mnemonic() == Mnemonic::Leave) {
@@ -39,7 +49,8 @@ pub(super) fn detect(code: &dyn Memory, fragment: &dyn Fn(&str) -> Option<Range<
     })
 }
 
-pub(super) fn patterns(flavour: Flavour, stop: u32) -> ([Pattern; 2], [Pattern; 2]) {
+pub(super) fn stack_pointer_patterns(flavour: Flavour, stop: u32) -> StackPointerPatterns {
+    // The eBPF program always tries two patterns of each kind. Where one is enough, it is given twice.
     let pattern = |bits, mask| [Pattern { bits: u32::from_le_bytes(bits), mask: u32::from_le_bytes(mask) }; 2];
     // mov any, [r13 + stop]. The JIT asserts that the offset fits a byte.
     let mut load_stop = pattern([0x49, 0x8b, 0x45, stop as u8], [0xfb, 0xff, 0xc7, 0xff]);
@@ -55,23 +66,25 @@ pub(super) fn patterns(flavour: Flavour, stop: u32) -> ([Pattern; 2], [Pattern; 
         // mov rsp, rbp
         _ => pattern([0x48, 0x89, 0xec, 0], [0xff, 0xff, 0xff, 0]),
     };
-    (load_stop, use_register)
+    StackPointerPatterns { in_stop: load_stop, in_register: use_register }
 }
 
 pub(super) fn veneer_target(code: &dyn Memory, address: u64) -> Option<u64> {
-    let bytes = code.bytes(address, 6)?;
+    let bytes = code.bytes(address, MAX_VENEER_BYTES)?;
     let first = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
-    (first.mnemonic() == Mnemonic::Jmp && !first.is_jmp_short()).then(|| target(&first, code))?
+    if first.mnemonic() == Mnemonic::Jmp && !first.is_jmp_short() { target(&first, code) } else { None }
 }
 
 pub(super) fn decode(flavour: Flavour, code: &dyn Memory, bytes: &[u8], start: u64) -> Vec<Instruction> {
     let mut decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE);
     let mut result: Vec<Instruction> = Vec::with_capacity(bytes.len() / 4);
     let mut jump_targets = BTreeSet::new();
+    // What the last `cmp` compared with. Before a jump through a table, that is the number of entries.
     let mut bound = 0;
     while decoder.can_decode() {
         let decoded = decoder.decode();
-        // A prologue or a NIF's stub jumps over data. Get back in step where the jump lands.
+        // A prologue or a NIF's stub jumps over data. If decoding that data has run past the jump's target, start
+        // again at the target.
         if let Some(&landing) =
             jump_targets.range(decoded.ip() + 1..).next().filter(|&&landing| landing < decoded.next_ip())
         {
@@ -93,7 +106,7 @@ pub(super) fn decode(flavour: Flavour, code: &dyn Memory, bytes: &[u8], start: u
         };
         if let Flow::Jump(Some(landing)) = flow
             && decoded.is_jmp_short()
-            && decoded.ip() < start + 64
+            && decoded.ip() < start + MAX_PROLOGUE_BYTES
         {
             jump_targets.insert(landing);
         }
@@ -107,7 +120,7 @@ pub(super) fn decode(flavour: Flavour, code: &dyn Memory, bytes: &[u8], start: u
     result
 }
 
-/// Far targets are in a table at the end of the module.
+/// The target of a call or a jump. A far one is loaded from a table at the end of the module.
 fn target(decoded: &Decoded, code: &dyn Memory) -> Option<u64> {
     match decoded.op0_kind() {
         OpKind::NearBranch64 => Some(decoded.near_branch64()),
@@ -131,8 +144,10 @@ fn flow(decoded: &Decoded, code: &dyn Memory) -> Flow {
 fn effect(decoded: &Decoded, flavour: Flavour) -> Effect {
     let native = flavour.uses_native_stack();
     let stack = if native { Register::RSP } else { Register::RBP };
-    let (destination, origin) = (decoded.op0_register(), decoded.op1_register());
-    let (base, displacement) = (decoded.memory_base(), decoded.memory_displacement64() as i64);
+    let destination = decoded.op0_register();
+    let origin = decoded.op1_register();
+    let base = decoded.memory_base();
+    let displacement = decoded.memory_displacement64() as i64;
     let immediate = decoded.try_immediate(1).ok();
     let stores = decoded.op0_kind() == OpKind::Memory;
     let at_top = base == stack && displacement == 0;
@@ -147,6 +162,7 @@ fn effect(decoded: &Decoded, flavour: Flavour) -> Effect {
         (Mnemonic::Leave, _) if native => Effect::LeaveFrame,
         (Mnemonic::Lea, _) if destination == Register::RSP && base == SCHEDULER_REGISTERS => Effect::EnterRuntime,
         (Mnemonic::Lea, _) if decoded.is_ip_rel_memory_operand() => Effect::Label(decoded.ip_rel_memory_address()),
+        // `c_p->catches++`
         (Mnemonic::Inc, _) if base == PROCESS => Effect::Catch,
 
         (Mnemonic::Mov, _) if base == PROCESS => Effect::Field(Access {
@@ -162,6 +178,7 @@ fn effect(decoded: &Decoded, flavour: Flavour) -> Effect {
             (Flavour::Separate, _) if base == SCHEDULER_REGISTERS => Effect::EnterRuntime,
             _ => Effect::None,
         },
+        // Without the native stack, a function returns by loading the top slot into rdx, clearing it, and jumping.
         (Mnemonic::Mov, _) if !native && at_top && destination == Register::RDX => Effect::MoveLink(role::LINK),
         (Mnemonic::Mov, Some(_)) if !native && at_top => Effect::ClearTop,
         (Mnemonic::Mov, Some(value)) if !stores => {

@@ -1,7 +1,8 @@
-//! From addresses in modules to named frames, with caches that follow the code as it is loaded and purged.
+//! Names addresses in modules, and caches the modules, frames and names for as long as they can be needed.
 
-use super::module::{Instance, Module, epoch};
+use super::module::{Instance, Module, current_epoch};
 use crate::attach::Attached;
+use crate::info::FUNCTION;
 use crate::names;
 use crate::structures::Mfa;
 use beamsight_offsets::Field;
@@ -12,87 +13,104 @@ use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-/// How much of the newest modules' code is kept. A function is analysed at its first sample, and by the time
-/// that sample is resolved its module may have been purged.
+/// How much code of the most recently copied modules is kept. A function is analysed at its first sample, and by the
+/// time that sample is resolved, its module may have been purged.
 const MAX_IMAGE_BYTES: usize = 2 << 20;
 
-/// An address within an instruction of an Erlang function.
+/// An address within an instruction of an Erlang function. The variant says how its line is found.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Position {
-    /// In a call of a function or a BIF. The compiler gives each of those its line.
+    /// In a call of a function or a BIF. The compiler gives each such call an entry in the line table.
     Call(u64),
-    /// In any other code, whose line depends on the way to it.
+    /// In any other code, whose line depends on the paths that lead to it.
     Other(u64),
 }
 
-pub(super) struct Known {
-    pub module: Module,
-    /// By position, and by whether the frame has its line.
+struct CachedModule {
+    module: Module,
+    /// The frames that have been named, by position and by whether the module's lines were known for the sample.
     frames: HashMap<(Position, bool), Option<FrameId>>,
-    /// Whether the last tidying found it purged, and no sample has been in it since.
-    is_gone: bool,
-    /// An epoch in which it was loaded. Until that ends it still is.
-    loaded_in: Option<u64>,
+    /// The last check found the module purged, and no sample has been in it since.
+    is_purged: bool,
+    /// The epoch of the last check, if that found the module loaded. Until this epoch ends it needs no other check.
+    loaded_in_epoch: Option<u64>,
 }
 
+/// All that is cached about one VM's Erlang functions.
 #[derive(Default)]
 pub(super) struct Functions {
-    modules: HashMap<Instance, Known>,
-    /// The modules that have their code, oldest first, each with its size.
+    modules: HashMap<Instance, CachedModule>,
+    /// The modules that still have a copy of their code, oldest first, each with the size of that copy.
     images: VecDeque<(Instance, usize)>,
+    /// The sum of those sizes.
     image_bytes: usize,
     names: HashMap<Mfa, Arc<str>>,
-    /// Export entries are never freed.
+    /// By the address of an export entry. The VM never frees those.
     exports: HashMap<u64, Mfa>,
 }
 
 impl Functions {
-    /// The module that the kernel placed `pointer` in. `None` if it was purged before it could be copied.
-    pub fn module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut Known> {
-        let instance = Instance { start: pointer.module, fingerprint: pointer.fingerprint };
+    /// The module that held `pointer` when the sample was taken. `None` if it was purged before it could be copied.
+    pub fn module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut Module> {
+        self.cached_module(memory, vm, pointer).map(|cached| &mut cached.module)
+    }
+
+    fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut CachedModule> {
+        let instance = Instance::of(pointer);
         if !self.modules.contains_key(&instance) {
             let module = Module::copy(memory, vm, instance)?;
-            self.drop_images();
+            self.drop_oldest_images();
             let bytes = module.image.as_ref().map_or(0, |image| image.bytes.len());
             self.images.push_back((instance, bytes));
             self.image_bytes += bytes;
-            self.modules
-                .insert(instance, Known { module, frames: HashMap::default(), is_gone: false, loaded_in: None });
+            let cached = CachedModule { module, frames: HashMap::default(), is_purged: false, loaded_in_epoch: None };
+            self.modules.insert(instance, cached);
         }
-        let known = self.modules.get_mut(&instance)?;
-        known.is_gone = false;
-        Some(known)
+        let cached = self.modules.get_mut(&instance)?;
+        cached.is_purged = false;
+        Some(cached)
     }
 
-    fn drop_images(&mut self) {
-        while let Some((oldest, bytes)) = self.images.pop_front_if(|_| self.image_bytes > MAX_IMAGE_BYTES) {
+    fn drop_oldest_images(&mut self) {
+        while self.image_bytes > MAX_IMAGE_BYTES
+            && let Some((oldest, bytes)) = self.images.pop_front()
+        {
             self.image_bytes -= bytes;
-            self.modules.entry(oldest).and_modify(|known| known.module.image = None);
+            if let Some(cached) = self.modules.get_mut(&oldest) {
+                cached.module.image = None;
+            }
         }
     }
 
-    /// Forgets the modules that were already gone at the last call, and have had no sample since.
-    /// One that has only just gone may still have samples waiting in the buffer.
-    pub fn tidy(&mut self, memory: &dyn Memory, vm: &Attached) {
-        let (now, memory) = (epoch(memory, vm), &CachedMemory::new(memory));
-        self.modules.retain(|instance, known| {
-            let was_gone = known.is_gone;
-            known.is_gone = (now.is_none() || known.loaded_in != now) && instance.loaded(memory, vm).is_none();
-            known.loaded_in = now.filter(|_| !known.is_gone);
-            !(was_gone && known.is_gone)
+    /// Forgets the modules that were already purged at the last call, and have had no sample since. A module that has
+    /// only just been purged is kept, because it may still have samples waiting in the buffer.
+    pub fn forget_purged_modules(&mut self, memory: &dyn Memory, vm: &Attached) {
+        let epoch = current_epoch(memory, vm);
+        let memory = &CachedMemory::new(memory);
+        self.modules.retain(|instance, cached| {
+            let was_purged = cached.is_purged;
+            let is_same_epoch = epoch.is_some() && cached.loaded_in_epoch == epoch;
+            let is_loaded = is_same_epoch || instance.end_if_loaded(memory, vm).is_some();
+            cached.is_purged = !is_loaded;
+            cached.loaded_in_epoch = if is_loaded { epoch } else { None };
+            is_loaded || !was_purged
         });
         self.images.retain(|(instance, _)| self.modules.contains_key(instance));
         self.image_bytes = self.images.iter().map(|&(_, bytes)| bytes).sum();
     }
 
-    /// Also forgets the names that no frame has. A loaded module stays however long it is idle: the kernel
-    /// reports it as new only once in an epoch, so its next sample may be resolved after it is purged.
+    /// Forgets every [`FrameId`], and the names that no frame uses any more.
+    ///
+    /// Loaded modules are kept however long they have been idle. The eBPF program reports a module as new only once in
+    /// an epoch, so its next sample would not be hurried, and might be resolved only after a purge.
     pub fn forget_frames(&mut self) {
-        self.modules.values_mut().for_each(|known| known.frames = HashMap::default());
+        for cached in self.modules.values_mut() {
+            cached.frames = HashMap::default();
+        }
         self.names.retain(|_, name| Arc::strong_count(name) > 1);
     }
 
-    /// The frame of the instruction at `position`, in the module of `pointer`, as of `epoch`.
+    /// The frame of the instruction at `position`, in the module of `pointer`, for a sample that was taken in `epoch`.
     pub fn frame(
         &mut self,
         memory: &dyn Memory,
@@ -102,31 +120,34 @@ impl Functions {
         epoch: u64,
         frames: &mut Frames,
     ) -> Option<FrameId> {
-        let known = self.module(memory, vm, pointer)?;
-        if known.module.catch_up(memory, vm, epoch) {
-            known.frames.clear();
+        let cached = self.cached_module(memory, vm, pointer)?;
+        if cached.module.refresh_lines(memory, vm, epoch) {
+            cached.frames.clear();
         }
-        let has_line = known.module.has_lines_of(epoch);
-        let key = (position, has_line);
-        if let Some(&frame) = known.frames.get(&key) {
+        let has_lines = cached.module.has_lines_for(epoch);
+        let key = (position, has_lines);
+        if let Some(&frame) = cached.frames.get(&key) {
             return frame;
         }
+
         let (Position::Call(address) | Position::Other(address)) = position;
-        let module = &mut known.module;
+        let module = &mut cached.module;
         let function = module.function(address)?;
         let location = match position {
-            _ if !has_line => None,
+            _ if !has_lines => None,
             Position::Call(_) => module.location(function, address, None),
-            Position::Other(_) => (module.analysis(memory, vm, function))
-                .and_then(|analysis| module.location(function, address, Some(&analysis.paths))),
+            Position::Other(_) => {
+                let analysis = module.analysis(memory, vm, function);
+                analysis.and_then(|analysis| module.location(function, address, Some(&analysis.paths)))
+            }
         };
         let mfa = module.name(function);
-        let frame =
-            self.name(memory, vm, mfa).map(|name| frames.intern(Frame { kind: crate::info::FUNCTION, name, location }));
-        self.module(memory, vm, pointer)?.frames.insert(key, frame);
+        let frame = self.name(memory, vm, mfa).map(|name| frames.intern(Frame { kind: FUNCTION, name, location }));
+        self.cached_module(memory, vm, pointer)?.frames.insert(key, frame);
         frame
     }
 
+    /// A function's name as it is printed, such as `lists:map/2` or `Enum.map/2`.
     pub fn name(&mut self, memory: &dyn Memory, vm: &Attached, mfa: Mfa) -> Option<Arc<str>> {
         if let Some(name) = self.names.get(&mfa) {
             return Some(name.clone());
@@ -136,11 +157,13 @@ impl Functions {
         Some(self.names.entry(mfa).or_insert(printable(&name).into()).clone())
     }
 
+    /// The function that the export entry at `address` stands for.
     pub fn export(&mut self, memory: &dyn Memory, vm: &Attached, address: u64) -> Option<Mfa> {
         if let Some(&mfa) = self.exports.get(&address) {
             return Some(mfa);
         }
         let mfa = Mfa::read(memory, address, vm.validated.layout.get(Field::ExportMfa)?)?;
-        Some(*self.exports.entry(address).or_insert(mfa))
+        self.exports.insert(address, mfa);
+        Some(mfa)
     }
 }

@@ -1,77 +1,117 @@
-//! What is kept of one loaded instance of a module.
+//! Copies what is needed of one loaded instance of a module, without mistaking another module for it.
 //!
-//! Addresses are reused: the next load often takes a purged module's place, with the same size.
-//! So an instance is known by its address together with its fingerprint, which the kernel read
-//! while the code was on a stack. Everything that is read from an instance goes through [`Instance::read`].
+//! A sample is resolved up to a second after it was taken, and the VM reuses addresses: the next load often takes a
+//! purged module's place, with the same size. An address alone would then give a wrong name:
+//!
+//! ```text
+//! time ->       sample taken      purge a, load b      sample resolved
+//! at 0x7000     module a                               module b
+//! fingerprint   0xaaaa                                 0xbbbb: not the sample's, so the frame is [unknown]
+//! purge epoch   41                                     57
+//! ```
+//!
+//! Two numbers prevent that:
+//!
+//! - The **fingerprint** is 32 bits of a module's MD5 and size. The eBPF program reads it while the code is on a stack,
+//!   and sends it with each pointer. An [`Instance`] is an address together with a fingerprint.
+//! - The **purge epoch** is the reduction count of `erts_code_purger`, the only process that frees code. While the
+//!   count stays the same, no address changes owner. It also moves for other reasons, so a change shows only that a
+//!   purge may have happened.
+//!
+//! Every read of an instance's memory goes through [`Instance::read`], which checks both. A [`Module`] that was copied
+//! in time goes on naming its samples after the purge.
 
 use super::lines::Lines;
-use crate::attach::{Attached, Role};
+use crate::attach::{Attached, FragmentKind};
 use crate::code::{Analysis, Paths, Unit};
 use crate::structures::{MAX_FUNCTIONS, Mfa};
 use beamsight_offsets::Field;
 use beamsight_process::{CachedMemory, Image, Memory};
 use beamsight_profile::Location;
-use beamsight_unwinder::beam::record::fingerprint;
+use beamsight_unwinder::beam::record::{Pointer, fingerprint};
 use foldhash::HashMap;
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
+/// One version of a module, loaded at one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Instance {
+    /// The address of its `BeamCodeHeader`, with which a module starts.
     pub start: u64,
     pub fingerprint: u32,
 }
 
 impl Instance {
-    /// Whatever is loaded at `address` now, and its end.
-    pub fn at(memory: &dyn Memory, vm: &Attached, address: u64) -> Option<(Self, u64)> {
+    /// The instance that held `pointer` when the sample was taken.
+    pub fn of(pointer: Pointer) -> Self {
+        Self { start: pointer.module, fingerprint: pointer.fingerprint }
+    }
+
+    /// The instance that holds `address` now.
+    pub fn at(memory: &dyn Memory, vm: &Attached, address: u64) -> Option<Self> {
+        Self::with_end_at(memory, vm, address).map(|(instance, _)| instance)
+    }
+
+    fn with_end_at(memory: &dyn Memory, vm: &Attached, address: u64) -> Option<(Self, u64)> {
         let Range { start, end } = vm.validated.code_index.live_range(memory, address)?;
-        let md5 = memory.word(memory.word(start, vm.validated.layout[Field::HeaderMd5])?, 0)?;
+        let md5_address = memory.word(start, vm.validated.layout[Field::HeaderMd5])?;
+        let md5 = memory.word(md5_address, 0)?;
         Some((Self { start, fingerprint: fingerprint(md5, end - start) }, end))
     }
 
-    /// Its end, if it is loaded.
-    pub fn loaded(self, memory: &dyn Memory, vm: &Attached) -> Option<u64> {
-        Self::at(memory, vm, self.start).filter(|&(now, _)| now == self).map(|(_, end)| end)
+    /// The address at which this instance ends, or `None` if it is not loaded now.
+    pub fn end_if_loaded(self, memory: &dyn Memory, vm: &Attached) -> Option<u64> {
+        let (loaded, end) = Self::with_end_at(memory, vm, self.start)?;
+        (loaded == self).then_some(end)
     }
 
-    /// Runs `read`, which is given the instance's end, on memory that is the instance's throughout. Returns
-    /// its result and an epoch of which that is true, or `None` if the instance is gone.
+    /// Runs `read`, which is given the instance's end, and checks that the memory was this instance's throughout.
+    ///
+    /// Returns the result and an epoch in which it holds, or `None` if the instance is gone.
     fn read<T: PartialEq>(
         self,
         memory: &dyn Memory,
         vm: &Attached,
         read: impl Fn(u64) -> Option<T>,
     ) -> Option<(T, u64)> {
-        read_while_loaded(|| epoch(memory, vm), || self.loaded(memory, vm), read)
+        read_while_loaded(|| current_epoch(memory, vm), || self.end_if_loaded(memory, vm), read)
     }
 }
 
-/// That an instance is loaded before and after a reading does not prove the reading right: in between it may
-/// have been purged, replaced and loaded again. The epoch shows that, but also moves for other reasons. So if
-/// it has moved, the result stands only if a second reading gives the same.
+/// The logic of [`Instance::read`], with the VM behind closures so that a test can change it between any two looks.
+///
+/// It is not enough that the instance is loaded before and after the read: in between it may have been purged, replaced
+/// and loaded again. The epoch would show that, but it also moves for other reasons. So if the epoch has moved, the
+/// result stands only if a second read gives the same.
 fn read_while_loaded<T: PartialEq>(
     epoch: impl Fn() -> Option<u64>,
-    loaded: impl Fn() -> Option<u64>,
+    end_if_loaded: impl Fn() -> Option<u64>,
     read: impl Fn(u64) -> Option<T>,
 ) -> Option<(T, u64)> {
-    let before = epoch()?;
-    let end = loaded()?;
+    let epoch_before = epoch()?;
+    let end = end_if_loaded()?;
     let result = read(end)?;
-    loaded()?;
-    let after = epoch()?;
-    let is_confirmed = after == before || (read(end)? == result && loaded().is_some());
-    is_confirmed.then_some((result, after))
+    end_if_loaded()?;
+    let epoch_after = epoch()?;
+    let is_confirmed = epoch_after == epoch_before || (read(end)? == result && end_if_loaded().is_some());
+    is_confirmed.then_some((result, epoch_after))
 }
 
-/// The purge epoch now. Where the VM's is not known, the kernel uses the time in its place.
-pub(super) fn epoch(memory: &dyn Memory, vm: &Attached) -> Option<u64> {
-    vm.validated.epoch.map_or_else(|| Some(beamsight_process::clock::now_ns()), |address| memory.word(address, 0))
+/// The purge epoch now. If the offset of the purger's reductions is not known, this is the time instead, as it is in
+/// the eBPF program. Every look then finds a new epoch, which is safe but slow.
+pub(super) fn current_epoch(memory: &dyn Memory, vm: &Attached) -> Option<u64> {
+    match vm.validated.epoch {
+        Some(address) => memory.word(address, 0),
+        None => Some(beamsight_process::clock::now_ns()),
+    }
 }
 
-/// The compiler emits nothing after a call to one of these BIFs, so what follows is another block.
-fn only_raises(memory: &dyn Memory, vm: &Attached, fragment: u64, export: u64) -> Option<bool> {
-    vm.own_code.fragment(fragment).filter(|fragment| fragment.role == Role::LightBif)?;
+/// Whether a call to `fragment` with the export entry `export` runs a BIF that always raises an exception. The compiler
+/// emits nothing after such a call, so the code that follows it is another block. `None` also means no.
+fn always_raises(memory: &dyn Memory, vm: &Attached, fragment: u64, export: u64) -> Option<bool> {
+    if vm.global_code.fragment(fragment)?.kind != FragmentKind::LightBif {
+        return None;
+    }
     let mfa = Mfa::read(memory, export, vm.validated.layout.get(Field::ExportMfa)?)?;
     let text = |atom| vm.validated.atoms.text(memory, atom);
     let raises =
@@ -79,59 +119,88 @@ fn only_raises(memory: &dyn Memory, vm: &Attached, fragment: u64, export: u64) -
     Some(raises && text(mfa.module)? == "erlang")
 }
 
+/// What has been copied of one [`Instance`]. Its functions are referred to by their index. In the VM it looks like
+/// this:
+///
+/// ```text
+/// | header | code info 0 | code 0 | code info 1 | code 1 | ... | footer: veneers, line table, MD5 |
+///          ^ functions[0]         ^ functions[1]               ^ functions[count]
+/// ```
+///
+/// A function's code info (`ErtsCodeInfo`) has its module, name and arity. Its entry comes right after that.
 pub(super) struct Module {
     instance: Instance,
-    /// The offset of each function's code info, and then of the last one's end.
+    /// Where each function's code info is, and then where the last function ends, in bytes from the instance's start.
     functions: Vec<u32>,
+    /// One for each function.
     names: Vec<Mfa>,
     lines: Lines,
-    /// The MD5 ignores line numbers, so they are known only for the epochs in which they were seen
-    /// as they are here, and those in between.
-    lines_seen: Option<RangeInclusive<u64>>,
+    /// The epochs for which `lines` is known to be right: from the first to the last in which it was read as it is now.
+    /// The MD5 ignores line numbers, so a module can be loaded again with the same fingerprint and other lines.
+    line_epochs: Option<RangeInclusive<u64>>,
+    /// By function, for those that have been needed. `None` if the analysis failed.
     analyses: HashMap<usize, Option<Rc<Analysis>>>,
-    /// A copy of its code. The newest modules keep theirs, since they are the likeliest to be purged.
+    /// A copy of the whole instance. Only the newest modules keep theirs, since they are the likeliest to be purged.
     pub image: Option<Image>,
 }
 
 impl Module {
+    /// `None` if `instance` is no longer loaded, or its header makes no sense.
     pub fn copy(memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<Self> {
-        let (layout, start) = (&vm.validated.layout, instance.start);
+        let layout = &vm.validated.layout;
+        let start = instance.start;
         let (bytes, _) = instance.read(memory, vm, |end| Some(Image::copy(memory, start, end)?.bytes))?;
         let image = Image { start, bytes };
-        let count = image.word(start, layout[Field::HeaderFunctionCount]).filter(|&count| count < MAX_FUNCTIONS)?;
-        let addresses = image.words(start + u64::from(layout[Field::HeaderFunctions]), count as usize + 1)?;
-        (addresses.is_sorted() && start <= addresses[0] && addresses[count as usize] <= image.end()).then_some(())?;
-        let name = |&address| Mfa::read(&image, address, layout[Field::CodeInfoMfa]);
-        let names = addresses[..count as usize].iter().map(name).collect::<Option<_>>()?;
-        let functions = addresses.iter().map(|address| (address - start) as u32).collect();
 
-        let (lines, lines_seen, analyses) = (Lines::default(), None, HashMap::default());
-        let mut module = Self { instance, functions, names, lines, lines_seen, analyses, image: Some(image) };
-        module.read_lines(memory, vm).map(|_| module)
+        let count =
+            image.word(start, layout[Field::HeaderFunctionCount]).filter(|&count| count < MAX_FUNCTIONS)? as usize;
+        let addresses = image.words(start + u64::from(layout[Field::HeaderFunctions]), count + 1)?;
+        if !addresses.is_sorted() || addresses[0] < start || addresses[count] > image.end() {
+            return None;
+        }
+        let name = |&code_info| Mfa::read(&image, code_info, layout[Field::CodeInfoMfa]);
+        let names = addresses[..count].iter().map(name).collect::<Option<_>>()?;
+
+        let mut module = Self {
+            instance,
+            functions: addresses.iter().map(|address| (address - start) as u32).collect(),
+            names,
+            lines: Lines::default(),
+            line_epochs: None,
+            analyses: HashMap::default(),
+            image: Some(image),
+        };
+        module.read_lines(memory, vm)?;
+        Some(module)
     }
 
-    /// Says whether they changed. `None` if the instance is gone.
+    /// Reads the line table from the VM. Returns whether it has changed, or `None` if the instance is gone.
     fn read_lines(&mut self, memory: &dyn Memory, vm: &Attached) -> Option<bool> {
         let name = self.names.first()?.module;
-        let read = |_| Lines::read(&CachedMemory::new(memory), vm, self.instance.start, name, self.names.len());
-        let (lines, now) = self.instance.read(memory, vm, |end| Some(read(end).unwrap_or_default()))?;
-        let changed = lines != self.lines;
-        let since = self.lines_seen.take().filter(|_| !changed).map_or(now, |seen| *seen.start());
-        self.lines_seen = Some(since..=now);
+        let read = || Lines::read(&CachedMemory::new(memory), vm, self.instance.start, name, self.names.len());
+        let (lines, epoch) = self.instance.read(memory, vm, |_| Some(read().unwrap_or_default()))?;
+        let has_changed = lines != self.lines;
+        let first_epoch = match &self.line_epochs {
+            Some(epochs) if !has_changed => *epochs.start(),
+            _ => epoch,
+        };
+        self.line_epochs = Some(first_epoch..=epoch);
         self.lines = lines;
-        Some(changed)
+        Some(has_changed)
     }
 
-    /// Makes sure that the lines are as new as `epoch`, if they can be. Says whether they changed.
-    pub fn catch_up(&mut self, memory: &dyn Memory, vm: &Attached, epoch: u64) -> bool {
-        self.lines_seen.as_ref().is_none_or(|seen| epoch > *seen.end()) && self.read_lines(memory, vm) == Some(true)
+    /// Reads the line table again if `epoch` is later than the last reading. Returns whether the lines have changed.
+    pub fn refresh_lines(&mut self, memory: &dyn Memory, vm: &Attached, epoch: u64) -> bool {
+        let is_outdated = self.line_epochs.as_ref().is_none_or(|epochs| epoch > *epochs.end());
+        is_outdated && self.read_lines(memory, vm) == Some(true)
     }
 
-    pub fn has_lines_of(&self, epoch: u64) -> bool {
-        self.lines_seen.as_ref().is_some_and(|seen| seen.contains(&epoch))
+    /// Whether the lines are known to be right for a sample that was taken in `epoch`.
+    pub fn has_lines_for(&self, epoch: u64) -> bool {
+        self.line_epochs.as_ref().is_some_and(|epochs| epochs.contains(&epoch))
     }
 
-    /// The index of the function that holds `address`. The header and the footer are in none.
+    /// The function whose code or code info holds `address`. `None` for the module's header and footer.
     pub fn function(&self, address: u64) -> Option<usize> {
         let offset = address.checked_sub(self.instance.start)?;
         self.functions
@@ -140,7 +209,7 @@ impl Module {
             .filter(|&index| index < self.names.len())
     }
 
-    pub fn count(&self) -> usize {
+    pub fn function_count(&self) -> usize {
         self.names.len()
     }
 
@@ -148,17 +217,18 @@ impl Module {
         self.names[function]
     }
 
+    /// See [`Lines::location`].
     pub fn location(&self, function: usize, address: u64, paths: Option<&Paths>) -> Option<Location> {
         self.lines.location(self.instance.start, function, address, paths)
     }
 
-    /// From its entry, which is past its code info.
+    /// The addresses of a function's code, from its entry. Its code info is not included.
     pub fn code(&self, vm: &Attached, function: usize) -> Range<u64> {
-        let at = |index: usize| self.instance.start + u64::from(self.functions[index]);
-        at(function) + u64::from(vm.validated.layout[Field::CodeInfoSize])..at(function + 1)
+        let code_info = |index: usize| self.instance.start + u64::from(self.functions[index]);
+        code_info(function) + u64::from(vm.validated.layout[Field::CodeInfoSize])..code_info(function + 1)
     }
 
-    /// Runs `read` on the module's code, from the copy or else from the VM.
+    /// Runs `read` on the module's code: on the copy if there still is one, and otherwise on the VM's memory.
     pub fn with_code<T: PartialEq>(
         &self,
         memory: &dyn Memory,
@@ -171,20 +241,23 @@ impl Module {
         }
     }
 
+    /// The analysis of a function's code, which is made the first time that it is asked for.
     pub fn analysis(&mut self, memory: &dyn Memory, vm: &Attached, function: usize) -> Option<Rc<Analysis>> {
         if let Some(known) = self.analyses.get(&function) {
             return known.clone();
         }
-        let (flavour, span) = (vm.own_code.flavour, self.code(vm, function));
-        let fragment_returns = &|address| vm.own_code.fragment_returns(address);
+        let flavour = vm.global_code.flavour;
+        let span = self.code(vm, function);
+        let fragment_returns = &|address| vm.global_code.fragment_returns(address);
         let exports = CachedMemory::new(memory);
-        let raises = &|fragment, export| only_raises(&exports, vm, fragment, export) == Some(true);
+        let raises = &|fragment, export| always_raises(&exports, vm, fragment, export) == Some(true);
         let analysis = self
             .with_code(memory, vm, |code| {
                 Analysis::new(&Unit { flavour, code, span: span.clone(), fragment_returns, raises })
             })
             .map(Rc::new);
-        // The same code may be loaded here again, and be readable then.
+        // A failure to read from the VM is not remembered: the same code may be loaded here again, and be readable
+        // then.
         if analysis.is_some() || self.image.is_some() {
             self.analyses.insert(function, analysis.clone());
         }

@@ -1,403 +1,198 @@
-//! The second half of the walk: which of a record's pointers are frames.
+//! Decides which of a record's pointers are frames, and turns those into the Erlang stack of a process.
 //!
-//! This file does the top of the stack: through any fragments to the running function, and past its frame.
+//! The eBPF program does not unwind the Erlang stack. It scans it, and sends every word that looks like a return
+//! address (a "continuation pointer"), each with its *slot*: its position in words, where the stack pointer is slot
+//! [`SLOTS_BELOW`] and slots grow towards the root. No Erlang term looks like a return address, so in a complete frame
+//! the scan finds exactly the real one. The top frame is the exception. `allocate` only moves the stack pointer, and
+//! until the function fills its slots they hold what earlier calls left there:
+//!
+//! ```text
+//!         slot  word                 what it is
+//! sp ->   2     return into old/0    stale: a slot of the running function, not yet filled   \  `top` finds
+//!         3     return into outer/1  the running function's return address                   /  this slot
+//!         4     a term               a slot of outer/1, which the scan left out              \
+//!         5     return into main/0   outer/1's return address                                 | `callers` takes
+//!         6     normal_exit          the last word of every stack                            /  all from there
+//! ```
+//!
+//! The stale word was once a real return address, so no test of the word itself can reject it. [`top`] therefore asks
+//! the analysis of the running function ([`crate::code`]) how deep the frame is at the sampled instruction: here, one
+//! word. The caller must be in exactly the next slot, and all before it is dropped. [`callers`] then adds a frame for
+//! each pointer from there to the root.
+//!
+//! Nothing is guessed. A frame that cannot be named is `[unknown]`, and a stack that cannot be followed to
+//! `normal_exit` ends in `[truncated]`. Either way the result has a [`Stop`] that says why.
 
 mod callers;
+mod top;
 
 use super::functions::{Functions, Position};
-use super::{Context, VmStack};
-use crate::attach::{Attached, BREAKPOINT, Fragment, Role};
-use crate::code::{Flavour, Link, Saved, State};
+use super::module::Module;
+use crate::attach::{Attached, FragmentKind};
+use crate::info::FUNCTION;
 use crate::record::Record;
 use crate::structures::Mfa;
-use beamsight_profile::{COLLECTION, DIRTY_IO, Frame, FrameId, Kind, SIGNALS, TRUNCATED, UNKNOWN};
+use beamsight_profile::{COLLECTION, DIRTY_IO, Frame, Kind, SIGNALS, TRUNCATED, UNKNOWN};
+use beamsight_runtime::{Context, VmStack};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, flag, role};
 
-/// Fragments call each other at most two deep.
-const MAX_FRAGMENTS: usize = 4;
+/// The slot that the Erlang stack pointer points to.
+const TOP_SLOT: i32 = SLOTS_BELOW as i32;
 
-/// `BEAM_ASM_FUNC_PROLOGUE_SIZE` on x86_64: a short jump, a flag or padding, and a call.
-const PROLOGUE_BYTES: u64 = 8;
-
-/// A stack with no frame has `normal_exit`, and under `+JPperf true` a frame pointer.
-const EMPTY_STACK_WORDS: u64 = 2;
-
-/// A place in JIT code that is on the stack.
-#[derive(Clone, Copy)]
-struct Site {
-    pointer: Pointer,
-    /// It is a return address, and not the next instruction to run.
-    in_call: bool,
-    /// Its stack pointer, as a slot of the record.
-    slot: i32,
-}
-
+/// Builds the stack of one record, leaf first. [`Self::running`], [`Self::suspended`] and [`Self::parked`] each do the
+/// whole job, for one state that a process can be in.
 pub(super) struct StackWalk<'a, 'b> {
     vm: &'a Attached,
     functions: &'a mut Functions,
-    raw: &'a Record<'a>,
+    record: &'a Record<'a>,
     context: &'a mut Context<'b>,
+    /// The result so far.
     stack: VmStack,
-    /// Whether the kernel's choice of stack pointer has yet to be checked against the code.
-    unchecked: bool,
+    /// Whether the eBPF program's choice of stack pointer has been checked against the code. Only the innermost
+    /// function or fragment can confirm it.
+    is_stack_pointer_checked: bool,
 }
 
 impl<'a, 'b> StackWalk<'a, 'b> {
     pub fn new(
         vm: &'a Attached,
         functions: &'a mut Functions,
-        raw: &'a Record<'a>,
+        record: &'a Record<'a>,
         context: &'a mut Context<'b>,
     ) -> Self {
-        let stack = VmStack { frames: Vec::new(), native_frames: raw.native.len(), stop: None, in_process: true };
-        Self { vm, functions, raw, context, stack, unchecked: true }
+        let stack = VmStack { frames: Vec::new(), native_frames: record.native.len(), stop: None, in_process: true };
+        Self { vm, functions, record, context, stack, is_stack_pointer_checked: false }
     }
 
-    /// A process that is in JIT code, or in C that JIT code called.
+    /// The stack of a process that is in JIT code, or in C that JIT code called. Its top frame may be incomplete.
     pub fn running(mut self) -> VmStack {
-        let site = Site {
-            pointer: self.raw.roles[role::JIT_PC],
-            in_call: !self.raw.native.is_empty(),
-            slot: SLOTS_BELOW.into(),
-        };
-        if self.raw.header.has(flag::COLLECTING) && !self.is_in_collector() {
-            self.mark(Kind::Collection, COLLECTION);
+        // The collector's fragment adds this marker itself.
+        if self.record.header.has(flag::COLLECTING) && !self.is_in_collector_fragment() {
+            self.push_marker(Kind::Collection, COLLECTION);
         }
-        let result = self.top(site).and_then(|slot| slot.map_or(Ok(()), |slot| self.callers(slot)));
+        let result = match self.push_top() {
+            Ok(Some(first_caller_slot)) => self.push_callers(first_caller_slot),
+            Ok(None) => Ok(()),
+            Err(stop) => Err(stop),
+        };
         self.finish(result)
     }
 
-    /// A process whose state is all saved: on a dirty scheduler, or between its turns on a normal one, which
-    /// is collecting its garbage or handling its signals.
+    /// The stack of a process whose state is all saved, while C code works for it. That is so on a dirty scheduler, and
+    /// between the process's turns on a normal scheduler, which then collects its garbage or handles its signals.
+    ///
+    /// `native_frames` is how many of the record's C frames, from the leaf, are work for this process.
     pub fn suspended(mut self, native_frames: usize) -> VmStack {
         self.stack.native_frames = native_frames;
-        let resumes_at = self.raw.roles[role::SAVED_PC];
-        if self.raw.header.has(flag::DIRTY_IO) {
-            self.mark(Kind::Marker, DIRTY_IO);
+        let header = &self.record.header;
+        let resumes_at = self.record.roles[role::SAVED_PC];
+        if header.has(flag::DIRTY_IO) {
+            self.push_marker(Kind::Marker, DIRTY_IO);
         }
-        if self.raw.header.has(flag::COLLECTING) {
-            self.mark(Kind::Collection, COLLECTION);
-        } else if self.raw.header.has(flag::SIGNALS) {
+        if header.has(flag::COLLECTING) {
+            self.push_marker(Kind::Collection, COLLECTION);
+        } else if header.has(flag::SIGNALS) {
             return self.parked();
         } else if resumes_at.module == 0 && !self.context.mappings.is_jit_code(resumes_at.address) {
-            // A dirty BIF or NIF resumes at a trampoline on the C heap.
-            self.named(Mfa::new(self.raw.header.vm.beam().current));
+            // A process that is in a dirty BIF or NIF resumes at a trampoline on the C heap.
+            self.push_mfa(self.current_mfa());
         }
-        self.resumed()
+        self.finish_from_saved_state()
     }
 
-    /// A process that is waiting or in a run queue, or that a scheduler has taken from there to handle its signals.
+    /// The stack of a process that is waiting or in a run queue, or that a scheduler has taken from there only to
+    /// handle its signals.
     pub fn parked(mut self) -> VmStack {
-        if self.raw.header.has(flag::SIGNALS) {
-            self.mark(Kind::Marker, SIGNALS);
+        if self.record.header.has(flag::SIGNALS) {
+            self.push_marker(Kind::Marker, SIGNALS);
         }
-        // It is hibernating, or has yielded in a BIF, or has yet to run.
-        if self.raw.roles[role::SAVED_PC].module == 0 {
-            self.named(Mfa::new(self.raw.header.vm.beam().current));
+        // A process that resumes outside any module is hibernating, has yielded in a BIF, or has yet to run.
+        if self.record.roles[role::SAVED_PC].module == 0 {
+            self.push_mfa(self.current_mfa());
         }
-        self.resumed()
+        self.finish_from_saved_state()
     }
 
-    fn resumed(mut self) -> VmStack {
-        let resumes_at = self.raw.roles[role::SAVED_PC];
+    /// Adds the function in which the process will resume, and its callers. The VM saves a process only where its top
+    /// frame is complete, so there are no stale slots to skip.
+    fn finish_from_saved_state(mut self) -> VmStack {
+        let resumes_at = self.record.roles[role::SAVED_PC];
         if resumes_at.module != 0 {
-            self.function(resumes_at, Position::Other(resumes_at.address));
+            self.push_function(resumes_at, Position::Other(resumes_at.address));
         }
-        let result = self.callers(SLOTS_BELOW.into());
+        let result = self.push_callers(TOP_SLOT);
         self.finish(result)
     }
 
+    /// Ends the stack. If the walk failed, marks it as truncated, with the reason that is nearest to the root cause.
     fn finish(mut self, result: Result<(), Stop>) -> VmStack {
-        let kernel_stop = Stop::from_code(self.raw.header.vm_stop);
+        let header = &self.record.header;
         if let Err(stop) = result {
-            self.mark(Kind::Marker, TRUNCATED);
-            let moving = self.raw.header.has(flag::COLLECTING) && stop != Stop::CodeGone;
-            let cause = kernel_stop.filter(|&stop| stop != Stop::ErlangTooDeep).unwrap_or(stop);
-            self.stack.stop = Some(if moving && self.raw.header.native_stop == 0 { Stop::StackMoving } else { cause });
+            self.push_marker(Kind::Marker, TRUNCATED);
+            let is_moving = header.has(flag::COLLECTING) && stop != Stop::CodeGone && header.native_stop == 0;
+            // If the eBPF program gave up, that is why this walk failed. A stack that is only too deep is no failure.
+            let kernel_stop = Stop::from_code(header.vm_stop).filter(|&stop| stop != Stop::ErlangTooDeep);
+            self.stack.stop = Some(if is_moving { Stop::StackMoving } else { kernel_stop.unwrap_or(stop) });
         } else if !self.stack.frames.iter().any(|&frame| self.context.frames.get(frame).kind.is_vm()) {
-            // The only function made a tail call into a fragment.
-            self.mark(Kind::Marker, UNKNOWN);
+            // The process's only function made a tail call into a fragment, and nothing shows which function it was.
+            self.push_marker(Kind::Marker, UNKNOWN);
         }
         self.stack
     }
 
-    /// Adds the frames down to the running function. Returns the slot from which all are callers, if any are.
-    fn top(&mut self, mut site: Site) -> Result<Option<i32>, Stop> {
-        let own_code = &self.vm.own_code;
-        let mut in_bif = false;
-        for _ in 0..MAX_FRAGMENTS {
-            site = self.through_veneer(site);
-            if site.pointer.module != 0 {
-                let site = self.traced_function(site).unwrap_or(site);
-                return self.running_function(site, in_bif).map(Some);
-            }
-            if let Some(stub) = own_code.stub(site.pointer.address) {
-                // A fragment that was tail-called from the root returns to `normal_exit`, which is not yet running.
-                let is_root = site.pointer.address == self.vm.validated.normal_exit && site.in_call;
-                if !is_root {
-                    self.mark(crate::info::FUNCTION, stub);
-                }
-                // An exiting process has returned from its last function.
-                return Ok((!stub.ends_with("exit/0")).then_some(site.slot));
-            }
-            let fragment = own_code.fragment(site.pointer.address).ok_or(Stop::StackPointerUnproved)?;
-            in_bif = fragment.role == Role::LightBif;
-            match self.fragment(fragment, site)? {
-                Some(caller) => site = caller,
-                None => return Ok(Some(site.slot)),
-            }
-        }
-        Err(Stop::FrameSizeUnknown)
+    /// The process's field `current`: the BIF or NIF that it last entered, or the function that it will start in.
+    fn current_mfa(&self) -> Option<Mfa> {
+        Mfa::new(self.record.header.vm.beam().current)
     }
 
-    /// A jump through a veneer or a fun's trampoline counts as already taken.
-    fn through_veneer(&mut self, site: Site) -> Site {
-        let (memory, vm, pointer) = (self.context.memory, self.vm, site.pointer);
-        let Some(known) =
-            (!site.in_call && pointer.module != 0).then(|| self.functions.module(memory, vm, pointer)).flatten()
-        else {
-            return site;
-        };
-        let target = match known.module.function(pointer.address) {
-            Some(function) => {
-                known.module.analysis(memory, vm, function).and_then(|analysis| analysis.detour(pointer.address))
-            }
-            None => known.module.with_code(memory, vm, |code| vm.own_code.flavour.veneer_target(code, pointer.address)),
-        };
-        match target {
-            Some(address) if known.module.function(address).is_some() => {
-                Site { pointer: Pointer { address, ..pointer }, ..site }
-            }
-            Some(address) if vm.own_code.fragment(address).is_some() => {
-                Site { pointer: Pointer { address, ..Pointer::default() }, ..site }
-            }
-            // One that leads to C has been called, and the return address is still in its register.
-            Some(_) => Site { pointer: self.raw.roles[role::LINK], in_call: true, ..site },
-            None => site,
-        }
+    fn is_in_collector_fragment(&self) -> bool {
+        let fragment = self.vm.global_code.fragment(self.record.roles[role::JIT_PC].address);
+        fragment.is_some_and(|fragment| fragment.kind == FragmentKind::Collector)
     }
 
-    /// Up to OTP 25 a traced function's prologue calls a trampoline in its module's header. If `site` is
-    /// in that, returns the function.
-    fn traced_function(&mut self, site: Site) -> Option<Site> {
-        let (memory, vm, flavour) = (self.context.memory, self.vm, self.vm.own_code.flavour);
-        let is_in_header =
-            self.functions.module(memory, vm, site.pointer)?.module.function(site.pointer.address).is_none();
-        (is_in_header && flavour.uses_native_stack()).then_some(())?;
-        let caller = self.caller(site, State::at_depth(flavour, 0)).ok()?;
-        self.ends_prologue(caller.pointer).then_some(caller)
-    }
-
-    /// Whether `pointer` is the return address of the call that a traced function's prologue makes.
-    fn ends_prologue(&mut self, pointer: Pointer) -> bool {
-        let (memory, vm) = (self.context.memory, self.vm);
-        let known = (pointer.module != 0).then(|| self.functions.module(memory, vm, pointer)).flatten();
-        let entry = known.and_then(|known| Some(known.module.code(vm, known.module.function(pointer.address)?).start));
-        entry.is_some_and(|entry| entry + PROLOGUE_BYTES == pointer.address)
-    }
-
-    /// The traced function, if `site` is where the breakpoint's fragment has its return address off the stack.
-    ///
-    /// The fragment pops two return addresses, that of a trampoline and that of the function, and calls C. That
-    /// pushes trace frames over them and may collect garbage, so what is then in their slots means nothing.
-    fn stashed_caller(&mut self, fragment: &Fragment, site: Site, state: State) -> Option<Site> {
-        let is_stashed = self.vm.own_code.flavour.uses_native_stack()
-            && fragment.name == BREAKPOINT
-            && fragment.analysis.is_past_a_call(site.pointer.address);
-        let pointer = self.raw.roles[role::TRACED];
-        let caller = Site { pointer, in_call: true, slot: site.slot + state.depth + 2 };
-        (is_stashed && self.ends_prologue(pointer)).then_some(caller)
-    }
-
-    /// Adds a fragment's frame, or that of the BIF that it runs. Returns its caller, unless it was jumped to.
-    fn fragment(&mut self, fragment: &Fragment, site: Site) -> Result<Option<Site>, Stop> {
-        let address = site.pointer.address;
-        let state = if site.in_call { fragment.analysis.during_call(address) } else { fragment.analysis.at(address) };
-        let is_called = matches!(fragment.role, Role::Called | Role::LightBif | Role::GuardBif | Role::Collector);
-        let caller = match state {
-            Some(state) if is_called => self.fragment_caller(fragment, site, state).map(Some),
-            Some(state) => self.check_stack_pointer(state).map(|()| None),
-            None => Err(Stop::FrameSizeUnknown),
-        };
-
-        // `beam_jit_call_nif` sets `current` before it calls anything.
-        let in_nif = self.raw.native.len() > 1 || self.raw.header.native_stop != 0;
-        let running = match (fragment.role, &caller) {
-            (Role::Bif, _) if site.in_call => Mfa::new(self.raw.header.vm.beam().current),
-            (Role::Nif, _) if in_nif => Mfa::new(self.raw.header.vm.beam().current),
-            (Role::LightBif | Role::GuardBif, Ok(Some(caller))) => self.called_bif(fragment.role, caller.pointer),
-            _ => None,
-        };
-        if !self.named(running) {
-            self.mark(Kind::Fragment, &format!("global::{}", fragment.name));
-        }
-        if fragment.role == Role::Collector {
-            self.mark(Kind::Collection, COLLECTION);
-            // A stack that is being moved may be unreadable, but the fragment has saved its caller.
-            let saved = self.raw.roles[role::SAVED_PC];
-            if caller.is_err() && site.in_call && saved.module != 0 {
-                self.function(saved, Position::Other(saved.address - 1));
-            }
-        }
-        caller
-    }
-
-    fn fragment_caller(&mut self, fragment: &Fragment, site: Site, state: State) -> Result<Site, Stop> {
-        let (header, flavour) = (&self.raw.header, self.vm.own_code.flavour);
-        let called_from_c_stack = match flavour {
-            // The caller had already switched stacks.
-            Flavour::Native { .. } | Flavour::FramePointers => {
-                self.unchecked && state.runtime.is_none() && !header.has(flag::FROM_NATIVE_STACK)
-            }
-            Flavour::Separate if state.runtime.is_some() => header.vm.beam().saved_machine_depth != 0,
-            Flavour::Separate | Flavour::Aarch64 => header.vm.beam().machine_depth != 0,
-        };
-        let outermost = self.raw.roles[role::OUTERMOST_RETURN];
-        let caller = if called_from_c_stack && outermost != site.pointer {
-            Site {
-                pointer: outermost,
-                in_call: true,
-                slot: site.slot + if flavour.uses_native_stack() { 0 } else { state.depth },
-            }
-        } else {
-            self.check_stack_pointer(state)?;
-            self.stashed_caller(fragment, site, state).map_or_else(|| self.caller(site, state), Ok)?
-        };
-        let is_elsewhere = self.is_code(caller.pointer) && !fragment.span.contains(&caller.pointer.address);
-        is_elsewhere.then_some(caller).ok_or(Stop::FrameSizeUnknown)
-    }
-
-    /// Where `state` says that the return address is.
-    fn caller(&self, site: Site, state: State) -> Result<Site, Stop> {
-        let flavour = self.vm.own_code.flavour;
-        let entry = site.slot + state.depth;
-        let at = |slot: i32| {
-            let found = self.raw.stack.iter().find(|pointer| i32::from(pointer.slot) >= slot);
-            found.copied().filter(|pointer| i32::from(pointer.slot) == slot && self.is_code(*pointer))
-        };
-        let (pointer, slot) = match (state.link, flavour) {
-            (Link::Register(role), _) => (Some(self.raw.roles[role]), entry),
-            (Link::Lost, _) => (None, entry),
-            (Link::Stack, Flavour::Aarch64) => (at(entry - 1), entry),
-            (Link::Stack, Flavour::Separate) => (at(entry), entry),
-            // One fragment may jump to another with its frame pointer still pushed.
-            (Link::Stack, Flavour::FramePointers) if at(entry).is_none() && site.pointer.module == 0 => {
-                (at(entry + 1), entry + 2)
-            }
-            (Link::Stack, _) => (at(entry), entry + 1),
-        };
-        let pointer = pointer.filter(|&pointer| self.is_code(pointer)).ok_or(Stop::FrameSizeUnknown)?;
-        Ok(Site { pointer, in_call: true, slot })
-    }
-
-    /// Adds the running function, which is calling a BIF if `in_bif`. Returns the slot from which all are callers.
-    fn running_function(&mut self, site: Site, in_bif: bool) -> Result<i32, Stop> {
-        let (memory, vm, pointer) = (self.context.memory, self.vm, site.pointer);
-        let address = pointer.address - u64::from(site.in_call);
-        self.function(pointer, if in_bif { Position::Call(address) } else { Position::Other(address) });
-        let module = &mut self.functions.module(memory, vm, pointer).ok_or(Stop::CodeGone)?.module;
-        let function = module.function(address).ok_or(Stop::FrameSizeUnknown)?;
-        // Its code info holds the call that raises `function_clause`, which comes before any slot is allocated.
-        let (entry, flavour) = (module.code(vm, function).start, vm.own_code.flavour);
-        if pointer.address < entry {
-            return Ok(site.slot + i32::from(site.in_call && flavour.uses_native_stack()));
-        }
-        let analysis = module.analysis(memory, vm, function).ok_or(Stop::CodeGone)?;
-        let state = if site.in_call { analysis.during_call(pointer.address) } else { analysis.at(pointer.address) };
-        // The prologue jumps over its call until the function is traced, which may be after it was analysed.
-        let in_prologue = || pointer.address <= entry + PROLOGUE_BYTES && flavour != Flavour::Aarch64;
-        let state =
-            state.or_else(|| in_prologue().then(|| State::at_depth(flavour, 0))).ok_or(Stop::FrameSizeUnknown)?;
-        self.check_stack_pointer(state)?;
-
-        let caller = match self.caller(site, state) {
-            Err(_) if self.is_hibernating() => return Ok(i32::MAX),
-            caller => caller?,
-        };
-        if state.link == Link::Stack {
-            return Ok(caller.pointer.slot.into());
-        }
-        self.caller_frame(caller.pointer);
-        if caller.pointer.address == vm.validated.normal_exit {
-            return Ok(i32::MAX);
-        }
-        // Without the native stack, the slot that the address was taken from may not be cleared yet.
-        Ok(caller.slot + i32::from(flavour == Flavour::Separate))
-    }
-
-    /// The kernel chose between rsp, a register and the process's `stop` by a glance at the code.
-    fn check_stack_pointer(&mut self, state: State) -> Result<(), Stop> {
-        let needed = match state.runtime {
-            _ if !std::mem::take(&mut self.unchecked) => return Ok(()),
-            // Without the native stack, `stop` stands in for a register that is not known only if it was saved there.
-            saved if !self.vm.own_code.flavour.uses_native_stack() => {
-                let is_known = !self.raw.header.has(flag::REGISTER_LOST) || saved == Some(Saved::Process);
-                return is_known.then_some(()).ok_or(Stop::StackPointerUnproved);
-            }
-            None => flag::FROM_NATIVE_STACK,
-            Some(Saved::Process) => flag::FROM_STOP,
-            Some(Saved::Register) => flag::FROM_REGISTER,
-        };
-        self.raw.header.has(needed).then_some(()).ok_or(Stop::StackPointerUnproved)
-    }
-
-    fn called_bif(&mut self, role: Role, caller: Pointer) -> Option<Mfa> {
-        let (memory, vm) = (self.context.memory, self.vm);
-        let module = &mut (caller.module != 0).then(|| self.functions.module(memory, vm, caller))??.module;
-        let argument = module.analysis(memory, vm, module.function(caller.address - 1)?)?.argument(caller.address)?;
-        if role == Role::LightBif {
-            self.functions.export(memory, vm, argument)
-        } else {
-            vm.validated.bifs.get(&argument).copied()
-        }
-    }
-
-    /// Hibernation discards the stack, with the running function's own frame, and then collects garbage.
-    /// That collection stores the stack's top and end together, so the length holds even if the heap's start is old.
-    fn is_hibernating(&self) -> bool {
-        let header = &self.raw.header;
-        let is_in_c = !self.raw.native.is_empty() && header.has(flag::FROM_STOP);
-        is_in_c && header.vm.beam().stack_words <= EMPTY_STACK_WORDS
-    }
-
-    fn is_in_collector(&self) -> bool {
-        let fragment = self.vm.own_code.fragment(self.raw.roles[role::JIT_PC].address);
-        fragment.is_some_and(|fragment| fragment.role == Role::Collector)
-    }
-
+    /// Whether `pointer` points into a module, a fragment or a stub.
     fn is_code(&self, pointer: Pointer) -> bool {
-        pointer.module != 0
-            || self.vm.own_code.fragment(pointer.address).is_some()
-            || self.vm.own_code.stub(pointer.address).is_some()
+        pointer.module != 0 || self.vm.global_code.contains(pointer.address)
     }
 
-    /// Adds the frame of the instruction at `position`.
-    fn function(&mut self, pointer: Pointer, position: Position) {
-        let Context { memory, frames, .. } = self.context;
-        match self.functions.frame(*memory, self.vm, pointer, position, self.raw.header.vm.beam().epoch, frames) {
+    /// The module that `pointer` points into. `None` if it is in no module, or if that was purged before it was copied.
+    fn module(&mut self, pointer: Pointer) -> Option<&mut Module> {
+        if pointer.module == 0 {
+            return None;
+        }
+        self.functions.module(self.context.memory, self.vm, pointer)
+    }
+
+    /// Adds the frame of the instruction at `position`, in the module of `pointer`, or else `[unknown]`.
+    fn push_function(&mut self, pointer: Pointer, position: Position) {
+        let memory = self.context.memory;
+        let epoch = self.record.header.vm.beam().epoch;
+        match self.functions.frame(memory, self.vm, pointer, position, epoch, self.context.frames) {
             Some(frame) => self.stack.frames.push(frame),
-            // With the module at hand, the address is in its header or footer, and no purge is to blame.
-            None if self.functions.module(*memory, self.vm, pointer).is_some() => self.unknown(Stop::FrameSizeUnknown),
-            None => self.unknown(Stop::CodeGone),
+            // The module is at hand, so no purge is to blame: the address is in its header or its footer.
+            None if self.module(pointer).is_some() => self.push_unknown(Stop::FrameSizeUnknown),
+            None => self.push_unknown(Stop::CodeGone),
         }
     }
 
-    fn unknown(&mut self, cause: Stop) {
-        self.mark(Kind::Marker, UNKNOWN);
-        self.stack.stop = self.stack.stop.or(Some(cause));
+    /// Adds `[unknown]` in place of one frame. The walk goes on, and the first such `cause` is reported.
+    fn push_unknown(&mut self, cause: Stop) {
+        self.push_marker(Kind::Marker, UNKNOWN);
+        self.stack.stop.get_or_insert(cause);
     }
 
-    /// Adds a BIF's or NIF's frame, and says whether it had a name.
-    fn named(&mut self, mfa: Option<Mfa>) -> bool {
-        let name = mfa.and_then(|mfa| self.functions.name(self.context.memory, self.vm, mfa));
-        let frame: Option<FrameId> =
-            name.map(|name| self.context.frames.intern(Frame { kind: crate::info::FUNCTION, name, location: None }));
-        self.stack.frames.extend(frame);
-        frame.is_some()
+    /// Adds a frame with no line, such as a BIF's or a NIF's. Returns false, and adds nothing, if there is no name.
+    fn push_mfa(&mut self, mfa: Option<Mfa>) -> bool {
+        let Some(name) = mfa.and_then(|mfa| self.functions.name(self.context.memory, self.vm, mfa)) else {
+            return false;
+        };
+        self.stack.frames.push(self.context.frames.intern(Frame { kind: FUNCTION, name, location: None }));
+        true
     }
 
-    fn mark(&mut self, kind: Kind, name: &str) {
+    /// Adds a frame that has only a fixed name: a marker such as `[gc]`, a fragment or a stub.
+    fn push_marker(&mut self, kind: Kind, name: &str) {
         self.stack.frames.push(self.context.frames.named(kind, name));
     }
 }
