@@ -24,6 +24,8 @@
 //! `normal_exit` ends in `[truncated]`. Either way the result has a [`Stop`] that says why.
 
 mod callers;
+#[cfg(test)]
+mod tests;
 mod top;
 
 use super::functions::{Functions, Position};
