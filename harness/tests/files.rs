@@ -15,7 +15,7 @@ const NOBODY: u32 = 65534;
 const ENDINGS: [&str; 6] = ["svg", "folded", "pb.gz", "speedscope.json", "json.gz", "beamsight"];
 
 fn capture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../profiler/src/output/capture/format-1.beamsight")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/profile/src/formats/capture/format-1.beamsight")
 }
 
 fn folder(mode: u32) -> TempDir {

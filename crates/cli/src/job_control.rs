@@ -10,7 +10,7 @@
 //!   probes: the target's health matters more than the trace.
 
 use crate::console::say;
-use beamsight_engine::sampler::Control;
+use beamsight_engine::sampler::ProbeControl;
 use rustix::event::{Timespec, epoll};
 use signal_hook::consts::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
 use std::io;
@@ -32,7 +32,7 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 const WATCHDOG_NICENESS: i32 = -20;
 
 /// Starts the watchdog thread, which runs for the rest of the process's life.
-pub(crate) fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
+pub(crate) fn start_watchdog(control: Arc<ProbeControl>) -> io::Result<()> {
     let got_sigtstp = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(SIGTSTP, got_sigtstp.clone())?;
     let sigcont_count = Arc::new(AtomicUsize::new(0));
@@ -52,7 +52,7 @@ pub(crate) fn start_watchdog(control: Arc<Control>) -> io::Result<()> {
 }
 
 struct Watchdog {
-    control: Arc<Control>,
+    control: Arc<ProbeControl>,
     got_sigtstp: Arc<AtomicBool>,
     /// How often SIGCONT has arrived, from `wake_timer` or from anyone else.
     sigcont_count: Arc<AtomicUsize>,

@@ -141,7 +141,7 @@ impl LaunchedCommand {
                 let _ = kill_process(self.pid, signal);
             }
             for vm in &vms {
-                let _ = pidfd_send_signal(vm.exit_signal(), signal);
+                let _ = pidfd_send_signal(vm.pidfd(), signal);
             }
             let start = Instant::now();
             // Only an interrupt from now on ends the wait.

@@ -58,7 +58,7 @@ impl GrowingCapture {
         if self.writer.is_none() && is_empty && (recorder.attached == 0 || destination.earlier_file().is_some()) {
             return;
         }
-        recorder.count_lost();
+        recorder.update_losses();
         let profile = &mut recorder.profile;
         let mut append = || {
             let writer = match &mut self.writer {

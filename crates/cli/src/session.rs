@@ -14,9 +14,9 @@ use crate::targets::Targets;
 use beamsight_engine::attached::AttachedVm;
 use beamsight_engine::recorder::{Mode, Recorder, Scope};
 use beamsight_engine::registry::Registry;
-use beamsight_engine::sampler::{Control, Transport};
+use beamsight_engine::sampler::{ProbeControl, Transport};
 use beamsight_process::LiveProcess;
-use beamsight_profile::{Measure, Profile, Unwalked};
+use beamsight_profile::{Measure, Profile, WalkFailure};
 use beamsight_unwinder::Stop;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::process::ExitCode;
@@ -36,7 +36,7 @@ pub(crate) struct Session {
     /// The zero of [`Self::elapsed`].
     started: Instant,
     /// Takes out the probes of a trace or of `--off-cpu`. Sampling the CPU sets no probes, and has `None`.
-    probe_control: Option<Arc<Control>>,
+    probe_control: Option<Arc<ProbeControl>>,
     /// What was given to [`Self::remove_probes_after`].
     probe_duration: Option<Duration>,
 }
@@ -250,7 +250,7 @@ fn none_found_message(registry: &Registry) -> String {
 /// The error for a profile in which next to no stack could be walked, with its likeliest cause.
 ///
 /// `kernel_limit` says why samples in the kernel have no user stack, on a host where that is so.
-fn explain_failed_walks(&Unwalked { failed, total, cause }: &Unwalked, kernel_limit: Option<&str>) -> String {
+fn explain_failed_walks(&WalkFailure { failed, total, cause }: &WalkFailure, kernel_limit: Option<&str>) -> String {
     let reason = cause.map_or("the running process or thread could not be found", Stop::text);
     let hint = match (cause, kernel_limit) {
         (Some(stop), _) if stop.is_code_gone() => "the VM exited or dropped its code before it could be read",

@@ -69,7 +69,7 @@ pub fn of_process(pid: u32, registry: &Registry) -> Result<Dump> {
 }
 
 /// Dumps a VM that does not run, such as a snapshot. This only reads memory.
-pub fn of_still(target: impl Target, registry: &Registry) -> Result<Dump> {
+pub fn of_snapshot(target: impl Target, registry: &Registry) -> Result<Dump> {
     let attached = registry.attach_once(&target)?;
     read(target, attached, |_| Ok(()))
 }

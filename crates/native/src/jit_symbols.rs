@@ -53,7 +53,7 @@ pub struct JitSymbols {
     functions: BTreeMap<u64, Function>,
     progress: HashMap<PathBuf, Progress>,
     /// Recognizes the names that the VM itself writes to these files. Such entries are ignored.
-    pub is_vms_own: Option<fn(&str) -> bool>,
+    pub is_written_by_vm: Option<fn(&str) -> bool>,
 }
 
 impl JitSymbols {
@@ -151,7 +151,8 @@ impl JitSymbols {
         while let Some((&older, _)) = self.functions.range(..end).next_back().filter(|(_, older)| older.end > start) {
             self.functions.remove(&older);
         }
-        if size > 0 && !self.is_vms_own.is_some_and(|is_own| is_own(name)) && self.functions.len() < MAX_FUNCTIONS {
+        if size > 0 && !self.is_written_by_vm.is_some_and(|is_own| is_own(name)) && self.functions.len() < MAX_FUNCTIONS
+        {
             self.functions
                 .insert(start, Function { end, name: name[..name.floor_char_boundary(MAX_NAME_BYTES)].into() });
         }
@@ -176,7 +177,7 @@ mod tests {
 
     fn read(mut file: &[u8], entry: EntryReader) -> (JitSymbols, u64) {
         let (mut symbols, mut at) =
-            (JitSymbols { is_vms_own: Some(|name| name.starts_with('$')), ..JitSymbols::default() }, 0);
+            (JitSymbols { is_written_by_vm: Some(|name| name.starts_with('$')), ..JitSymbols::default() }, 0);
         while let Some(length) = entry(&mut symbols, &mut file, at) {
             at += length;
         }

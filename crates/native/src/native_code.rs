@@ -48,7 +48,7 @@ pub struct NativeCode {
     /// The frames above that one, for those of the addresses that are in inlined code.
     inlined_frames: HashMap<u64, Box<[FrameId]>>,
     /// Names for code that is in no file.
-    pub foreign: JitSymbols,
+    pub jit_symbols: JitSymbols,
 }
 
 impl NativeCode {
@@ -201,7 +201,7 @@ impl NativeCode {
     fn symbolize(&mut self, address: u64, frames: &mut Frames) -> FrameId {
         let Some(mapped) = self.find(address) else {
             // Not cached, since a JIT may put other code at this address.
-            return match self.foreign.name(address) {
+            return match self.jit_symbols.name(address) {
                 Some(name) => frames.named(Kind::Native, name),
                 None => frames.named(Kind::NativeMarker, UNKNOWN),
             };

@@ -31,7 +31,7 @@ impl Symbolizer {
     /// The result knows no native code until [`NativeCode::update`] has been called.
     pub fn new(vm: Box<dyn Vm>, mappings: Mappings) -> Self {
         let mut native = NativeCode::default();
-        native.foreign.is_vms_own = vm.info().is_own_perf_map_entry;
+        native.jit_symbols.is_written_by_vm = vm.info().is_own_perf_map_entry;
         Self { vm, native, mappings }
     }
 
@@ -45,7 +45,7 @@ impl Symbolizer {
         config
     }
 
-    /// Walks the stack of a thread that is blocked or stopped.
+    /// WalkCounts the stack of a thread that is blocked or stopped.
     ///
     /// `/proc` shows only the thread's program counter and stack pointer. The unwind rules of code that is built with
     /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one of its

@@ -84,7 +84,7 @@ pub(super) fn maps(input: &[u8]) -> Vec<String> {
     let [_map, dump] =
         [format!("perf-{pid}.map"), format!("jit-{pid}.dump")].map(|it| written("/tmp".as_ref(), &it, input));
     let mut native = NativeCode::default();
-    OWN.with(|target| native.foreign.update(target, &mapped(Backing::Jitdump(dump.path().into()), 0)));
-    let names = (0..64).filter_map(|bit| native.foreign.name(1 << bit)).map(String::from);
+    OWN.with(|target| native.jit_symbols.update(target, &mapped(Backing::Jitdump(dump.path().into()), 0)));
+    let names = (0..64).filter_map(|bit| native.jit_symbols.name(1 << bit)).map(String::from);
     mappings.0.iter().map(|region| format!("{:x} {:?}", region.start, region.backing)).chain(names).collect()
 }

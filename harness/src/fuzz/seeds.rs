@@ -99,7 +99,7 @@ const ENTRIES: &str = r#"{"heading":{"measure":"cpu","period_ns":1000,"start_uni
 
 /// Each after the byte that chooses its view.
 fn captures() -> Result<Vec<Vec<u8>>> {
-    let whole = std::fs::read(crate::repository().join("profiler/src/output/capture/format-1.beamsight"))?;
+    let whole = std::fs::read(crate::repository().join("crates/profile/src/formats/capture/format-1.beamsight"))?;
     let blocks = ["cpu", "blocked", "duration", "bytes", "count"].map(|it| ENTRIES.replace("cpu", it).into_bytes());
     let views = [0x00, 0x82, 0xa0, 0xc4, 0xe1, 0x00];
     Ok(views.into_iter().zip(blocks.into_iter().chain([whole])).map(|(view, it)| [vec![view], it].concat()).collect())

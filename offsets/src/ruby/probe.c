@@ -33,7 +33,7 @@ _Static_assert(RSTRING_NOEMBED == 1 << 13 && RARRAY_EMBED_FLAG == 1 << 13, "embe
 _Static_assert(RARRAY_EMBED_LEN_SHIFT == 15 && RUBY_ID_SCOPE_SHIFT == 4, "shifts");
 _Static_assert(offsetof(struct RArray, as.ary) == offsetof(struct RArray, as.heap.len), "array");
 
-/* profiler/src/ruby/attach/locks.rs finds the locks by these distances. */
+/* crates/ruby/src/attach/locks.rs finds the locks by these distances. */
 #define DISTANCE(type, first, second) (offsetof(type, second) - offsetof(type, first))
 #define MUTEX sizeof(rb_nativethread_lock_t)
 _Static_assert(DISTANCE(rb_thread_t, self, ractor) == 8, "a thread's Ractor");

@@ -22,7 +22,7 @@ pub(super) struct Metrics {
 impl Metrics {
     /// The whole page. `under_way` counts the profiles being recorded, and `refused` the error responses so far.
     pub fn text(&mut self, recorder: &mut Recorder, under_way: usize, refused: u64) -> String {
-        recorder.count_lost();
+        recorder.update_losses();
         self.lost = self.lost.max(recorder.profile.lost);
         let profile = &recorder.profile;
         let mut page = Page::default();

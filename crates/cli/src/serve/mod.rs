@@ -114,7 +114,7 @@ fn sample_and_answer(
 
         for profile in pending.extract_if(.., |profile| profile.time_left().is_zero()) {
             metrics.profiles += 1;
-            metrics.leaf_only_samples += profile.excerpt.beyond_room();
+            metrics.leaf_only_samples += profile.excerpt.leaf_only_samples();
             profile.finish();
         }
         if frames_forgotten_at.elapsed() >= FORGET_FRAMES_INTERVAL {

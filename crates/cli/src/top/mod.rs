@@ -66,7 +66,7 @@ fn show(session: &mut Session, state: &mut State, terminal: &mut DefaultTerminal
         // The time before a command's first VM was attached is no part of the first figures.
         let interval = refreshed_at.elapsed().min(session.elapsed());
         if interval >= REFRESH_INTERVAL {
-            session.recorder.count_lost();
+            session.recorder.update_losses();
             let profile = session.recorder.profile.take();
             state.update(Ranking::of(&profile, session.recorder.attached > 1), interval, &profile);
             refreshed_at = Instant::now();

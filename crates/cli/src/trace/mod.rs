@@ -130,7 +130,7 @@ impl Arguments {
             Self::Syscalls { name, common } => (Probe::Syscalls(name), 0, common),
             Self::Allocations(common) => (Probe::Allocations, 1, common),
         };
-        (Request { probe, least, duration: common.duration }, common)
+        (Request { probe, threshold: least, duration: common.duration }, common)
     }
 }
 

@@ -221,7 +221,7 @@ impl<T: Target> AttachedVm<T> {
         }
         if !self.has_read_foreign_files {
             self.has_read_foreign_files = true;
-            native.foreign.update(&self.target, mappings);
+            native.jit_symbols.update(&self.target, mappings);
         }
     }
 

@@ -189,7 +189,7 @@ impl Recorder {
             }
             tracer.disarm_all(&mut self.sampler);
         }
-        self.count_lost();
+        self.update_losses();
     }
 
     /// Gives the kernel a VM's config, and any unwind tables that it lacks. The sampler must have room for them.

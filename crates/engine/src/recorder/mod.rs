@@ -114,7 +114,7 @@ impl Recorder {
             self.tracer.as_ref().map(Tracer::time_to_sweep),
         ];
         let timeout = deadlines.into_iter().flatten().fold(limit, Duration::min);
-        let exits = self.vms.iter().map(|vm| vm.target.exit_signal());
+        let exits = self.vms.iter().map(|vm| vm.target.pidfd());
         self.sampler.wait(exits.chain(self.waker.as_ref().map(Waker::signal)).collect(), timeout);
         if let Some(waker) = &self.waker {
             waker.reset();
@@ -190,7 +190,7 @@ impl Recorder {
     }
 
     /// Updates the profile's account of what it lacks: lost samples, and time that was not traced.
-    pub fn count_lost(&mut self) {
+    pub fn update_losses(&mut self) {
         self.profile.lost = self.lost_by_earlier_samplers + self.sampler.lost();
         self.profile.coverage = self.coverage();
     }

@@ -57,7 +57,7 @@ impl Mode {
         match self {
             Self::Cpu(frequency) => Trigger::Timer(*frequency),
             Self::OffCpu(..) => Trigger::LeavingCpu,
-            Self::Trace(request, _) => Trigger::Probe(Hook::of(&request.probe), request.least),
+            Self::Trace(request, _) => Trigger::Probe(Hook::of(&request.probe), request.threshold),
         }
     }
 

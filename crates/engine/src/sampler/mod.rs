@@ -22,7 +22,7 @@ mod task_layout;
 mod timers;
 mod uprobe_links;
 
-pub use budget::{Budget, Control, DEFAULT_MAX_OVERHEAD};
+pub use budget::{Budget, DEFAULT_MAX_OVERHEAD, ProbeControl};
 pub use buffers::Transport;
 pub(crate) use configs::sees_global_ids;
 pub use error::{UnknownLayout, verifier_log};

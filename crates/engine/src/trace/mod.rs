@@ -33,7 +33,7 @@ use std::time::Duration;
 pub struct Request {
     pub probe: Probe,
     /// The threshold, in bytes or nanoseconds. A smaller event is counted in the totals, and not reported.
-    pub least: u64,
+    pub threshold: u64,
     /// How long the trace is to last, if that is known.
     pub duration: Option<Duration>,
 }

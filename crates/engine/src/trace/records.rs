@@ -101,7 +101,7 @@ impl Tracer {
         }
         let began = Instant::now();
         let window_since_ns = sampler.window_since_ns();
-        let least_ns = self.request.least;
+        let least_ns = self.request.threshold;
         let cpu_before_ns = own_cpu_ns();
         let probes_of = |call: &Pending| {
             let function = self.totals.get(call.function as usize)?.function.clone();
@@ -128,7 +128,7 @@ impl Tracer {
     pub fn end_open_calls(&mut self, frames: &mut Frames, start_ns: u64, end_ns: Option<u64>) -> &[Event] {
         let recent_ns = (RECENT + self.sweep_schedule.interval()).as_nanos() as u64;
         let open_since_ns = end_ns.map_or(u64::MAX, |end_ns| end_ns.saturating_sub(recent_ns));
-        let reports = self.open_calls.finish(self.request.least, open_since_ns);
+        let reports = self.open_calls.finish(self.request.threshold, open_since_ns);
         self.report(reports, frames, start_ns)
     }
 

@@ -210,7 +210,7 @@ impl Tracer {
 
     fn is_turn_over(&self, serial: u64) -> bool {
         let Some(Calls { turns, turn: Some(turn), .. }) = self.armed_vms.get(&serial) else { return false };
-        let usual = TURN.max(Duration::from_nanos(self.request.least.saturating_mul(THRESHOLDS_PER_TURN)));
+        let usual = TURN.max(Duration::from_nanos(self.request.threshold.saturating_mul(THRESHOLDS_PER_TURN)));
         let length = self.request.duration.map_or(usual, |duration| usual.min(duration / turns.len() as u32));
         turns.len() > 1 && Duration::from_nanos(now_ns() - turn.since_ns) >= length
     }

@@ -69,7 +69,7 @@ impl LiveProcess {
     }
 
     /// A descriptor that becomes readable when the process exits.
-    pub fn exit_signal(&self) -> BorrowedFd<'_> {
+    pub fn pidfd(&self) -> BorrowedFd<'_> {
         self.exit.as_fd()
     }
 

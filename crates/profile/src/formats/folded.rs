@@ -1,7 +1,7 @@
 //! Writes folded stacks, a line for each: `root;...;leaf COUNT`. The flame graph is drawn from the same lines.
 
 use super::view::{View, Viewed};
-use crate::model::{Measure, Place, Profile};
+use crate::model::{Measure, Profile, SampleKey};
 use std::io::{self, Write};
 
 /// The limit on the text of all lines. Each line repeats its names, so a small capture could make any amount of text.
@@ -33,7 +33,7 @@ pub(super) struct Folded<'a> {
 /// All samples whose stacks look the same.
 pub(super) struct Sum {
     /// The place of one of those samples.
-    pub place: Place,
+    pub place: SampleKey,
     /// The number at the end of the line: samples for a CPU profile, and otherwise microseconds, bytes or events.
     pub value: u64,
 }
@@ -77,7 +77,7 @@ impl<'a> Folded<'a> {
     }
 
     /// The stack of a place, root first, as the ranks of its frames. Frames with the same label have the same rank.
-    pub fn stack(&self, place: Place) -> impl Iterator<Item = usize> {
+    pub fn stack(&self, place: SampleKey) -> impl Iterator<Item = usize> {
         self.viewed.stack(place).map(|frame| self.ranks[frame])
     }
 

@@ -1,7 +1,7 @@
 //! Tests of all formats, through [`Profile::write`] and [`capture::read`].
 
 use super::*;
-use crate::model::{Frame, Kind, Location, Measure, Place, Sample};
+use crate::model::{Frame, Kind, Location, Measure, Sample, SampleKey};
 use proptest::prelude::*;
 
 fn bytes(profile: &Profile, format: Format, view: View) -> Vec<u8> {
@@ -201,7 +201,7 @@ fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
 
     let sample = profile.sums()[0];
     for origin in 1..=1 << 16 {
-        profile.add(Sample { place: Place { origin, ..sample.place }, ..sample }, None);
+        profile.add(Sample { place: SampleKey { origin, ..sample.place }, ..sample }, None);
     }
     assert!(error(&profile, Format::Pprof).unwrap().to_string().contains("268 million frames"));
 }

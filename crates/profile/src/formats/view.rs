@@ -1,6 +1,6 @@
 //! The options that say what an output shows of each stack, and the code that applies them for all formats.
 
-use crate::model::{Frame, FrameId, Frames, Kind, Origin, Place, Profile, UNKNOWN};
+use crate::model::{Frame, FrameId, Frames, Kind, Origin, Profile, SampleKey, UNKNOWN};
 
 /// What an output shows of each stack.
 #[derive(Clone, Copy, Debug, Default)]
@@ -75,18 +75,18 @@ impl<'a> Viewed<'a> {
     }
 
     /// The frame that [`View::group_by`] puts at the root of this place's stack.
-    pub fn group(&self, place: Place) -> Option<FrameId> {
+    pub fn group(&self, place: SampleKey) -> Option<FrameId> {
         self.by_origin[place.origin as usize]
     }
 
     /// The stack of a place, root first, as indices into [`Self::frames`].
-    pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = usize> {
+    pub fn stack(&self, place: SampleKey) -> impl DoubleEndedIterator<Item = usize> {
         self.show(self.group(place), &self.profile.stacks[place.stack as usize])
     }
 
     /// The stacks of two places, without the frames at the root that both share. This makes comparing them cheap, since
     /// deep stacks usually differ in few frames.
-    pub fn differences(&self, first: Place, second: Place) -> [impl Iterator<Item = usize>; 2] {
+    pub fn differences(&self, first: SampleKey, second: SampleKey) -> [impl Iterator<Item = usize>; 2] {
         let groups = [first, second].map(|place| self.group(place));
         let stacks = [first, second].map(|place| &*self.profile.stacks[place.stack as usize]);
         let pairs = stacks[0].iter().zip(stacks[1]);

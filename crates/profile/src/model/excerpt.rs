@@ -51,7 +51,7 @@ impl Excerpt {
     }
 
     /// How many samples kept only their leaf, because the excerpt was full.
-    pub fn beyond_room(&self) -> u64 {
+    pub fn leaf_only_samples(&self) -> u64 {
         self.profile.cut_short.get(&Stop::ProfileFull).copied().unwrap_or(0)
     }
 

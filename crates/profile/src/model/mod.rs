@@ -1,7 +1,7 @@
 //! The model of a recording, from which every output is made.
 //!
 //! A [`Profile`] keeps each distinct [`Frame`], stack and [`Origin`] once. A [`Sample`] refers to one stack and one
-//! origin by their indices, and that pair is called a [`Place`].
+//! origin by their indices, and that pair is called a [`SampleKey`].
 
 mod coverage;
 mod estimates;
@@ -19,7 +19,7 @@ pub use frames::*;
 pub use language::Language;
 pub use origin::{Origin, OsProcess, Process};
 pub use ranking::{Ranking, Times};
-pub use walks::{Unwalked, Walks};
+pub use walks::{WalkCounts, WalkFailure};
 
 use beamsight_unwinder::Stop;
 use serde::{Deserialize, Serialize};
@@ -73,7 +73,7 @@ pub struct Heading {
 
 /// A stack and whose it was, as indices into [`Profile::stacks`] and [`Profile::origins`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Place {
+pub struct SampleKey {
     pub stack: u32,
     pub origin: u32,
 }
@@ -81,7 +81,7 @@ pub struct Place {
 /// One sample, or the sum of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample {
-    pub place: Place,
+    pub place: SampleKey,
     /// The time since the start of the recording.
     pub time_ns: u64,
     /// How many samples or events this stands for. Of a long block that comes in parts, only the first part counts.
@@ -108,7 +108,7 @@ pub struct Profile {
     /// Single samples, with their times, in the order in which they were added.
     pub timeline: Vec<Sample>,
     /// For each place, the sum of its samples that are not in the timeline. A sum has the time of its latest sample.
-    totals: foldhash::HashMap<Place, Sample>,
+    totals: foldhash::HashMap<SampleKey, Sample>,
     /// The sum of the counts of all samples that were added.
     pub samples: u64,
     /// How many samples were dropped because the kernel's buffer was full.
@@ -119,7 +119,7 @@ pub struct Profile {
     pub cut_short: BTreeMap<Stop, u64>,
     pub estimates: Estimates,
     /// How many stacks could be walked. It covers the whole recording: [`Self::take`] does not reset it.
-    pub walks: Walks,
+    pub walks: WalkCounts,
 }
 
 impl Default for Profile {
@@ -153,13 +153,13 @@ impl Profile {
             coverage: None,
             cut_short: BTreeMap::new(),
             estimates: Estimates::default(),
-            walks: Walks::default(),
+            walks: WalkCounts::default(),
         }
     }
 
     /// Interns a stack, which is root first, and an origin. If there is no room for a new stack, only its newest VM
     /// frame is kept, on top of `[truncated]`, and [`Stop::ProfileFull`] is returned too.
-    pub fn place(&mut self, stack: &[FrameId], mut origin: Origin) -> (Place, Option<Stop>) {
+    pub fn place(&mut self, stack: &[FrameId], mut origin: Origin) -> (SampleKey, Option<Stop>) {
         let (stack, stop) = match self.stacks.get_index_of(stack) {
             Some(known) => (known, None),
             None if self.stacked_frames + stack.len() <= self.max_stacked_frames => {
@@ -175,7 +175,7 @@ impl Profile {
         if self.origins.len() >= MAX_ORIGINS && !self.origins.contains(&origin) {
             origin = origin.anonymous();
         }
-        (Place { stack: stack as u32, origin: self.intern_origin(origin) }, stop)
+        (SampleKey { stack: stack as u32, origin: self.intern_origin(origin) }, stop)
     }
 
     /// Returns the index of `origin` in [`Self::origins`].
@@ -260,11 +260,11 @@ impl Profile {
     }
 
     /// The frames of a place, root first.
-    pub fn stack(&self, place: Place) -> impl DoubleEndedIterator<Item = &Frame> + Clone {
+    pub fn stack(&self, place: SampleKey) -> impl DoubleEndedIterator<Item = &Frame> + Clone {
         self.stacks[place.stack as usize].iter().map(|&id| self.frames.get(id))
     }
 
-    pub fn origin(&self, place: Place) -> &Origin {
+    pub fn origin(&self, place: SampleKey) -> &Origin {
         &self.origins[place.origin as usize]
     }
 

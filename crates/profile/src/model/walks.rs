@@ -15,7 +15,7 @@ const FAILURES_FOR_EACH_NAMED: u64 = 20;
 
 /// Counts samples by how much of the VM's own stack they have. Missing native frames do not count here.
 #[derive(Clone, Debug, Default)]
-pub struct Walks {
+pub struct WalkCounts {
     /// Samples with at least one function of the language. That includes stacks that were too deep to keep whole.
     named: u64,
     /// Samples that rightly have no such function: a scheduler's own work, or another thread's.
@@ -26,7 +26,7 @@ pub struct Walks {
 
 /// How a recording failed.
 #[derive(Debug, PartialEq)]
-pub struct Unwalked {
+pub struct WalkFailure {
     /// How many samples could not be walked, out of `total`.
     pub failed: u64,
     pub total: u64,
@@ -34,7 +34,7 @@ pub struct Unwalked {
     pub cause: Option<Stop>,
 }
 
-impl Walks {
+impl WalkCounts {
     pub(super) fn add<'a>(
         &mut self,
         mut stack: impl Iterator<Item = &'a Frame> + Clone,
@@ -52,7 +52,7 @@ impl Walks {
     }
 
     /// How the recording failed, or `None` if it did not. `period` is the CPU time of one sample, if a timer took them.
-    pub fn failure(&self, period: Option<Duration>) -> Option<Unwalked> {
+    pub fn failure(&self, period: Option<Duration>) -> Option<WalkFailure> {
         let failed: u64 = self.failed.values().sum();
         let is_enough = failed >= MIN_FAILURES
             && period.is_none_or(|period| period.as_nanos() * u128::from(failed) >= MIN_FAILED_CPU_TIME.as_nanos());
@@ -60,7 +60,7 @@ impl Walks {
         let dominates = failed > self.outside_the_language && failed > self.named * FAILURES_FOR_EACH_NAMED;
         let (&cause, _) = self.failed.iter().max_by_key(|&(_, count)| count)?;
         let total = failed + self.named + self.outside_the_language;
-        (is_enough && dominates).then_some(Unwalked { failed, total, cause })
+        (is_enough && dominates).then_some(WalkFailure { failed, total, cause })
     }
 }
 
@@ -70,14 +70,14 @@ mod tests {
 
     const PERIOD: Duration = Duration::from_millis(10);
 
-    fn walks(samples: &[(&str, u64, Option<Stop>)]) -> Walks {
+    fn walks(samples: &[(&str, u64, Option<Stop>)]) -> WalkCounts {
         let frame = |name| match name {
             "m:f/0" => Frame::named(Kind::function("erlang"), name),
             "native-gap" => Frame::named(Kind::NativeMarker, TRUNCATED),
             _ if name.starts_with('[') => Frame::named(Kind::Marker, name),
             _ => Frame::named(Kind::Native, name),
         };
-        let mut walks = Walks::default();
+        let mut walks = WalkCounts::default();
         for &(stack, count, stop) in samples {
             walks.add(Vec::from_iter(stack.split(';').map(frame)).iter(), count, stop);
         }
@@ -93,7 +93,7 @@ mod tests {
             ("m:f/0", 3, None),
             ("[runtime]", 2, None),
         ];
-        assert_eq!(walks(&samples).failure(Some(PERIOD)), Some(Unwalked { failed: 95, total: 100, cause }));
+        assert_eq!(walks(&samples).failure(Some(PERIOD)), Some(WalkFailure { failed: 95, total: 100, cause }));
     }
 
     #[test]

@@ -14,7 +14,7 @@
 //! probes would then stay in.
 
 use super::ledger::{Ledger, Reading};
-use super::{Budget, Control};
+use super::{Budget, ProbeControl};
 use crate::sampler::UPDATE;
 use crate::sampler::object::{BpfObject, Plain};
 use aya::maps::{Array, MapData, PerCpuArray};
@@ -59,11 +59,11 @@ impl Link {
     }
 }
 
-/// Makes [`Control::has_probes`] true for as long as it exists.
-struct LinkCount(Arc<Control>);
+/// Makes [`ProbeControl::has_probes`] true for as long as it exists.
+struct LinkCount(Arc<ProbeControl>);
 
 impl LinkCount {
-    fn new(control: &Arc<Control>) -> Self {
+    fn new(control: &Arc<ProbeControl>) -> Self {
         control.link_count.fetch_add(1, SeqCst);
         Self(control.clone())
     }
@@ -118,7 +118,7 @@ struct Removal {
 
 /// What the recorder's thread and the governor's share, under one lock.
 struct State {
-    control: Arc<Control>,
+    control: Arc<ProbeControl>,
     /// Tells eBPF whether a window is open.
     gate_map: Array<MapData, Plain<Gate>>,
     /// What was last written to `gate_map`.
@@ -224,7 +224,7 @@ impl Governor {
 
     /// Calls `attach` to set a probe, and takes its link. If no probe may be set now, it does neither.
     ///
-    /// The probe is counted before the kernel has it. Otherwise [`Control::without_probes`] could find none, and stop
+    /// The probe is counted before the kernel has it. Otherwise [`ProbeControl::without_probes`] could find none, and stop
     /// the process just as one goes in. `attach` runs without the lock, since it is slow. It must not log once its
     /// probe is set, since the governor cannot remove that probe until `attach` returns.
     pub fn set(&self, attach: impl FnOnce() -> Result<Link>) -> Result<()> {

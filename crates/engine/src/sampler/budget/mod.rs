@@ -9,7 +9,7 @@
 //! - The [`Governor`] owns the probes. Its own thread removes them when the budget or the time is used up, whatever the
 //!   rest of the program is waiting for.
 //! - Only the recorder's loop sets them again, so a recorder that is stuck leaves them out.
-//! - [`Control`] lets any other thread have them removed, as at Ctrl-C or Ctrl-Z.
+//! - [`ProbeControl`] lets any other thread have them removed, as at Ctrl-C or Ctrl-Z.
 
 pub(super) mod calibration;
 mod governor;
@@ -31,7 +31,7 @@ pub const DEFAULT_MAX_OVERHEAD: f64 = 0.05;
 pub struct Budget {
     /// The share of any one thread's time that probes may cost, above 0 and at most 1. `None` is no limit.
     pub max_overhead: Option<f64>,
-    pub control: Arc<Control>,
+    pub control: Arc<ProbeControl>,
 }
 
 impl Budget {
@@ -42,7 +42,7 @@ impl Budget {
 
 /// Lets any thread have the probes removed, without the recorder's help.
 #[derive(Default)]
-pub struct Control {
+pub struct ProbeControl {
     /// See [`Self::end_when`].
     is_interrupted: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     /// See [`Self::end_after`]. 0 if there is no deadline.
@@ -53,7 +53,7 @@ pub struct Control {
     link_count: AtomicUsize,
 }
 
-impl Control {
+impl ProbeControl {
     /// Sets a deadline this long from now. The probes are removed then, and stay out.
     pub fn end_after(&self, time: Duration) {
         self.deadline_ns.store(now_ns().saturating_add(time.as_nanos().try_into().unwrap_or(u64::MAX)), SeqCst);

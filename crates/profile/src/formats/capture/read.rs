@@ -3,7 +3,9 @@
 use super::{
     Entry, HEADER_BYTES, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, MAX_STACK_FRAMES, MAX_TEXT_BYTES, VERSION, block_header,
 };
-use crate::model::{Frame, FrameId, Heading, Location, Origin, OsProcess, Place, Process, Profile, Sample, printable};
+use crate::model::{
+    Frame, FrameId, Heading, Location, Origin, OsProcess, Process, Profile, Sample, SampleKey, printable,
+};
 use beamsight_unwinder::Stop;
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -110,7 +112,7 @@ impl Reader {
             Entry::Origin(origin) => self.origins.push(profile.intern_origin(clean_origin(origin))),
             Entry::Sample(time_ns, stack, origin, count, weight) => {
                 let place =
-                    Place { stack: *self.stacks.get(stack as usize)?, origin: *self.origins.get(origin as usize)? };
+                    SampleKey { stack: *self.stacks.get(stack as usize)?, origin: *self.origins.get(origin as usize)? };
                 self.total_weight =
                     self.total_weight.checked_add(weight.max(count)).filter(|&sum| sum <= MAX_TOTAL_WEIGHT)?;
                 profile.add(Sample { place, time_ns, count, weight }, None);
