@@ -26,7 +26,7 @@ enum Command {
     /// Profile a bundled workload on a stock Erlang, and name the flame graph
     Demo,
     /// Install what is missing, and run every check
-    Test,
+    Test(test::Arguments),
     /// Check that no module is in a cycle, and that shared code names no runtime
     Structure,
     /// Rebuild the eBPF object that the profiler embeds
@@ -48,7 +48,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Demo => demo::run(),
-        Command::Test => test::run(),
+        Command::Test(arguments) => test::run(&arguments),
         Command::Structure => structure::check(),
         Command::Ebpf(arguments) => ebpf::run(&arguments),
         Command::Offsets(arguments) => offsets::run(&arguments),

@@ -49,20 +49,28 @@ const CALLED_MODULES: &str = "binary, code, erts_debug, ets, file, filelib, file
 /// A guest may get less than half a core while the tests run.
 const GUEST_TIMEOUT: Duration = Duration::from_secs(1800);
 
-pub fn run() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Put the matrix's cells in results/, as `cargo xtask matrix --record` does
+    #[arg(long)]
+    record: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
     let phases = Phases::start();
-    let outcome = run_phases(&phases);
+    let outcome = run_phases(&phases, arguments.record);
     phases.print();
     outcome
 }
 
-fn run_phases(phases: &Phases) -> Result<()> {
-    let arguments = matrix::Arguments::parse_from(["matrix"]);
+fn run_phases(phases: &Phases, record: bool) -> Result<()> {
+    let arguments = matrix::Arguments::parse_from(["matrix"].into_iter().chain(record.then_some("--record")));
     let cells = arguments.cells()?;
     let (real_time, guests): (Vec<_>, Vec<_>) = cells.iter().cloned().partition(Cell::runs_in_real_time);
     let options = Options { progress_bar: false, ..arguments.options() };
     let guest_options = Options { timeout: GUEST_TIMEOUT, ..options.clone() };
 
+    phases.run("install packages", || host::install_base_packages().and_then(|()| conda::prepare_installer()))?;
     thread::scope(|scope| {
         // What the cells need is fetched and built meanwhile, and is done before any test that keeps time.
         let supplies = scope.spawn(|| {
@@ -76,6 +84,7 @@ fn run_phases(phases: &Phases) -> Result<()> {
             let build = |arch| programs::build_for_cells(arch).map(drop);
             phases.run_when_idle("build for the other arch", || others.try_for_each(build))
         });
+        let tool_lint = scope.spawn(|| phases.run_when_idle("lint the conda tool", conda::lint_installer));
         phases.run("lint", lint)?;
         phases.run("eBPF object", || ebpf::run(&ebpf::Arguments { check: true }))?;
         phases.run("build for this arch", crate::checked_binary)?;
@@ -99,7 +108,7 @@ fn run_phases(phases: &Phases) -> Result<()> {
         let installed = join(installed).and_then(|installed| phases.run("record as installed", || installed.check()));
         let matrix = join(guests).and_then(|guests| matrix::conclude(&[real_time?, guests].concat(), &arguments));
 
-        let failures = [tests, faults, installed, matrix].into_iter().filter_map(Result::err);
+        let failures = [join(tool_lint), tests, faults, installed, matrix].into_iter().filter_map(Result::err);
         let failures = Vec::from_iter(failures.map(|error| format!("{error:#}")));
         ensure!(failures.is_empty(), "{}", failures.join("\n"));
         Ok(())

@@ -3,6 +3,9 @@
 use super::{Effect, Flavour};
 use beamsight_unwinder::beam::record::role;
 
+/// No real frame has nearly this many words. The bound keeps sums of depths and slots from overflowing on garbage.
+const MAX_DEPTH: i32 = 1 << 24;
+
 /// Where the address is to which the running function will return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ReturnAddress {
@@ -54,9 +57,9 @@ impl State {
             Effect::Field(access) if access.stack_pointer && !access.store && is_on_c_stack => self.leave_runtime(),
             // While rsp is on the C stack, pushes and pops do not touch the Erlang stack.
             _ if is_on_c_stack => {}
-            Effect::Push(words) => self.depth = self.depth.saturating_add(words),
+            Effect::Push(words) => self.depth = self.depth.saturating_add(words).clamp(-MAX_DEPTH, MAX_DEPTH),
             Effect::PushLink => {
-                self.depth = self.depth.saturating_add(1);
+                self.depth = self.depth.saturating_add(1).clamp(-MAX_DEPTH, MAX_DEPTH);
                 self.return_address = ReturnAddress::Stack;
             }
             Effect::MoveLink(role) if self.depth == 0 => self.return_address = ReturnAddress::Register(role),
