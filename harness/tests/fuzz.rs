@@ -114,7 +114,7 @@ fn code() {
 fn maps() {
     let found = read_seeds("maps", 100);
     assert_has(&found[0], &["1000 File { path: \"/opt/beam.smp\"", "2000 Anonymous", "3000 Jitdump", "7ffd0000 Vdso"]);
-    assert_eq!(found[1..], ["JS:*f a.js:1\ntabbed", "moved"]);
+    assert_eq!(found[1..], ["JS:*f a.js:1\ntabbed\n$lists:map/2", "moved"]);
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn events(node: &mut Node, arguments: &str, workload: &str) -> (Vec<Line>, Vec<S
 fn each_message_is_one_event_with_its_parties_and_sizes() {
     for name in RUNTIMES {
         let node = &mut node(name, "");
-        let tracing = Tracing::start(Path::new(&program()), "sends --json", node.pid()).unwrap();
+        // This burst of large terms can cost more than the default budget, which budget.rs tests.
+        let tracing = Tracing::start(Path::new(&program()), "sends --json --max-overhead none", node.pid()).unwrap();
         let printed = ["messages all", "messages ports"].map(|workload| node.run(workload).unwrap()).concat();
         let wrong = wrong_sends(&tracing.lines().unwrap().0, &printed);
         assert!(printed.len() >= 200 && wrong.is_empty(), "{name}: {} of {}: {wrong:#?}", wrong.len(), printed.len());

@@ -1,4 +1,4 @@
-//! The one list of runtimes. No other code outside their own crates and walks names any of them.
+//! The one list of runtimes. No other code names any of them, outside their own crates, walks and offset tables.
 
 use beamsight_engine::registry::Registry;
 use std::rc::Rc;

@@ -161,7 +161,7 @@ steps! {
     label => Label,
     enter => Enter,
     gather => Gather,
-    stamp => Stamp,
+    fingerprint => Fingerprint,
 }
 
 /// The record's address, and how many of its bytes are in use. The size is clamped so that the verifier can see that it

@@ -9,7 +9,7 @@ use crate::{beam, ruby};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u64)]
 pub enum WalkKind {
-    /// No further walk: the runtime symbolizes its frames from the native stack alone.
+    /// No further walk: the runtime symbolizes its frames from the C stack alone.
     #[default]
     Native,
     /// The walk of an Erlang process.
@@ -36,7 +36,7 @@ impl WalkKind {
             Self::Native => &[],
             Self::Beam if has_uprobes => &[Locate, Identify, Scan, Place, Label, Suspended],
             Self::Beam => &[Locate, Identify, Scan, Place, Label],
-            Self::Ruby => &[Enter, Gather, Stamp],
+            Self::Ruby => &[Enter, Gather, Fingerprint],
         }
     }
 
@@ -70,8 +70,8 @@ pub enum Step {
     /// Copy a batch of that thread's control frames, each with its method.
     Gather,
     /// Give a batch of those frames their fingerprints.
-    Stamp,
-    /// Send the record.
+    Fingerprint,
+    /// Send the record. It must stay last, since its number sizes the table.
     Emit,
 }
 
@@ -88,7 +88,7 @@ impl Step {
             Self::Label => "label",
             Self::Enter => "enter",
             Self::Gather => "gather",
-            Self::Stamp => "stamp",
+            Self::Fingerprint => "fingerprint",
             Self::Emit => return None,
         })
     }

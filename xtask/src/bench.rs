@@ -1,4 +1,4 @@
-//! `cargo xtask bench`
+//! `cargo xtask bench`: the command line of the benchmarks in `harness/src/bench/`.
 
 use anyhow::Result;
 use beamsight_harness::supply::{host, root};

@@ -1,4 +1,4 @@
-//! `cargo xtask demo`
+//! `cargo xtask demo`: profiles a bundled workload on a stock Erlang.
 
 use anyhow::{Context, Result};
 use beamsight_harness::beam::node::{Erlang, Node};

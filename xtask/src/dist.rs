@@ -1,4 +1,4 @@
-//! `cargo xtask dist`
+//! `cargo xtask dist`: builds the files of a release.
 
 use anyhow::Result;
 use beamsight_harness::supply::programs::build_static;

@@ -1,4 +1,4 @@
-//! `cargo xtask ebpf`
+//! `cargo xtask ebpf`: rebuilds the committed eBPF object, or checks that it is up to date and fit for Linux 5.4.
 
 use anyhow::{Context, Result, bail, ensure};
 use beamsight_harness::repository;

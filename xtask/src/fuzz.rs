@@ -34,7 +34,7 @@ fn build(folder: &Path) -> Result<PathBuf> {
     let shell = crate::shell()?;
     host::require("g++", "g++")?;
     let flags = COVERAGE.map(|option| format!("-Cllvm-args=-sanitizer-coverage-{option}")).join(" ");
-    // With a target named, build scripts do without the flags.
+    // With `--target`, RUSTFLAGS does not instrument build scripts.
     let triple = cmd!(shell, "rustc --print host-tuple").quiet().read()?;
     cmd!(shell, "cargo build --locked -p beamsight-fuzz --features libfuzzer-sys/link_libfuzzer --profile fuzz --target {triple} --target-dir {folder}")
         .env("RUSTFLAGS", format!("-Cpasses=sancov-module {flags}"))
@@ -50,7 +50,7 @@ fn fuzz(program: &Path, name: &str, folder: &Path, seconds: u32) -> Result<()> {
     let snapshots = String::from_iter(snapshots(name).iter().map(|path| format!("{}\n", path.display())));
     // Only root may read the VMs, which are not the fuzzer's children.
     let sudo = if nodes.is_empty() { "env" } else { host::sudo() };
-    // Edits and instructions need little room.
+    // An input that is a list of edits to a VM's memory, or machine code, can be short.
     let length = if nodes.is_empty() && name != "code" { "-max_len=16384" } else { "-max_len=513" };
     cmd!(shell, "{sudo} env RUST_BACKTRACE=1 FUZZ_TARGET={name} FUZZ_VMS={pids} FUZZ_SNAPSHOTS={snapshots} {program}")
         .args(LIMITS)

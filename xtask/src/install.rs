@@ -47,7 +47,7 @@ pub fn install() -> Result<Installed> {
         "cargo install {patches...} --debug --target-dir {target} --root packaged --path beamsight-{version}"
     ))?;
     quietly(cmd!(shell, "cargo install --locked --debug --target-dir {target} --root cloned --git {url} beamsight"))?;
-    // Their paths are new in each run, so they would only pile up.
+    // Remove our own crates' artifacts. Their sources have new paths in each run, so they are never reused.
     shell.change_dir(repository());
     quietly(cmd!(shell, "cargo clean --target-dir {target} {chosen...}"))?;
     Ok(Installed(folder))

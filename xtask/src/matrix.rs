@@ -1,4 +1,4 @@
-//! `cargo xtask matrix`
+//! `cargo xtask matrix`: chooses cells, runs them, and compares or records their results.
 
 use anyhow::{Context, Result, ensure};
 use beamsight_harness::checks::{Fault, Verdict};

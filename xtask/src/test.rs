@@ -10,6 +10,7 @@ use beamsight_harness::beam::node::Erlang;
 use beamsight_harness::beam::workloads;
 use beamsight_harness::checks::Verdict;
 use beamsight_harness::matrix::{Cell, Options, prefetch, run as run_cells};
+use beamsight_harness::supply::debian::MIRROR_VARIABLE;
 use beamsight_harness::supply::host::{self, quietly};
 use beamsight_harness::supply::{cached, conda, digest, programs, root, scratch};
 use beamsight_offsets::Arch;
@@ -91,7 +92,7 @@ fn run_phases(phases: &Phases, record: bool) -> Result<()> {
         phases.run("offset tables", || offsets::run(&offsets::Arguments::check()))?;
         phases.run("build the tests", || cargo_test("--no-run"))?;
         join(supplies)?;
-        // Its figures stand beside ours, and no verdict depends on them.
+        // perf is scored only for comparison, so no verdict depends on it.
         if host::require("perf", "linux-perf").is_err() {
             println!("perf cannot be installed, so it is skipped");
         }
@@ -125,6 +126,7 @@ fn cargo_test(option: &str) -> Result<()> {
     let mut runner =
         vec![host::sudo().to_owned(), "env".into(), format!("BEAMSIGHT={}", crate::checked_binary()?.display())];
     runner.extend([format!("BEAMSIGHT_CACHE={}", root().display()), format!("PATH={}", std::env::var("PATH")?)]);
+    runner.extend(std::env::var(MIRROR_VARIABLE).map(|mirror| format!("{MIRROR_VARIABLE}={mirror}")));
     let runner = format!("--config=target.'cfg(unix)'.runner={runner:?}");
     Ok(cmd!(shell, "cargo test {runner} --locked --workspace {option} -- --include-ignored").run()?)
 }

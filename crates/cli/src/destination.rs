@@ -1,8 +1,8 @@
 //! Where output goes, and what the user is told about it. Every path is opened with the user's own rights.
 
 use crate::console::{io_cause, say};
-use crate::output::OutputPath;
 use crate::output_file::{self, Content, ORDINARY_MODE, PRIVATE_MODE, write_buffered};
+use crate::output_options::OutputPath;
 use beamsight_process::user_rights::as_user;
 use beamsight_profile::Format;
 use std::fs::{self, File};

@@ -3,7 +3,7 @@
 use crate::console::{Outcome, say, wrong_usage};
 use crate::destination::Destination;
 use crate::launch::Streams;
-use crate::output::Output;
+use crate::output_options::Output;
 use crate::overhead::Overhead;
 use crate::quantities::duration;
 use crate::session::Session;

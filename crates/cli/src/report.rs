@@ -2,7 +2,7 @@
 
 use crate::console::{Outcome, say};
 use crate::destination::Destination;
-use crate::output::Output;
+use crate::output_options::Output;
 use crate::summary;
 use beamsight_process::user_rights::as_user;
 use beamsight_profile::formats::capture;

@@ -49,7 +49,7 @@ pub(crate) fn is_finished(
         return false;
     }
     if let Some(function) = code.c_function {
-        // The method's function should be on the native stack. After a tail call it is not, but then the stack is
+        // The method's function should be on the C stack. After a tail call it is not, but then the stack is
         // deeper than it gets while a frame is filled in.
         let is_in_function =
             |address: &u64| context.native.function(*address).is_some_and(|extent| extent.contains(&function));

@@ -14,7 +14,7 @@ pub trait Inspect {
     /// Finds the VM's table of processes.
     fn process_table(&self, memory: &dyn Memory) -> Result<Box<dyn ProcessTable>>;
 
-    /// WalkCounts the saved stack of the process at `address`, and returns the record that a sample of it would have.
+    /// Walks the saved stack of the process at `address`, and returns the record that a sample of it would have.
     fn walk_saved(&self, walker: &mut Walker, memory: &dyn Memory, address: u64) -> RawSample {
         walker.process(memory, address)
     }

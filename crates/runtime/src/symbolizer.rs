@@ -45,7 +45,7 @@ impl Symbolizer {
         config
     }
 
-    /// WalkCounts the stack of a thread that is blocked or stopped.
+    /// Walks the stack of a thread that is blocked or stopped.
     ///
     /// `/proc` shows only the thread's program counter and stack pointer. The unwind rules of code that is built with
     /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one of its

@@ -34,7 +34,7 @@ impl Walker {
         }
     }
 
-    /// WalkCounts the stack of a native thread that has these registers. A register that is not known must be 0.
+    /// Walks the stack of a native thread that has these registers. A register that is not known must be 0.
     pub fn thread(
         &mut self,
         memory: &dyn Memory,
@@ -53,7 +53,7 @@ impl Walker {
         self.walk.registers
     }
 
-    /// WalkCounts the stack of the process whose structure is at `address`, from the state that the VM saved for it.
+    /// Walks the stack of the process whose structure is at `address`, from the state that the VM saved for it.
     pub fn process(&mut self, memory: &dyn Memory, address: u64) -> RawSample {
         self.workspace().walk_suspended(address, &WalkMemory::new(memory));
         self.record()

@@ -32,7 +32,7 @@ fn prepare_guest() -> Result<()> {
             Err(error) => return Err(error).with_context(|| format!("cannot mount {folder}")),
         }
     }
-    // Distributions have it on, most of them with no way to set it.
+    // Turn on the eBPF JIT. A failure is ignored: most kernels have it always on, and refuse the write.
     let _ = std::fs::write("/proc/sys/net/core/bpf_jit_enable", "1");
     // Samples are slow under emulation, and the kernel would lower its limit on their rate.
     Ok(std::fs::write("/proc/sys/kernel/perf_cpu_time_max_percent", "0")?)

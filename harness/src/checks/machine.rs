@@ -106,7 +106,7 @@ fn lockdown(job: &Job<Ruby>, pid: u32) -> Result<Check> {
     if mounted.is_err() || std::fs::write(format!("{SECURITYFS}/lockdown"), "confidentiality").is_err() {
         return Ok(Check::not_run(NAME, "this kernel cannot be locked down"));
     }
-    // A container does not have it either.
+    // Lockdown must be detected without securityfs, which a container lacks too.
     unmount(SECURITYFS, UnmountFlags::empty())?;
     let output = Command::new(&job.beamsight).args(["record", "-d1s", "-o-", &format!("--pid={pid}")]).output()?;
     let errors = String::from_utf8_lossy(&output.stderr);

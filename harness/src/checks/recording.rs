@@ -41,7 +41,7 @@ impl Recording {
 
     /// Throws away what was recorded up to a moment after a workload has started.
     pub fn settle(&mut self) -> Result<()> {
-        // Working off what the last workload left could take all the time that this one has to settle.
+        // Drain the last workload's samples first, so that they do not use up `SETTLING`.
         discard(&mut self.recorder);
         // The driver is still finishing, and a new library has yet to be noticed.
         let start = Instant::now();

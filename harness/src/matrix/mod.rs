@@ -104,7 +104,8 @@ pub fn run(cells: &[Cell], options: &Options) -> Result<Vec<CellReport>> {
     let bar = bar.with_style(style);
     bar.enable_steady_tick(Duration::from_secs(1));
     // Cells that run in real time take turns. The other guests have clocks of their own.
-    // So that no job waits for its turn while guests are left, only the first starts from the host's end.
+    // The first worker takes real-time cells from the front of the queue. The others take guests from its back, so
+    // that they do not wait for the host's lock while guests are left.
     let (mut queue, host) = (Vec::from_iter(cells.iter().enumerate()), Mutex::new(()));
     queue.sort_by_key(|(_, cell)| !cell.runs_in_real_time());
     let (queue, reports) = (Mutex::new(queue.into_iter()), Mutex::new(BTreeMap::new()));

@@ -27,7 +27,7 @@ pub(super) fn for_musl(suite: &str, package: &str, arch: Arch) -> Result<PathBuf
         let root = Suite::open(MUSL_SUITE, arch)?.unpack(&["musl-dev".into(), "musl".into()], false)?;
         let original = shell.read_file(root.join(format!("usr/lib/{arch}-linux-musl/musl-gcc.specs")))?;
         shell.write_file(&specs, original.replace("/usr/", &format!("{}/usr/", root.display())))?;
-        // The outlined ones are in a libgcc that needs glibc.
+        // Atomics must be inline, since libgcc's outlined atomics need glibc.
         let atomics = if arch == Arch::Aarch64 { "-mno-outline-atomics" } else { "" };
         Ok(vec![
             // A build machine unlike the host makes it a cross build, which runs nothing that it made.
@@ -52,7 +52,7 @@ fn build(
     cached(&format!("runtimes/{package}-{}-{kind}-{arch}", source.version), |folder| {
         let (shell, work, make) = (Shell::new()?, scratch()?, host::require("make", "make")?);
         let (top, base) = (work.path().join("ruby"), conda::environment(&[BASE_RUBY])?.join("bin/ruby"));
-        // The patches would have `configure` made again.
+        // Debian's patches are left out, since they would force `configure` to be generated again.
         source.unpack_unpatched(&top)?;
         shell.change_dir(&top);
         let (settings, jobs) = (settings(work.path())?, host::cores().to_string());

@@ -26,10 +26,13 @@ fn arch_name(arch: Arch) -> &'static str {
     }
 }
 
+/// The environment variable that overrides the mirror.
+pub const MIRROR_VARIABLE: &str = "BEAMSIGHT_DEBIAN_MIRROR";
+
 /// The address of a Debian mirror: `$BEAMSIGHT_DEBIAN_MIRROR`, or else the one that the system's apt uses, or else
 /// (as on Ubuntu) the default of `debootstrap`.
 fn mirror(shell: &Shell) -> Result<String> {
-    if let Some(mirror) = std::env::var("BEAMSIGHT_DEBIAN_MIRROR").ok().filter(|mirror| !mirror.is_empty()) {
+    if let Some(mirror) = std::env::var(MIRROR_VARIABLE).ok().filter(|mirror| !mirror.is_empty()) {
         return Ok(mirror);
     }
     if let Some(mirror) = system_mirror(shell)? {

@@ -3,7 +3,7 @@
 //! A walk starts with `Native`, unless the sample is in the VM's own code, and ends with `Emit`. In between come:
 //!
 //! - for an Erlang VM, `Locate` (or `Suspended`), `Identify`, `Scan`, `Place` and `Label`;
-//! - for a Ruby, `Enter`, `Gather` and `Stamp`.
+//! - for a Ruby, `Enter`, `Gather` and `Fingerprint`.
 //!
 //! A step with more work than one program can do names itself as the next step, and continues from its cursor.
 
@@ -46,7 +46,7 @@ impl Workspace<'_> {
             Step::Label => beam::copy_label(walk, &vm.structures, memory),
             Step::Enter => ruby::enter(walk, &config.vm.ruby, memory),
             Step::Gather => ruby::gather(walk, &config.vm.ruby, chunk, memory),
-            Step::Stamp => ruby::fingerprint_frames(walk, &config.vm.ruby.code, fingerprints, memory),
+            Step::Fingerprint => ruby::fingerprint_frames(walk, &config.vm.ruby.code, fingerprints, memory),
             Step::Emit => Step::Emit,
         }
     }

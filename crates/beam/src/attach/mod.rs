@@ -31,7 +31,7 @@ use global_code::GlobalCode;
 use std::collections::BTreeSet;
 use std::time::Duration;
 use this_node::ThisNode;
-use validate::{Strategy, Validated, Validation, ValidationError, VmView};
+use validate::{Strategy, Validated, ValidationError, VmView};
 
 /// Offsets are inferred only once a VM has had its threads for this long. A younger VM has too few processes and
 /// modules to show every field.
@@ -64,29 +64,42 @@ pub(crate) fn try_attach(target: &dyn Target, tables: &Tables, hints: Hints) -> 
     if target.multithreaded_for() < MIN_AGE_TO_INFER {
         strategies.retain(|strategy| !strategy.infer);
     }
-    let what = match try_strategies(target, &executable, &strategies, hints)? {
+    let failure = match try_strategies(target, &executable, &strategies, hints)? {
         Ok(attached) => return Ok(Some(attached)),
-        Err(ValidationError(what)) => what,
+        Err(failure) => failure,
     };
     if target.is_gone() {
         return Err(ProcessError::Exited(pid).into());
     }
-    if let Tables::Only(_) = tables {
-        return Err(BeamError::WrongTable { pid, what }.into());
-    }
-    let known: BTreeSet<_> = Table::built_in().iter().map(|table| table.release.to_string()).collect();
-    Err(BeamError::NoTableFits { pid, release, known: Vec::from_iter(known).join(", "), what }.into())
+    let error = match (failure, tables) {
+        (Failure::NoGlobalCode, _) => BeamError::NoGlobalCode { pid, release },
+        (Failure::TooManyReads, _) => BeamError::TooManyReads { pid, release },
+        (Failure::Offsets(ValidationError(what)), Tables::Only(_)) => BeamError::WrongTable { pid, what },
+        (Failure::Offsets(ValidationError(what)), _) => {
+            let known: BTreeSet<_> = Table::built_in().iter().map(|table| table.release.to_string()).collect();
+            BeamError::NoTableFits { pid, release, known: Vec::from_iter(known).join(", "), what }
+        }
+    };
+    Err(error.into())
+}
+
+/// Why an attempt failed on a VM that could be read.
+enum Failure {
+    NoGlobalCode,
+    TooManyReads,
+    /// Where the last strategy failed. Another table can mend only this.
+    Offsets(ValidationError),
 }
 
 /// Tries each strategy on the same cached view of the VM, until one fits.
 ///
-/// The outer error is for a VM that cannot be read at all. The inner one says where the last strategy failed.
+/// The outer error is for a VM that cannot be read at all.
 fn try_strategies(
     target: &dyn Target,
     executable: &Executable,
     strategies: &[Strategy],
     hints: Hints,
-) -> Result<Validation<Attached>> {
+) -> Result<Result<Attached, Failure>> {
     let pid = target.pid();
     let mappings = &target.mappings()?;
     let memory = &BudgetedMemory { memory: &CachedMemory::new(target), reads: &ReadBudget::new(MAX_READS) };
@@ -104,7 +117,7 @@ fn try_strategies(
     let Some(mut global_code) =
         symbols.and_then(|symbols| GlobalCode::analyse(memory, Arch::HOST, symbols.fragments, symbols.stubs))
     else {
-        return Ok(Err(ValidationError("the JIT's own code".into())));
+        return Ok(Err(Failure::NoGlobalCode));
     };
     tracing::debug!(
         stack = global_code.flavour.text(),
@@ -113,7 +126,7 @@ fn try_strategies(
     );
 
     let view = VmView { memory, live: target, mappings, executable, globals, global_code: &global_code, hints };
-    let mut result = Err(ValidationError("anything".into()));
+    let mut result = Err(ValidationError("the layout of so young a VM".into()));
     for &strategy in strategies {
         result = validate::validate(&view, strategy).map(|validated| (strategy, validated));
         let table = strategy.table.map(Table::name);
@@ -128,9 +141,9 @@ fn try_strategies(
     }
     // A search that was cut short may have missed a second candidate, so even a success does not count.
     if memory.reads.is_exhausted() {
-        return Ok(Err(ValidationError("anything within the limit on reads".into())));
+        return Ok(Err(Failure::TooManyReads));
     }
-    Ok(result.map(|(strategy, validated)| {
+    Ok(result.map_err(Failure::Offsets).map(|(strategy, validated)| {
         global_code.name_normal_exit(validated.normal_exit);
         let banner = executable.banner.clone();
         let table = if strategy.infer { None } else { strategy.table.cloned() };

@@ -104,7 +104,8 @@ impl BeamVm {
         }
 
         let mut other_names = Vec::new();
-        for instance in loaded_instances(vm, memory, &is_in_wanted_module) {
+        let instances = loaded_instances(vm, memory, &is_in_wanted_module);
+        for &instance in &instances {
             let Some(module) = Module::copy(code.target, vm, instance) else { continue };
             for function in 0..module.function_count() {
                 let mfa = module.name(function);
@@ -119,6 +120,9 @@ impl BeamVm {
                     callees.push(callee);
                 }
             }
+        }
+        for instance in instances {
+            self.functions.copy_ahead(code.target, vm, instance);
         }
         if callees.is_empty() { Err(code.missing(why_not_found(typed, other_names))) } else { Ok(callees) }
     }

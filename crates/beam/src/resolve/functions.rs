@@ -52,11 +52,15 @@ pub(super) struct Functions {
 impl Functions {
     /// The module that held `pointer` when the sample was taken. `None` if it was purged before it could be copied.
     pub fn module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut Module> {
-        self.cached_module(memory, vm, pointer).map(|cached| &mut cached.module)
+        self.cached_module(memory, vm, Instance::of(pointer)).map(|cached| &mut cached.module)
     }
 
-    fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut CachedModule> {
-        let instance = Instance::of(pointer);
+    /// Copies `instance` before any record refers to it, so that a purge cannot come between the record and the copy.
+    pub fn copy_ahead(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) {
+        self.cached_module(memory, vm, instance);
+    }
+
+    fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<&mut CachedModule> {
         if !self.modules.contains_key(&instance) {
             let module = Module::copy(memory, vm, instance)?;
             self.drop_oldest_images();
@@ -120,7 +124,7 @@ impl Functions {
         epoch: u64,
         frames: &mut Frames,
     ) -> Option<FrameId> {
-        let cached = self.cached_module(memory, vm, pointer)?;
+        let cached = self.cached_module(memory, vm, Instance::of(pointer))?;
         if cached.module.refresh_lines(memory, vm, epoch) {
             cached.frames.clear();
         }
@@ -143,7 +147,7 @@ impl Functions {
         };
         let mfa = module.name(function);
         let frame = self.name(memory, vm, mfa).map(|name| frames.intern(Frame { kind: FUNCTION, name, location }));
-        self.cached_module(memory, vm, pointer)?.frames.insert(key, frame);
+        self.cached_module(memory, vm, Instance::of(pointer))?.frames.insert(key, frame);
         frame
     }
 

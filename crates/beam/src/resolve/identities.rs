@@ -84,7 +84,7 @@ impl Identities {
         let label = match record::split(raw).1 {
             [] => &immediate,
             copy => {
-                // Where the label was says nothing about it.
+                // Labels are compared by their content, so the heap address is dropped.
                 identity.label = copy[0];
                 copy
             }

@@ -7,7 +7,7 @@ mod table;
 use crate::console::{Outcome, say, wrong_usage};
 use crate::destination::Destination;
 use crate::launch::Streams;
-use crate::output::Output;
+use crate::output_options::Output;
 use crate::overhead::Overhead;
 use crate::quantities::{self, duration};
 use crate::session::Session;

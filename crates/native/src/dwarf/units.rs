@@ -132,7 +132,7 @@ impl Units {
         context.map(Rc::new)
     }
 
-    /// WalkCounts all entries before `addr2line` may, and counts the inlined calls. `None` if any entry is damaged or
+    /// Walks all entries before `addr2line` may, and counts the inlined calls. `None` if any entry is damaged or
     /// nested too deeply.
     fn check_entries(&mut self, dwarf: &Dwarf, inlined_calls: &mut usize) -> Option<References> {
         let refers_to_any_unit = |attribute: &gimli::AttributeSpecification| {

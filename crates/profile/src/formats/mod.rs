@@ -2,8 +2,7 @@
 //! them.
 //!
 //! To add a format, write a module with a `write` function, add a variant to [`Format`] and to [`Format::ALL`], and
-//! follow the compiler to [`Format::endings`] and [`Profile::write`]. If it needs the timeline, add it to
-//! [`Format::shows_time`].
+//! follow the compiler to [`Format::endings`], [`Format::shows_time`] and [`Profile::write`].
 
 pub mod capture;
 mod chrome;
@@ -70,7 +69,10 @@ impl Format {
     /// Whether this format needs the time of each sample, and so the profile's timeline.
     #[doc(hidden)]
     pub fn shows_time(self) -> bool {
-        matches!(self, Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome)
+        match self {
+            Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome => true,
+            Format::Svg | Format::Folded | Format::Pprof => false,
+        }
     }
 }
 

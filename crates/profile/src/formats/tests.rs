@@ -115,7 +115,13 @@ fn a_capture_of_format_1_with_every_other_kind_of_entry_still_opens() {
         let names = [&process.pid, &process.name, &process.label, &process.initial_call];
         lines.push(format!("{} {}, {}, {names:?}", vm.runtime, vm.label(), origin.thread_label()));
     }
-    lines.extend(profile.timeline.iter().map(|sample| format!("{sample:?}")));
+    lines.extend(profile.timeline.iter().map(|sample| {
+        let (stack, origin) = (sample.place.stack, sample.place.origin);
+        format!(
+            "at {} ns, stack {stack} of origin {origin}: {} of weight {}",
+            sample.time_ns, sample.count, sample.weight
+        )
+    }));
     lines.extend(profile.cut_short.iter().map(|(stop, count)| format!("{count}: {}", stop.text())));
     lines.push(text(&profile, Format::Folded, View::default()));
     insta::assert_snapshot!(lines.join("\n"));

@@ -59,7 +59,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
         outcome.checks.extend(group(&mut session)?);
     }
     let recorder = session.detach()?.finish(outcome);
-    // A guest keeps it for a last check, and the other checks there do not mind it.
+    // A guest keeps the recorder for the check of a reused pid. The checks in between do not mind it there.
     let recorder = job.emulated.then_some(recorder);
     outcome.checks.push(stepping::check(&mut session)?);
     outcome.checks.push(dump::check(&mut session)?);

@@ -129,7 +129,7 @@ pub(super) fn dump(session: &mut Session) -> Result<Vec<Check>> {
         let is_right = own["pid"] == format!("#<Thread:{address}>") && own["state"] == state;
         wrong.extend((!is_right || !agree(&stack, &expected(fields)?, session)).then(|| format!("{own} for {line}")));
     }
-    // The driver has two more.
+    // The dump also has the driver's own two threads, `main` and `reader`.
     let has_all = threads.len() == printed.len() + 2 && threads[0]["label"] == "main" && threads[1]["name"] == "reader";
     let names = || Vec::from_iter(threads.iter().map(|thread| thread["name"].to_string())).join(", ");
     wrong.extend((!has_all).then(|| format!("the threads are {}", names())));

@@ -1,4 +1,4 @@
-//! [`Step::Stamp`]: gives each frame of a record its fingerprint. Fingerprints are cached, so within one epoch the same
+//! [`Step::Fingerprint`]: gives each frame of a record its fingerprint. Fingerprints are cached, so within one epoch the same
 //! code costs reads of the target only the first time.
 
 use crate::fingerprints::digest;
@@ -73,7 +73,7 @@ pub(crate) fn fingerprint_frames<M: Memory>(
         *words = frame;
         walk.cursors.ruby.fingerprinted += 1;
     }
-    if walk.cursors.ruby.fingerprinted >= walk.record.header.vm.ruby().frames { Step::Emit } else { Step::Stamp }
+    if walk.cursors.ruby.fingerprinted >= walk.record.header.vm.ruby().frames { Step::Emit } else { Step::Fingerprint }
 }
 
 /// The words in the record of the first frame that has no fingerprint yet.

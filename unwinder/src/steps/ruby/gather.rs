@@ -53,7 +53,7 @@ pub(crate) fn gather<M: Memory>(walk: &mut Walk, vm: &Config, chunk: &mut Chunk,
     cursor.copied = Span { start: cursor.frames.start, end: cursor.frames.start.wrapping_add(bytes) };
     if read_prefix(memory, cursor.copied.start, &mut chunk[..FRAMES_WORDS], bytes / WORD).is_err() {
         walk.record.header.vm_stop = Stop::RubyThreadUnreadable.code();
-        return Step::Stamp;
+        return Step::Fingerprint;
     }
     for _ in 0..ENVIRONMENTS_PER_PROGRAM {
         // Makes each iteration start with nothing known, so that the verifier merges the many paths of the one before.
@@ -156,7 +156,7 @@ fn push_frame<M: Memory>(walk: &mut Walk, iseq: u64, holder: u64) {
 fn advance(walk: &mut Walk, vm: &Config) -> Step {
     let (cursor, header) = (&mut walk.cursors.ruby.gather, &mut walk.record.header);
     if cursor.environment == 0 && cursor.frames.start >= cursor.frames.end {
-        return Step::Stamp;
+        return Step::Fingerprint;
     }
     let at_root = cursor.limit != LEAF_FRAMES;
     let last_program = LAST_LEAF_PROGRAM + if at_root { ROOT_PROGRAMS } else { 0 };
@@ -169,5 +169,5 @@ fn advance(walk: &mut Walk, vm: &Config) -> Step {
         (cursor.frames.start, cursor.environment) = (root, 0);
     }
     cursor.limit = MAX_FRAMES as u64;
-    if at_root { Step::Stamp } else { Step::Gather }
+    if at_root { Step::Fingerprint } else { Step::Gather }
 }

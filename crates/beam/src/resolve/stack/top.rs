@@ -189,7 +189,8 @@ impl StackWalk<'_, '_> {
         let header = &self.record.header;
         let flavour = self.vm.global_code.flavour;
         let returns_through_c_stack = match flavour {
-            // rsp is not on the Erlang stack, and this fragment has not switched it. So its caller had.
+            // rsp is not on the Erlang stack, and this fragment has not switched it. So its caller switched to the C
+            // stack, and the return address is there.
             Flavour::Native { .. } | Flavour::FramePointers => {
                 !self.is_stack_pointer_checked && state.in_runtime.is_none() && !header.has(flag::FROM_NATIVE_STACK)
             }

@@ -158,7 +158,8 @@ impl Oracle {
             tracee.step()?;
             now = registers(tracee)?;
             if !self.in_jit(now.pc) {
-                // A fragment that was called on the C stack has more on it, but a thread's next try will do.
+                // The JIT aligns the C stack to 64 bytes, and the call has pushed 8 more. Any other rsp means that a
+                // fragment has words of its own there, so the slot is left for this thread's next sample to learn.
                 self.return_slots.extend((now.sp % 64 == 56).then_some((thread, now.sp)));
                 break;
             }
