@@ -86,6 +86,8 @@ pub struct Suite {
     shell: Shell,
     /// To be given to each run of apt: see [`apt_options`].
     options: Vec<String>,
+    /// The name of its index in the cache.
+    index: String,
     name: String,
     arch: Arch,
 }
@@ -100,7 +102,8 @@ impl Suite {
     fn with_index(name: &str, arch: Arch, kind: &str) -> Result<Self> {
         let shell = Shell::new()?;
         let period = std::time::UNIX_EPOCH.elapsed()?.as_secs() / INDEX_LIFETIME.as_secs();
-        let state = cached(&format!("apt/{period}/{name}-{}-{kind}", arch_name(arch)), |state| {
+        let index = format!("apt/{period}/{name}-{}-{kind}", arch_name(arch));
+        let state = cached(&index, |state| {
             if !Path::new(KEYRING).exists() {
                 host::install("debian-archive-keyring")?;
             }
@@ -115,16 +118,25 @@ impl Suite {
             let options = apt_options(state, arch);
             quietly(cmd!(shell, "apt-get {options...} --error-on=any update")).map(drop)
         })?;
-        Ok(Self { options: apt_options(&state, arch), shell, name: name.into(), arch })
+        Ok(Self { options: apt_options(&state, arch), shell, index, name: name.into(), arch })
+    }
+
+    /// What `program`, which is `apt-get` or `apt-cache`, answers to a question about the index. apt takes seconds to
+    /// read an index, so each answer is kept for as long as the index is.
+    fn ask(&self, program: &str, question: &[&str]) -> Result<String> {
+        let options = &self.options;
+        let folder = cached(&format!("{}-answers/{}", self.index, digest([question.join(" ")])), |folder| {
+            let answer = quietly(cmd!(self.shell, "{program} {options...} {question...}"))?;
+            Ok(fs::write(folder.join("answer"), answer)?)
+        })?;
+        Ok(fs::read_to_string(folder.join("answer"))?)
     }
 
     /// A line for each of `packages` and of their dependencies: `NAME_VERSION_ARCH.deb SIZE HASH`.
     fn files_with_dependencies(&self, packages: &[String]) -> Result<Vec<String>> {
-        let options = &self.options;
-        let listing = quietly(cmd!(
-            self.shell,
-            "apt-get {options...} -qq --print-uris --no-install-recommends install {packages...}"
-        ))?;
+        let mut question = vec!["-qq", "--print-uris", "--no-install-recommends", "install"];
+        question.extend(packages.iter().map(String::as_str));
+        let listing = self.ask("apt-get", &question)?;
         Ok(files_in(&listing).map(String::from).collect())
     }
 
@@ -156,8 +168,7 @@ impl Suite {
 
     /// The field `name` of the index's record for `package`. It is empty if the record has no such field.
     fn field(&self, package: &str, name: &str) -> Result<String> {
-        let options = &self.options;
-        let record = quietly(cmd!(self.shell, "apt-cache {options...} --no-all-versions show {package}"))?;
+        let record = self.ask("apt-cache", &["--no-all-versions", "show", package])?;
         Ok(record.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")).unwrap_or_default().into())
     }
 
@@ -217,8 +228,7 @@ impl Source {
     /// Looks `package` up in the index of `suite`. Its files are downloaded only when it is unpacked.
     pub fn find(suite: &str, package: &str) -> Result<Self> {
         let suite = Suite::with_index(suite, Arch::HOST, "deb-src")?;
-        let options = &suite.options;
-        let listing = quietly(cmd!(suite.shell, "apt-get {options...} -qq --print-uris source {package}"))?;
+        let listing = suite.ask("apt-get", &["-qq", "--print-uris", "source", package])?;
         let file = |suffix: &str| files_in(&listing).find(|file| file.contains(suffix));
         let (description, tarball) =
             file(".dsc ").zip(file(".orig.tar.")).with_context(|| format!("the suite has no source of {package}"))?;
