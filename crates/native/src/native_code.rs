@@ -1,7 +1,7 @@
 //! One target's native code: which files it has mapped where, and the functions and frames at its addresses.
 
 use crate::derive;
-use crate::dwarf::{InlinedCall, SourcePosition};
+use crate::dwarf::{DebugInfo, InlinedCall, SourcePosition};
 use crate::jit_symbols::JitSymbols;
 use crate::libraries::{Libraries, Library};
 use beamsight_offsets::Arch;
@@ -89,6 +89,16 @@ impl NativeCode {
         self.address_mask = mappings.address_mask();
         self.forget_frames();
         true
+    }
+
+    /// Reads the DWARF that samples are likeliest to need. A file takes about a tenth of a second, and a recorder that
+    /// spent that on a first sample would be too late for the code and the waits that end meanwhile.
+    pub fn read_debug_info_ahead(&self) {
+        // The program comes first in the address space. Libraries are mapped from the top down, so those that it was
+        // linked with, such as the C library, are above those that it loaded later.
+        let Some((program, libraries)) = self.regions.split_first() else { return };
+        let files = [program].into_iter().chain(libraries.iter().rev()).filter_map(|mapped| mapped.file.as_ref());
+        files.filter_map(|file| file.binary.debug_info.as_ref()).for_each(DebugInfo::read_ahead);
     }
 
     /// Forgets each mapping whose file has been replaced by another, as when a NIF is rebuilt and loaded again. The

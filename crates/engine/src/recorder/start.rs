@@ -155,10 +155,11 @@ impl InitialVms {
         self.vms.push(prepare(found, serial, &mut self.messages));
     }
 
-    /// Reads each VM's mappings, and makes the unwind tables of the files in them.
+    /// Reads each VM's mappings, makes the unwind tables of the files in them, and reads their DWARF.
     fn read_native_code(&mut self) {
         for vm in &mut self.vms {
             vm.read_mappings(&mut self.libraries);
+            vm.symbolizer.native.read_debug_info_ahead();
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! When a file is loaded, only the places of its DWARF sections are noted, and the file is kept open, since the target
 //! may have exited by the time that its samples are symbolized. The sections are read when an address in the file
-//! is first looked up. DWARF that is damaged or over a limit gives no answer, and frames then have only their symbols.
+//! is first looked up, unless [`DebugInfo::read_ahead`] has read them. DWARF that is damaged or over a limit gives no answer, and frames then have only their symbols.
 
 mod reader;
 #[cfg(test)]
@@ -37,6 +37,8 @@ const SECTIONS: [SectionId; 9] = [
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// The most that they may take in all files together.
 const MAX_TOTAL_BYTES: u64 = 128 << 20;
+/// No file is read ahead once all files take this much.
+const READ_AHEAD_BYTES: u64 = 24 << 20;
 /// The most files that are kept open in case their DWARF is needed.
 const MAX_OPEN_FILES: u64 = 128;
 
@@ -133,15 +135,18 @@ impl DebugInfo {
         Some(Self(State::Unread(Unread { file, id, sections, bytes, usage: usage.clone(), _open_file }).into()))
     }
 
-    /// Looks up one of the file's own addresses. The first call reads the DWARF.
+    /// Reads the DWARF before it is needed, unless [`READ_AHEAD_BYTES`] are in use.
+    pub fn read_ahead(&self) {
+        let state = &mut *self.0.borrow_mut();
+        if matches!(state, State::Unread(unread) if unread.usage.bytes.get() < READ_AHEAD_BYTES) {
+            state.read();
+        }
+    }
+
+    /// Looks up one of the file's own addresses, and first reads the DWARF if that is still to do.
     pub fn find(&self, address: u64) -> Option<SourcePosition> {
         let state = &mut *self.0.borrow_mut();
-        if let State::Unread(unread) = state {
-            *state = unread.load().unwrap_or_else(|why| {
-                tracing::debug!(why, "DWARF is not used");
-                State::Unusable
-            });
-        }
+        state.read();
         let State::Loaded { units, .. } = state else { return None };
         let position = units.find(address);
         if units.is_exhausted() {
@@ -149,6 +154,17 @@ impl DebugInfo {
             *state = State::Unusable;
         }
         position
+    }
+}
+
+impl State {
+    fn read(&mut self) {
+        if let Self::Unread(unread) = self {
+            *self = unread.load().unwrap_or_else(|why| {
+                tracing::debug!(why, "DWARF is not used");
+                Self::Unusable
+            });
+        }
     }
 }
 
