@@ -2,7 +2,6 @@
 
 mod support;
 
-use beamsight_harness::beam::node::Node;
 use beamsight_harness::supply::scratch;
 use beamsight_offsets::{Field, Table};
 use support::*;
@@ -60,19 +59,4 @@ fn a_vm_that_is_refused_gets_a_report_and_the_log_says_which_field_failed() {
     );
     assert_in_order(&log, &["release=27", "the offsets do not fit", "failed=", "an attempt failed", "error: "]);
     assert!(!report.contains(COOKIE) && !log.contains(COOKIE));
-}
-
-/// Reading it at the first sample would hold the recorder up, while code is freed and waits end.
-#[test]
-#[ignore = "needs root and downloads"]
-fn the_dwarf_of_a_running_vm_is_read_before_the_recording_begins() {
-    // conda-forge's Ruby has DWARF.
-    let mut command = ruby("ruby-34").command();
-    command.args(["-e", "puts 'ready'; $stdout.flush; Array.new(200) { [] } while true"]);
-    let node = Node::spawn(command).unwrap();
-    let (folded, log) =
-        succeeds(&mut beamsight(&format!("record -v --lines -d 500ms -f folded -o - -p {}", node.pid())));
-    let (before, after) = log.split_once("the recording has begun").unwrap();
-    assert!(before.contains("read the DWARF") && !after.contains("read the DWARF"), "{log}");
-    assert!(folded.contains("gc.c:"), "{folded}");
 }

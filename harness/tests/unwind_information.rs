@@ -31,13 +31,16 @@ ERL_NIF_INIT(natives, functions, NULL, NULL, NULL, NULL)
 
 /// A folder with a stripped `nif.so`, and its debug information in `nif.debug`.
 fn library(huge: bool) -> (Shell, tempfile::TempDir) {
+    library_with(huge.then_some("-DHUGE_LIBRARY"))
+}
+
+fn library_with(option: Option<&str>) -> (Shell, tempfile::TempDir) {
     let (shell, folder) = (Shell::new().unwrap(), tempfile::tempdir().unwrap());
     shell.change_dir(folder.path());
     shell.write_file("nif.c", SOURCE).unwrap();
     let headers = conda::environment(&["erlang=27.3.4"]).unwrap().join("lib/erlang/usr/include");
     let options = "-O1 -g -shared -fPIC -nostdlib -fno-asynchronous-unwind-tables -ffunction-sections -Wl,--gc-sections,--build-id".split(' ');
-    let size = huge.then_some("-DHUGE_LIBRARY");
-    cmd!(shell, "gcc {options...} {size...} -I{headers} nif.c -o whole.so").run().unwrap();
+    cmd!(shell, "gcc {options...} {option...} -I{headers} nif.c -o whole.so").run().unwrap();
     cmd!(shell, "objcopy --only-keep-debug whole.so nif.debug").run().unwrap();
     cmd!(shell, "objcopy --strip-all --add-gnu-debuglink=nif.debug whole.so nif.so").run().unwrap();
     (shell, folder)
@@ -76,6 +79,20 @@ fn debug_frame_in_the_library_itself() {
 fn a_debug_file_found_by_its_link() {
     let (shell, _folder) = library(true);
     assert_eq!(top_frames(&shell, "nif").0, NAMED);
+}
+
+/// Reading it at the first sample would hold the recorder up, while code is freed and waits end.
+#[test]
+#[ignore = "needs root and downloads"]
+fn dwarf_gives_lines_and_is_read_before_the_recording_begins() {
+    // Code that shares its addresses with the DWARF of a dropped function has no lines.
+    let (shell, _folder) = library_with(Some("-Wl,--no-gc-sections"));
+    let mut node = node("conda-27", &format!("natives load {}/nif", shell.current_dir().display()));
+    node.run("natives nif").unwrap();
+    let (profile, log) = record(&node, "-v --lines");
+    assert!(!log.split_once("the recording has begun").unwrap().1.contains("read the DWARF"), "{log}");
+    let top = commonest_top(&profile);
+    assert!(top[1].ends_with("nif.c:11)") && top[2].starts_with("inner ("), "{top:?}");
 }
 
 /// The VM gets a mount namespace of its own, and only there does the file exist.
