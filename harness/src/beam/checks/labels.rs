@@ -2,12 +2,17 @@
 
 use super::{Check, Session};
 use crate::checks::recording::fold;
-use crate::folded::Stack;
+use crate::folded::{Folded, Stack};
 use anyhow::Result;
 use beamsight_profile::{GroupBy, View};
 
 /// The initial calls of the processes that serve requests. One is a sample's root if it has no label.
 const UNLABELLED: [&str; 3] = ["requests:serve/1", "requests:loop/1", "requests:collect/1"];
+
+/// As few as 2% of the samples of a process that only collects fall outside its collections. So a workload is recorded
+/// again, up to `MOST_ROUNDS` times, until this many have.
+const FEWEST_RUNNING: u64 = 200;
+const MOST_ROUNDS: usize = 20;
 
 pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     let mut view = View::default();
@@ -20,12 +25,19 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         let true_label = |stack: &Stack| {
             labels.iter().find(|(kind, _)| stack.has(&format!("requests:{kind}/0"))).map(|&(_, label)| label)
         };
-        let all =
-            fold(&session.profile(if how == "collected" { session.wanted() } else { session.wanted() / 4 })?, view)?;
+        let is_running = |stack: &Stack| true_label(stack).is_some() && !stack.has("[gc]");
+        let samples = if how == "collected" { session.wanted() } else { session.wanted() / 4 };
+        let mut all = Folded::default();
+        for _ in 0..MOST_ROUNDS {
+            all.0.extend(fold(&session.profile(samples)?, view)?.0);
+            if all.count(is_running) >= FEWEST_RUNNING {
+                break;
+            }
+        }
         let requests = all.filter(|stack| true_label(stack).is_some());
         let is_true = |stack: &Stack| true_label(stack) == Some(&stack.0[0]);
         checks.push(Check::share(&format!("labels: {how} processes have theirs"), &requests, bar, is_true));
-        let running = requests.filter(|stack| !stack.has("[gc]"));
+        let running = all.filter(is_running);
         checks.push(Check::share(&format!("labels: {how} processes, outside collections"), &running, 0.99, is_true));
 
         let is_false =

@@ -54,6 +54,15 @@ impl<'a> Session<'a> {
         self.recording()?.settle().map(|()| printed)
     }
 
+    /// Like [`Self::run`], with the timer off until the workload has started. In an emulated guest the walk of a deep
+    /// stack takes longer than the timer's period, so a VM that has one would take many seconds to answer.
+    pub fn run_unsampled(&mut self, workload: &str) -> Result<Vec<String>> {
+        self.recorder()?.sampler.stop();
+        let printed = self.run(workload)?;
+        self.recorder()?.sampler.start()?;
+        Ok(printed)
+    }
+
     /// Records until there are `samples`.
     pub fn profile(&mut self, samples: u64) -> Result<Profile> {
         self.recording()?.profile(samples)

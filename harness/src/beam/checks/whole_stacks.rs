@@ -17,14 +17,14 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
     let mut checks = Vec::new();
     for (kind, depth) in [("narrow", 900), ("narrow", 1024), ("wide", 1024)] {
         let expected = deep_stack(kind, depth);
-        let own = in_processes(session.measure(&format!("deep {kind} {depth}"), SAMPLES)?);
+        let own = measure_deep(session, kind, depth)?;
         checks.push(Check::share(&format!("whole: {depth} {kind} frames"), &own, 0.99, |stack| {
             stack.erlang() == expected
         }));
     }
 
     let expected = deep_stack("narrow", 200_000);
-    let own = in_processes(session.measure("deep narrow 200000", SAMPLES)?);
+    let own = measure_deep(session, "narrow", 200_000)?;
     checks.push(Check::share("both ends: 200000 frames", &own, 0.99, |stack| {
         let frames = stack.erlang();
         match frames.split(|frame| *frame == "[truncated]").collect::<Vec<_>>()[..] {
@@ -35,7 +35,7 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         }
     }));
 
-    let backtrace = session.run("parked")?;
+    let backtrace = session.run_unsampled("parked")?;
     let mut view = View::default();
     view.lines = true;
     let own = in_processes(fold(&session.profile(SAMPLES)?, view)?);
@@ -45,6 +45,11 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
         })
     }));
     Ok(checks)
+}
+
+fn measure_deep(session: &mut Session, kind: &str, depth: usize) -> Result<Folded> {
+    session.run_unsampled(&format!("deep {kind} {depth}"))?;
+    Ok(in_processes(fold(&session.profile(SAMPLES)?, View::default())?))
 }
 
 pub(super) fn compiler(session: &mut Session) -> Result<Vec<Check>> {
