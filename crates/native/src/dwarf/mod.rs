@@ -2,7 +2,8 @@
 //!
 //! When a file is loaded, only the places of its DWARF sections are noted, and the file is kept open, since the target
 //! may have exited by the time that its samples are symbolized. The sections are read when an address in the file
-//! is first looked up, unless [`DebugInfo::read_ahead`] has read them. DWARF that is damaged or over a limit gives no answer, and frames then have only their symbols.
+//! is first looked up, unless [`DebugInfo::read_ahead`] has read them. DWARF that is damaged or over a limit gives no
+//! answer, and frames then have only their symbols.
 
 mod reader;
 #[cfg(test)]
@@ -39,6 +40,8 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_TOTAL_BYTES: u64 = 128 << 20;
 /// No file is read ahead once all files take this much.
 const READ_AHEAD_BYTES: u64 = 24 << 20;
+/// A file with no more DWARF than this is always read ahead, whichever others come before it in the address space.
+const SMALL_BYTES: u64 = 256 << 10;
 /// The most files that are kept open in case their DWARF is needed.
 const MAX_OPEN_FILES: u64 = 128;
 
@@ -135,10 +138,11 @@ impl DebugInfo {
         Some(Self(State::Unread(Unread { file, id, sections, bytes, usage: usage.clone(), _open_file }).into()))
     }
 
-    /// Reads the DWARF before it is needed, unless [`READ_AHEAD_BYTES`] are in use.
+    /// Reads the DWARF before it is needed, unless it is large and [`READ_AHEAD_BYTES`] are in use.
     pub fn read_ahead(&self) {
         let state = &mut *self.0.borrow_mut();
-        if matches!(state, State::Unread(unread) if unread.usage.bytes.get() < READ_AHEAD_BYTES) {
+        let is_affordable = |it: &Unread| it.bytes <= SMALL_BYTES || it.usage.bytes.get() < READ_AHEAD_BYTES;
+        if matches!(state, State::Unread(unread) if is_affordable(unread)) {
             state.read();
         }
     }
