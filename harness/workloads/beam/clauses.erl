@@ -6,7 +6,7 @@
 
 -spec start([string()]) -> driver:started().
 start([]) ->
-    Steps = lists:append(lists:duplicate(20, [equal, ordered, equal, sum])),
+    Steps = lists:append(lists:duplicate(20, [equal, ordered, equal | lists:duplicate(6, sum)])),
     {[spawn(?MODULE, run, [Steps, lists:seq(1, 40), lists:seq(1, 40)])], []}.
 
 -spec run([atom()], [integer()], [integer()]) -> no_return().
