@@ -10,7 +10,7 @@ use crate::checks::Fault;
 use beamsight_engine::registry::Registry;
 use beamsight_native::NativeCode;
 use beamsight_offsets::TableError;
-use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, Result, Target};
+use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Process};
 use beamsight_runtime::*;
 use beamsight_unwinder::beam::record::{Pointer, flag, role};
@@ -19,6 +19,7 @@ use beamsight_unwinder::{Stop, WalkConfig, WalkKind, ruby};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// While this is `Some`, each sample is added to it as the kernel sent it.
@@ -199,12 +200,34 @@ impl Inspect for FaultyVm {
         self.vm.walk_saved(walker, memory, address)
     }
 
-    fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
-        self.vm.saved_stack(raw, is_on_a_thread, context)
+    fn saved_stack(&mut self, raw: &RawSample, context: &mut Context) -> Vec<FrameId> {
+        self.vm.saved_stack(raw, context)
     }
 
-    fn has_label_on_heap(&self, raw: &RawSample) -> bool {
-        self.vm.has_label_on_heap(raw)
+    fn read_processes(
+        &mut self,
+        addresses: &[u64],
+        sizes: Option<&ReadBudget>,
+        walker: &mut Walker,
+        context: &mut Context,
+    ) -> Vec<Option<Reading>> {
+        self.vm.read_processes(addresses, sizes, walker, context)
+    }
+
+    fn relations(&mut self, address: u64, memory: &dyn Memory) -> Option<Relations> {
+        self.vm.relations(address, memory)
+    }
+
+    fn parked_stacks(&mut self, walker: &mut Walker, context: &mut Context) -> Vec<(u64, Vec<FrameId>)> {
+        self.vm.parked_stacks(walker, context)
+    }
+
+    fn names_kept_by(&mut self, keeper: &str, slot: u64, memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
+        self.vm.names_kept_by(keeper, slot, memory)
+    }
+
+    fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {
+        self.vm.slot_if_running(raw)
     }
 
     fn recover_registers(&self, threads: &mut [BlockedThread], mappings: &Mappings, memory: &dyn Memory) {

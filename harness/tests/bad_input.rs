@@ -152,7 +152,7 @@ fn each_wrong_offset_is_caught_at_attach() {
     let path = folder.path().join("table.json");
     let dump = |table: &Table| {
         fs::write(&path, table.to_json()).unwrap();
-        beamsight(&format!("dump --pid {} --offsets {}", node.pid(), path.display()))
+        beamsight(&format!("dump --each --pid {} --offsets {}", node.pid(), path.display()))
     };
     succeeds(&mut dump(&table));
     let mut missed = Vec::new();

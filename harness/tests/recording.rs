@@ -4,8 +4,6 @@ mod support;
 
 use beamsight_harness::beam::node::Node;
 use beamsight_harness::folded::Folded;
-use beamsight_harness::supply::debian::Suite;
-use beamsight_offsets::Arch;
 use rustix::process::{Pid, Signal, kill_process};
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -110,7 +108,6 @@ fn frames_of_every_kind_stand_in_order_and_can_be_left_out() {
 #[test]
 #[ignore = "needs root and downloads"]
 fn elixir_frames_are_named_as_elixir_names_them() {
-    let elixir = Suite::open("bookworm", Arch::HOST).unwrap().unpack(&["elixir".into()], false).unwrap();
     let script = r#"
         defmodule Shop.Cart do
           def total?(items), do: {Enum.map(items, fn item -> {unquote(:"odd name")(item)} end)}
@@ -123,15 +120,9 @@ fn elixir_frames_are_named_as_elixir_names_them() {
           def spin(-1), do: :ok
           def spin(n), do: spin(n + 1)
         end
-        IO.puts("ready")
-        IO.gets("")
         spawn(Shop.Cart, :total?, [[1]])
-        IO.gets("")
-        System.halt()"#;
-    let mut command = runtime("debian-25").on_host().unwrap().command().unwrap();
-    command.env("LC_ALL", "C.UTF-8").arg("-pa").arg(elixir.join("usr/lib/elixir/lib/elixir/ebin"));
-    command.args(["-s", "elixir", "start_cli", "-extra", "-e", script]);
-    let mut node = Node::spawn(command).unwrap();
+        Process.sleep(:infinity)"#;
+    let mut node = elixir(script);
     let printed = node.run("").unwrap();
     assert!(printed.contains(&"anonymous fn/1 in Shop.Cart.total?/1".into()), "{printed:?}");
     assert_stack(&record(&node, "").0, &printed.iter().map(String::as_str).collect::<Vec<_>>());

@@ -6,16 +6,9 @@ use beamsight_process::{LiveProcess, Snapshot};
 
 fn rows(dump: &Dump) -> Vec<String> {
     let row = |row: &dump::Row| {
-        let stack = Vec::from_iter(row.stack.iter().map(|&frame| dump.frames.get(frame).label(true)));
-        let status = &row.status;
-        format!(
-            "{:?} {} {:?} {:?} {}",
-            row.process,
-            status.state,
-            status.memory,
-            status.message_queue_len,
-            stack.join(";")
-        )
+        let stack = Vec::from_iter(dump.rows.stack(row).iter().map(|&frame| dump.frames.get(frame).label(true)));
+        let (state, callee) = (dump.rows.state(row), dump.rows.callee(row));
+        format!("{:?} {state} {:?} {callee:?} {}", dump.process(row), row.sizes(), stack.join(";"))
     };
     dump.rows.iter().map(row).collect()
 }
@@ -26,7 +19,7 @@ fn a_snapshot_gives_the_dump_that_its_stopped_vm_gave() {
     for (runtime, frame) in [("beam", "waiting:outer/2 (waiting.erl:"), ("ruby", "Parked.sleeping (")] {
         let node = vms(runtime).next().unwrap().unwrap();
         let pid = node.pid();
-        let of_live = rows(&dump::of_process(pid, &beamsight::runtimes()).unwrap());
+        let of_live = rows(&dump::of_process(pid, &beamsight::runtimes(), None).unwrap());
         let snapshot = Snapshot::of(&LiveProcess::open(pid).unwrap()).unwrap();
         drop(node);
         assert!(LiveProcess::open(pid).is_err());

@@ -2,7 +2,7 @@
 
 use crate::profile::Profile;
 use crate::runtimes::runtimes;
-use beamsight_engine::recorder::{self as engine, DEFAULT_FREQUENCY, Mode, Scope};
+use beamsight_engine::recorder::{self as engine, DEFAULT_FREQUENCY, Mode, Scope, WallOptions};
 use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
 use beamsight_process::Error;
 use std::path::PathBuf;
@@ -18,6 +18,10 @@ pub struct Options {
     pub offsets: Option<PathBuf>,
     /// Record where threads block, and for how long, in place of where they use a CPU.
     pub off_cpu: bool,
+    /// Record where each process's elapsed time goes, whether it runs or waits. This takes precedence over `off_cpu`.
+    pub wall: bool,
+    /// With `wall`, record idle processes too.
+    pub idle: bool,
     /// Off CPU, the share of its time that recording may take from a thread: above 0, and by default 0.05. Beyond
     /// that only a part of the time is recorded. `None` is no limit.
     pub max_overhead: Option<f64>,
@@ -25,7 +29,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { frequency: DEFAULT_FREQUENCY, offsets: None, off_cpu: false, max_overhead: Some(DEFAULT_MAX_OVERHEAD) }
+        Self {
+            frequency: DEFAULT_FREQUENCY,
+            offsets: None,
+            off_cpu: false,
+            wall: false,
+            idle: false,
+            max_overhead: Some(DEFAULT_MAX_OVERHEAD),
+        }
     }
 }
 
@@ -36,7 +47,11 @@ impl Recorder {
     /// Attaches to the VM with this process id, and starts sampling it.
     pub fn attach(pid: u32, options: &Options) -> Result<Self, Error> {
         let registry = runtimes().with_table_file(options.offsets.as_deref())?;
-        let mode = Mode::sampling(options.frequency, options.off_cpu, options.max_overhead);
+        let mode = if options.wall {
+            Mode::Wall(options.frequency, WallOptions { idle: options.idle, private: false })
+        } else {
+            Mode::sampling(options.frequency, options.off_cpu, options.max_overhead)
+        };
         engine::Recorder::start(&Scope::Pids(vec![pid]), mode, registry, Transport::Best).map(Self)
     }
 

@@ -22,6 +22,8 @@ enum Benchmark {
     Ruby,
     /// Each probe of `trace`
     Trace,
+    /// `record --wall` and `dump`, beside `process_info`
+    Wall,
     /// The throughput that each probe leaves to its worst case. It fails below 85%
     Budget,
     /// The walk, naming and table building, with criterion
@@ -54,6 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Slowdown, Some(profiler)) => bench::slowdown::run(profiler),
         (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
         (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
+        (Benchmark::Wall, Some(profiler)) => bench::wall::run(profiler),
         (Benchmark::Budget, Some(profiler)) => bench::budget::run(profiler),
         (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
         (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),

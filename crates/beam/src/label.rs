@@ -16,31 +16,50 @@ const HIDDEN: &str = "_";
 const LIST: u64 = 1;
 const BOXED: u64 = 2;
 
-/// It has no way to read the target, so no text can come from memory that has changed owner.
+/// Gives the first bytes of the binary whose header is at an address.
+type ReadBinary<'a> = &'a dyn Fn(u64) -> Option<Vec<u8>>;
+
+/// One that is made from a record has no way to read the target, so no text can come from memory that has changed owner.
 pub(super) struct Label<'a> {
     copy: Image,
+    root: u64,
+    /// `None` if the copy has its binaries in the walk's own form.
+    read_binary: Option<ReadBinary<'a>>,
     /// The text of an atom or a pid.
     immediate: &'a dyn Fn(u64) -> Option<String>,
 }
 
 impl<'a> Label<'a> {
     pub fn new(copy: &[u64], immediate: &'a dyn Fn(u64) -> Option<String>) -> Self {
-        Self { copy: Image { start: 0, bytes: object::pod::bytes_of_slice(copy).into() }, immediate }
+        let root = copy.first().copied().unwrap_or(0);
+        let copy = Image { start: 0, bytes: object::pod::bytes_of_slice(copy).into() };
+        Self { copy, root, read_binary: None, immediate }
     }
 
-    fn root(&self) -> u64 {
-        self.copy.word(0, 0).unwrap_or(0)
+    /// A term in a plain copy of one of the VM's heaps. What lies outside that copy is elided, but for binaries.
+    pub fn in_heap(
+        copy: Image,
+        root: u64,
+        binary: ReadBinary<'a>,
+        immediate: &'a dyn Fn(u64) -> Option<String>,
+    ) -> Self {
+        Self { copy, root, read_binary: Some(binary), immediate }
+    }
+
+    /// As the shell prints it.
+    pub fn as_term(&self) -> String {
+        cut(self.term(self.root, MAX_DEPTH))
     }
 
     /// A string stands for itself, as in `observer`.
     pub fn text(&self) -> String {
-        let root = self.root();
+        let root = self.root;
         cut(self.string(root).or_else(|| self.binary(root)).unwrap_or_else(|| self.term(root, MAX_DEPTH)))
     }
 
     /// Only atoms, and the tuples and lists that hold them.
     pub fn shape(&self) -> String {
-        cut(self.shape_of(self.root(), MAX_DEPTH))
+        cut(self.shape_of(self.root, MAX_DEPTH))
     }
 
     fn term(&self, term: u64, depth: usize) -> String {
@@ -124,8 +143,13 @@ impl<'a> Label<'a> {
     }
 
     fn binary(&self, term: u64) -> Option<String> {
-        let address = self.unbox(term, BINARY)?;
-        let bytes = self.copy.bytes(address + 16, self.copy.word(address, 8)?.min(MAX_BINARY_BYTES) as usize)?;
+        let bytes = match self.read_binary {
+            Some(read) => read((term & 3 == BOXED).then(|| term - BOXED)?)?,
+            None => {
+                let address = self.unbox(term, BINARY)?;
+                self.copy.bytes(address + 16, self.copy.word(address, 8)?.min(MAX_BINARY_BYTES) as usize)?
+            }
+        };
         let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let is_whole = text.len() == bytes.len() || text.chars().count() > MAX_CHARACTERS;
         (is_whole && is_text(text)).then(|| text.into())

@@ -10,20 +10,22 @@
 //! | `record`, `resolve` | Unpack a record, decide which of its pointers are frames, and name those. |
 //! | [`code`] | Analyses JIT code, to know the size of a frame at each instruction. |
 //! | `structures`, `terms`, `label`, `names` | Read the VM's terms, and print them as Erlang and Elixir do. |
-//! | `process_table` | Lists the processes, for `dump`. |
+//! | `processes` | Lists the processes, and reads their queues, links and monitors. |
 //! | `probes`, `call_state`, `spellings` | Place probes and follow calls, for `trace`. |
 //!
 //! The walk that runs in the kernel is in `beamsight_unwinder::beam`.
 
 pub mod attach;
+mod binaries;
 mod call_state;
 pub mod code;
 mod error;
+mod ets;
 mod info;
 mod label;
 mod names;
 mod probes;
-mod process_table;
+mod processes;
 mod record;
 mod resolve;
 mod runtime;

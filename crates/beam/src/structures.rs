@@ -19,6 +19,8 @@ pub(crate) const RANGE_BYTES: u64 = 16;
 pub(crate) const MFA_BYTES: u32 = 24;
 /// The distance in a process from its registration to the root of its tree of links.
 pub(crate) const LINKS_AFTER_REGISTRATION: u32 = 8;
+/// `ErlNode.sysname`
+pub(crate) const NODE_NAME: u32 = 24;
 /// `INDEX_PAGE_SHIFT`: each segment of the atom table has 2 to this power of atoms.
 const ATOM_SEGMENT_BITS: u32 = 10;
 /// `ERL_ONHEAP_BINARY_LIMIT`, in bytes.
@@ -63,6 +65,10 @@ pub(crate) fn atom_term(index: u64) -> u64 {
     index << ATOM_TAG_BITS | ATOM_TAG
 }
 
+pub(crate) fn atom_index(term: u64) -> u64 {
+    term >> ATOM_TAG_BITS
+}
+
 pub(crate) fn is_pid(term: u64) -> bool {
     term & IMMEDIATE_TAG_MASK == PID_TAG
 }
@@ -83,6 +89,36 @@ pub(crate) enum PidForm {
     Plain,
     /// From OTP 26: their lowest `index_bits` bits are rearranged to form the index in the process table.
     Permuted { index_bits: u32 },
+}
+
+impl PidForm {
+    /// The index in its table of the process or port with this id.
+    pub fn slot(self, id: u64) -> u64 {
+        match self {
+            Self::Plain => id >> 32,
+            Self::Permuted { index_bits } => id >> IMMEDIATE_TAG_BITS & ((1 << index_bits) - 1),
+        }
+    }
+
+    /// The number that the VM counts up to make the id of a process or a port. erl_ptab.h has the layouts.
+    pub fn number(self, id: u64) -> u64 {
+        let value = id >> IMMEDIATE_TAG_BITS;
+        match self {
+            Self::Plain => value & 0xfff_ffff,
+            // The index is rotated by three bits, to put consecutive processes in different cache lines.
+            Self::Permuted { index_bits } => {
+                let index = self.slot(id);
+                (value - index) | index >> 3 | (index & 7) << (index_bits - 3)
+            }
+        }
+    }
+
+    /// A local pid as the shell prints it. `None` if `term` is no pid.
+    pub fn pid_text(self, term: u64) -> Option<String> {
+        let number_bits = if let Self::Plain = self { 15 } else { 28 };
+        let number = self.number(term);
+        is_pid(term).then(|| format!("<0.{}.{}>", number & ((1 << number_bits) - 1), number >> number_bits))
+    }
 }
 
 /// The character whose code is the small integer `term`.

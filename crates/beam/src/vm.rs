@@ -1,21 +1,22 @@
 //! Implements, for an Erlang VM that has been attached to, the traits through which the engine uses any VM.
 
 use crate::info::INFO;
-use crate::process_table::ErlangProcesses;
+use crate::processes::ErlangProcesses;
 use crate::record::Record;
 use crate::resolve::BeamVm;
 use crate::terms::Terms;
 use beamsight_native::NativeCode;
 use beamsight_offsets::Table;
-use beamsight_process::{BlockedThread, Mappings, Memory, Result, Target};
+use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Process, printable};
 use beamsight_runtime::{
-    CallState, Callee, Caller, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, RuntimeInfo,
-    Symbolize, Trace, Uprobe, VmDetails, VmStack,
+    CallState, Callee, Caller, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, Reading,
+    Relations, RuntimeInfo, Symbolize, Trace, Uprobe, VmDetails, VmStack, Walker,
 };
 use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::probe::Pending;
 use beamsight_unwinder::{Span, WalkConfig};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The VM's limit on the length of an atom, and so on that of a node's name.
@@ -120,14 +121,31 @@ impl Inspect for BeamVm {
         Ok(Box::new(ErlangProcesses::new(&self.vm, memory)?))
     }
 
-    fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
-        // The saved state of a process whose signals are being handled is still current.
-        let is_running = is_on_a_thread && !raw.header.has(flag::SIGNALS);
-        if is_running { Vec::new() } else { self.parked_stack(&Record::new(raw), context) }
+    fn read_processes(
+        &mut self,
+        addresses: &[u64],
+        sizes: Option<&ReadBudget>,
+        walker: &mut Walker,
+        context: &mut Context,
+    ) -> Vec<Option<Reading>> {
+        self.read_batch(addresses, sizes, walker, context)
     }
 
-    fn has_label_on_heap(&self, raw: &RawSample) -> bool {
-        raw.header.vm.beam().label_words != 0
+    fn relations(&mut self, address: u64, memory: &dyn Memory) -> Option<Relations> {
+        self.read_relations(address, memory)
+    }
+
+    fn names_kept_by(&mut self, keeper: &str, slot: u64, memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
+        self.read_kept_names(keeper, slot, memory)
+    }
+
+    fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {
+        let is_running = raw.header.has(flag::PROCESS) && !raw.header.has(flag::DIRTY_SCHEDULER);
+        self.vm.validated.pids.filter(|_| is_running).map(|pids| pids.slot(raw.header.vm.beam().identity.id))
+    }
+
+    fn saved_stack(&mut self, raw: &RawSample, context: &mut Context) -> Vec<FrameId> {
+        self.parked_stack(&Record::new(raw), context)
     }
 
     fn recover_registers(&self, threads: &mut [BlockedThread], _: &Mappings, memory: &dyn Memory) {

@@ -26,7 +26,7 @@ enum Command {
     Report(report::Arguments),
     /// Watch the hottest functions and processes, live
     Top(top::Arguments),
-    /// List every Erlang process or Ruby thread with its stack, even if the VM is stuck
+    /// Show what each Erlang process or Ruby thread is doing and waiting on, even if the VM is stuck
     Dump(dump::Arguments),
     /// Follow calls, messages, collections or system calls. This interrupts the VM, for at most 5% of its time
     #[command(subcommand)]

@@ -9,7 +9,7 @@ use crate::quantities::duration;
 use crate::session::Session;
 use crate::summary;
 use crate::targets::{Rate, Targets};
-use beamsight_engine::recorder::{Mode, Recorder};
+use beamsight_engine::recorder::{Mode, Recorder, WallOptions};
 use beamsight_engine::registry::Registry;
 use beamsight_profile::formats::capture::Writer;
 use beamsight_profile::{Format, Profile};
@@ -36,6 +36,12 @@ pub(crate) struct Arguments {
     /// Record where threads block, weighted by time, in place of where they use a CPU
     #[arg(long)]
     off_cpu: bool,
+    /// Record where each process's elapsed time goes, whether it runs or waits, and follow each call to its callee
+    #[arg(short, long, conflicts_with = "off_cpu")]
+    wall: bool,
+    /// With --wall, show idle processes too
+    #[arg(long, requires = "wall")]
+    idle: bool,
     #[command(flatten)]
     overhead: Overhead,
     #[command(flatten)]
@@ -83,7 +89,7 @@ impl GrowingCapture {
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
-    let Arguments { targets, rate, duration, off_cpu, overhead, output } = arguments;
+    let Arguments { targets, rate, duration, off_cpu, wall, idle, overhead, output } = arguments;
     let format = output.format();
     let view = output.view();
     if overhead.is_given() && !off_cpu {
@@ -94,8 +100,12 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     }
     let mut destination = Destination::check(output.path(&targets.file_stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
-    let mut session =
-        Session::start(&targets, registry, Mode::sampling(rate.frequency, off_cpu, overhead.max()), streams)?;
+    let mode = if wall {
+        Mode::Wall(rate.frequency, WallOptions { idle, private: false })
+    } else {
+        Mode::sampling(rate.frequency, off_cpu, overhead.max())
+    };
+    let mut session = Session::start(&targets, registry, mode, streams)?;
     session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.shows_time();
     let mut capture = (format == Format::Capture).then(GrowingCapture::default);
@@ -103,7 +113,12 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
         capture.append(&mut session.recorder, &mut destination);
     }
 
-    let how = if off_cpu { "off CPU".into() } else { format!("at {} Hz", rate.frequency) };
+    let how = match (off_cpu, wall) {
+        (true, _) => "off CPU".into(),
+        (_, true) if idle => "by the wall clock".into(),
+        (_, true) => "by the wall clock (--idle would add idle processes)".into(),
+        _ => format!("at {} Hz", rate.frequency),
+    };
     let until = match duration {
         Some(time) => format!("for {}", humantime::format_duration(time)),
         None if session.has_command() => "until it exits".into(),
@@ -118,7 +133,9 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     let (profile, finished) = session.finish();
     summary::lines(&profile).iter().for_each(say);
     if finished.attached > 0 && profile.samples + profile.lost == 0 && !off_cpu {
-        say("The VM was idle: samples are taken only while it uses a CPU");
+        let why =
+            if wall { "--idle shows what its processes wait in" } else { "samples are taken only while it uses a CPU" };
+        say(format!("The VM was idle: {why}"));
     }
     let content = |out: &mut dyn Write| profile.write(format, view, out);
     let written = match capture.and_then(|capture| capture.finish(&profile, &mut destination)) {

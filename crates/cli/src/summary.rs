@@ -1,14 +1,16 @@
 //! The closing summary: how far the profile can be believed, and what stands out in it.
 
-use beamsight_profile::{Measure, Profile, Ranking};
+use beamsight_profile::{Callee, Measure, Profile, Ranking};
 use std::cmp::Reverse;
 
 /// How many functions, and how many processes, are listed.
 const HOTTEST_ROWS: usize = 5;
+/// The same for the pairs of a function and a state, in a wall-clock profile. One that would read 0.0% is left out.
+const STATE_ROWS: usize = 8;
 
 pub(crate) fn lines(profile: &Profile) -> Vec<String> {
     let mut lines = quality_lines(profile);
-    if profile.samples > 0 && matches!(profile.heading.measure, Measure::Cpu | Measure::Blocked) {
+    if profile.samples > 0 && matches!(profile.heading.measure, Measure::Cpu | Measure::Blocked | Measure::Wall) {
         lines.extend(time_lines(profile));
     }
     lines
@@ -42,11 +44,24 @@ fn quality_lines(profile: &Profile) -> Vec<String> {
 /// Where the time went: its shares by kind, and the hottest functions and processes.
 fn time_lines(profile: &Profile) -> Vec<String> {
     let ranking = Ranking::of(profile, profile.os_processes().len() > 1);
-    let state = if profile.heading.measure == Measure::Blocked { "blocked" } else { "on a CPU" };
+    let state = match profile.heading.measure {
+        Measure::Blocked => "blocked".into(),
+        Measure::Wall => format!("elapsed, {:.1} at a time on average", at_once(ranking.total, profile)),
+        _ => "on a CPU".into(),
+    };
     let mut lines = vec![format!("{:.2} s {state}: {}", ranking.total as f64 / 1e9, ranking.shares_text())];
     lines.extend(profile.estimates.lines());
+    lines.extend(callee_lines(profile));
 
     let mut functions = Vec::from_iter(ranking.functions.iter().filter(|(_, times)| times.own > 0));
+    // A function's waits and its work are different findings, so they have different rows.
+    if profile.heading.measure == Measure::Wall {
+        functions.clear();
+        lines.push("  elapsed  function and state".into());
+        let row = |(state, time)| format!("{:>8.1}%  {state}", ranking.percent(time));
+        let states = profile.leaf_states().into_iter().take_while(|&(_, time)| ranking.percent(time) >= 0.05);
+        lines.extend(states.take(STATE_ROWS).map(row));
+    }
     functions.sort_by_key(|&(name, times)| (Reverse(times.own), name));
     let mut processes = Vec::from_iter(&ranking.processes);
     processes.sort_by_key(|&(name, times)| (Reverse(times.total), name));
@@ -57,6 +72,25 @@ fn time_lines(profile: &Profile) -> Vec<String> {
         for (name, times) in rows.into_iter().take(HOTTEST_ROWS) {
             lines.push(format!("{:>8.1}% {:>6.1}%  {name}", ranking.percent(times.own), ranking.percent(times.total)));
         }
+    }
+    lines
+}
+
+/// How many processes, on average, it takes to add up to `time_ns` during the recording.
+fn at_once(time_ns: u64, profile: &Profile) -> f64 {
+    time_ns as f64 / profile.duration.as_nanos().max(1) as f64
+}
+
+/// Who is waited for, by how many on average, and what it does meanwhile.
+fn callee_lines(profile: &Profile) -> Vec<String> {
+    let row = |Callee { name, total, own, activity }| {
+        let doing =
+            activity.map(|(what, time)| format!(": {:.0}% in {what}", 100.0 * time as f64 / total.max(1) as f64));
+        format!("{:>9.2} {:>7.2}  {name}{}", at_once(own, profile), at_once(total, profile), doing.unwrap_or_default())
+    };
+    let mut lines = Vec::from_iter(Callee::ranked(profile).into_iter().take(HOTTEST_ROWS).map(row));
+    if !lines.is_empty() {
+        lines.insert(0, "      own   total  callee, by how many processes waited on it on average".into());
     }
     lines
 }

@@ -6,6 +6,7 @@
 //! - [`registry`] tells which runtime a process is, and attaches to it.
 //! - [`sampler`] loads the eBPF programs, and hands over their records.
 //! - [`attached`] follows one VM's code as it changes, and makes its records into stacks.
+//! - `sweep` reads a VM's processes from their saved state, `wall` samples them, and [`census`] sums them up.
 //! - [`discovery`] finds VMs as they start.
 //! - [`trace`] places probes, and makes their hits into events.
 //! - [`recorder`] drives all of these, and collects a profile.
@@ -16,9 +17,12 @@
 //! be reused, and differs between PID namespaces.
 
 pub mod attached;
+pub mod census;
 pub mod discovery;
 pub mod dump;
 pub mod recorder;
 pub mod registry;
 pub mod sampler;
+mod sweep;
 pub mod trace;
+mod wall;

@@ -4,14 +4,16 @@
 //! function numbers. It has no walk of its own in eBPF.
 
 use beamsight_engine::dump;
-use beamsight_engine::recorder::{Mode, Recorder, Scope};
+use beamsight_engine::recorder::{Mode, Recorder, Scope, WallOptions};
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
-use beamsight_process::{Memory, Result, Snapshot, Target};
-use beamsight_profile::{Format, FrameId, Kind, Measure, Process, View};
+use beamsight_process::{Memory, ReadBudget, Result, Snapshot, Target};
+use beamsight_profile::{Format, Kind, Measure, Process, View};
 use beamsight_runtime::*;
 use beamsight_unwinder::WalkKind;
+use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const MAGIC: u64 = 0x0070_7970_7970;
@@ -72,8 +74,8 @@ impl Symbolize for ToyVm {
         VmStack { frames, native_frames: raw.native.len(), stop: None, in_process: false }
     }
 
-    fn process(&mut self, raw: &RawSample, _: &dyn Memory) -> Process {
-        Process { pid: raw.vm.first().map(|id| format!("task-{id}").into()), ..Process::default() }
+    fn process(&mut self, _: &RawSample, _: &dyn Memory) -> Process {
+        Process::default()
     }
 }
 
@@ -82,42 +84,58 @@ impl Inspect for ToyVm {
         Ok(Box::new(Tasks(self.0)))
     }
 
-    fn walk_saved(&self, _: &mut Walker, memory: &dyn Memory, address: u64) -> RawSample {
-        RawSample { vm: memory.words(address, 2 + MAX_DEPTH).unwrap_or_default(), ..RawSample::default() }
-    }
-
-    fn saved_stack(&mut self, raw: &RawSample, _: bool, context: &mut Context) -> Vec<FrameId> {
-        let [_, depth, ref functions @ ..] = raw.vm[..] else { return Vec::new() };
-        let frame = |&number: &u64| context.frames.named(INFO.function_kind, FUNCTIONS[number as usize]);
-        functions.iter().take(depth as usize).map(frame).collect()
+    fn read_processes(
+        &mut self,
+        addresses: &[u64],
+        _: Option<&ReadBudget>,
+        _: &mut Walker,
+        context: &mut Context,
+    ) -> Vec<Option<Reading>> {
+        let read = |&address: &u64| {
+            let [id, depth, functions @ ..] = context.memory.array::<{ 2 + MAX_DEPTH }>(address)?;
+            let frame = |&number: &u64| context.frames.named(INFO.function_kind, FUNCTIONS[number as usize]);
+            Some(Reading {
+                vitals: vitals(id),
+                state: "waiting",
+                marker: None,
+                names: Rc::default(),
+                stack: Some(functions.iter().take(depth as usize).map(frame).collect()),
+                idleness: Idleness::Busy,
+                // The first task waits on the second.
+                call: (id == 7)
+                    .then(|| Call { reference: [0; 2], callee: Peer::Process { id: 8, slot: address + TASK_BYTES } }),
+                gvl: None,
+                sizes: Sizes::default(),
+            })
+        };
+        addresses.iter().map(read).collect()
     }
 }
 
 impl Trace for ToyVm {}
 
 impl ProcessTable for Tasks {
-    fn heading(&self) -> &'static str {
+    fn noun(&self) -> &'static str {
         "tasks"
     }
 
-    fn addresses(&self, memory: &dyn Memory) -> Option<Vec<u64>> {
-        Some((0..memory.word(self.0, 8)?).map(|index| self.0 + 16 + index * TASK_BYTES).collect())
+    fn pid(&self, id: u64) -> Option<Arc<str>> {
+        Some(format!("task-{id}").into())
     }
 
-    fn status(&self, memory: &dyn Memory, address: u64) -> Option<ProcessStatus> {
-        Some(ProcessStatus {
-            state: "waiting",
-            is_on_a_thread: false,
-            message_queue_len: None,
-            memory: None,
-            memory_is_estimate: false,
-            stamp: self.stamp(memory, address)?,
-        })
+    fn list(&self, memory: &dyn Memory, _: Range<u64>) -> Option<Vec<Entry>> {
+        let addresses = (0..memory.word(self.0, 8)?).map(|index| self.0 + 16 + index * TASK_BYTES);
+        Some(addresses.map(|address| Entry { slot: address, address }).collect())
     }
 
-    fn stamp(&self, memory: &dyn Memory, address: u64) -> Option<[u64; 3]> {
-        memory.words(address, 3)?.try_into().ok()
+    fn vitals(&self, memory: &dyn Memory, addresses: &[u64]) -> Vec<Option<Vitals>> {
+        addresses.iter().map(|&address| memory.word(address, 0).map(vitals)).collect()
     }
+}
+
+/// A task never moves.
+fn vitals(id: u64) -> Vitals {
+    Vitals { id, stamp: [0; 2], activity: Activity::Waiting, site: 0, is_surely_in_no_call: false, kind: 0 }
 }
 
 fn registry(state: u64) -> Registry {
@@ -130,11 +148,11 @@ fn its_tasks_are_dumped_from_a_snapshot_with_no_live_process() {
     snapshot.write(0x1000, &STATE.map(u64::to_le_bytes).concat());
     let dump = dump::of_snapshot(snapshot, &registry(0x1000)).unwrap();
     let rows = dump.rows.iter().map(|row| {
-        let names = Vec::from_iter(row.stack.iter().map(|&frame| &*dump.frames.get(frame).name));
-        format!("{}: {}", row.process.title(), names.join(";"))
+        let names = Vec::from_iter(dump.rows.stack(row).iter().map(|&frame| &*dump.frames.get(frame).name));
+        format!("{}: {}", dump.process(row).title(), names.join(";"))
     });
     assert_eq!(Vec::from_iter(rows), ["task-7: main;fetch;wait", "task-8: main"]);
-    assert_eq!((&*dump.os_process.runtime, dump.heading), ("Toy 1", "tasks"));
+    assert_eq!((&*dump.os_process.runtime, dump.noun()), ("Toy 1", "tasks"));
 }
 
 #[test]
@@ -177,4 +195,24 @@ fn it_is_discovered_and_its_blocked_time_is_recorded() {
     let (profile, vms) = recorder.into_parts();
     assert_eq!((profile.heading.measure, vms.len()), (Measure::Blocked, 1));
     assert!(profile.samples >= 5);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn each_of_its_tasks_gets_all_of_the_elapsed_time_with_its_callees_stack() {
+    let scope = Scope::Pids(vec![std::process::id()]);
+    let mode = Mode::Wall(99, WallOptions::default());
+    let mut recorder = Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Transport::Best).unwrap();
+    while recorder.profile.samples < 100 {
+        recorder.poll(Duration::from_millis(10)).unwrap();
+    }
+    let (profile, _) = recorder.into_parts();
+    let mut stacks = Vec::new();
+    for sum in profile.sums() {
+        stacks.push(Vec::from_iter(profile.stack(sum.place).map(|frame| &*frame.name)).join(";"));
+        let share = sum.weight as f64 / profile.duration.as_nanos() as f64;
+        assert!((0.7..1.3).contains(&share), "{stacks:?}: {share}");
+    }
+    stacks.sort();
+    assert_eq!(stacks, ["main", "main;fetch;wait;[waiting on task-8];main"]);
 }

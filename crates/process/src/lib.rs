@@ -5,6 +5,7 @@
 
 pub mod clock;
 mod error;
+mod gathered;
 mod live;
 mod mappings;
 mod memory;
@@ -16,6 +17,7 @@ mod target;
 pub mod user_rights;
 
 pub use error::{Error, ErrorKind, Failed, ProcessError, Result, errno};
+pub use gathered::{Gathered, Overlay};
 pub use live::{LiveProcess, SchedulerTimes};
 pub use mappings::{Backing, Mappings, Region};
 pub use memory::{CachedMemory, Image, Memory, ReadError};

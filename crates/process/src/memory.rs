@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 use std::cell::RefCell;
+use std::ops::Range;
 
 /// No single read is larger, whatever length the target claims.
 pub(crate) const MAX_READ_BYTES: usize = 256 << 20;
@@ -38,6 +39,16 @@ pub enum ReadError {
 pub trait Memory {
     /// Fills `into` from `address`.
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError>;
+
+    /// Fills `into`, which has room for all of `ranges`, with one after the other. Says for each whether it was read.
+    /// [`Gathered`](crate::Gathered) is the way to call this.
+    fn read_ranges(&self, ranges: &[Range<u64>], mut into: &mut [u8]) -> Vec<bool> {
+        let read = |range: &Range<u64>| {
+            let part = into.split_off_mut(..(range.end - range.start) as usize);
+            part.is_some_and(|part| self.read(range.start, part).is_ok())
+        };
+        ranges.iter().map(read).collect()
+    }
 
     /// Whether reads are costly, and any page that can be read at all can be read whole, as in a live process. Only
     /// then does [`CachedMemory`] cache.
@@ -78,6 +89,15 @@ pub trait Memory {
     fn words(&self, address: u64, count: usize) -> Option<Vec<u64>> {
         let bytes = self.bytes(address, count.checked_mul(8)?)?;
         Some(bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect())
+    }
+}
+
+impl dyn Memory + '_ {
+    /// `N` words of 8 bytes from `address`, with no allocation.
+    pub fn array<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        self.read(address, words.as_flattened_mut()).ok()?;
+        Some(words.map(u64::from_le_bytes))
     }
 }
 

@@ -29,7 +29,7 @@ impl RubyVm {
 
 /// The bytes of the thread's name, if it has one. The record has room only for the start of a long name, so a last
 /// character that was cut in two is dropped.
-fn thread_name(head: &Head) -> Option<&[u8]> {
+pub(crate) fn thread_name(head: &Head) -> Option<&[u8]> {
     let buffer = object::pod::bytes_of_slice(&head.name);
     let name = buffer.get(..head.name_length as usize).filter(|name| !name.is_empty())?;
     Some(match str::from_utf8(name) {

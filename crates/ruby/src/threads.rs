@@ -1,16 +1,18 @@
-//! Lists a Ruby's threads from the VM's own lists, and reads their states, for `dump`, `info` and `--off-cpu`.
+//! Lists a Ruby's threads from the VM's own lists, and reads their states, for `dump`, `info`, `--wall` and `--off-cpu`.
 //!
 //! A thread is known by the address of its `rb_thread_struct`. That structure starts with its node in a circular list,
 //! so the address of a node is also the address of a thread, unless the node is the list's head.
 
 use crate::objects::{Heap, Layout};
 use beamsight_offsets::ruby::Field;
-use beamsight_process::Memory;
-use beamsight_runtime::{GvlUse, HiddenWait, ProcessStatus, ProcessTable, WalkMemory};
+use beamsight_process::{CachedMemory, Memory};
+use beamsight_runtime::{Activity, Entry, GvlUse, HiddenWait, ProcessTable, Vitals, WalkMemory};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::ruby::{Locks, ThreadState};
+use foldhash::fast::FixedState;
 use std::collections::{BTreeMap, HashSet};
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// No list is followed for more nodes than this.
@@ -45,7 +47,16 @@ pub(crate) fn thread_pid(object: u64) -> Arc<str> {
     format!("#<Thread:{object:#018x}>").into()
 }
 
-/// The state of a thread at one moment.
+/// All that is read of a thread without walking its stack.
+pub(crate) struct State {
+    pub vitals: Vitals,
+    /// As `Thread#inspect` spells it.
+    pub status: &'static str,
+    pub gvl: Option<GvlUse>,
+    pub name: Option<String>,
+}
+
+/// The fields of a thread's own structure, at one moment.
 struct Snapshot {
     /// An index into [`STATUS_NAMES`].
     status: usize,
@@ -144,6 +155,47 @@ impl Threads {
         })
     }
 
+    /// `None` if the thread has ended. Its structure stays for as long as its object does.
+    pub fn state(&self, live: &dyn Memory, thread: u64) -> Option<State> {
+        let memory = &CachedMemory::small(live);
+        let heap = self.heap(memory);
+        let now = self.snapshot(memory, thread).filter(|now| now.status != THREAD_KILLED)?;
+        let context = heap.word(thread, Field::ThreadContext)?;
+        if heap.word(context, Field::ContextThread)? != thread {
+            return None;
+        }
+        let activity = match now {
+            Snapshot { waits_for_gvl: true, .. } => Activity::Runnable,
+            Snapshot { state, has_native_thread: true, .. } if state.is_runnable => Activity::OnThread,
+            _ => Activity::Waiting,
+        };
+        // The thread may be back at the same place under another name. A cached page may have an earlier string there.
+        let name = self.name_offset.and_then(|offset| self.heap(live).string(memory.word(thread, offset)?));
+        let stamp = [context, FixedState::default().hash_one((self.position(memory, context)?, &name))];
+        let id = heap.word(thread, Field::ThreadObject)?;
+        let vitals = Vitals { id, stamp, activity, site: 0, is_surely_in_no_call: false, kind: thread };
+        Some(State { vitals, status: STATUS_NAMES[now.status], gvl: self.gvl(memory, &now), name })
+    }
+
+    /// A digest of the frames of an execution context. In a running thread the newest frame's pc changes all the time,
+    /// while its callers stay as they are. So this has the callers' frames whole, but of the newest frame only the iseq.
+    pub fn position(&self, memory: &dyn Memory, context: u64) -> Option<u64> {
+        let heap = self.heap(memory);
+        let frame = heap.word(context, Field::ContextFrame)?;
+        let callers = frame.checked_add(self.layout.offset(Field::FrameSize))?;
+        let stack_words = heap.word(context, Field::ContextStackSize)?;
+        let stack_end = heap.word(context, Field::ContextStack)?.checked_add(stack_words.checked_mul(8)?)?;
+        let callers = memory.bytes(callers, stack_end.saturating_sub(callers).min(MAX_STAMPED_BYTES) as usize);
+        Some(FixedState::default().hash_one((frame, heap.word(frame, Field::FrameIseq), callers)))
+    }
+
+    fn gvl(&self, memory: &dyn Memory, now: &Snapshot) -> Option<GvlUse> {
+        match self.locks.gvl_holder(&now.state, &WalkMemory::new(memory)).ok().filter(|_| self.locks.are_known())? {
+            holder if holder == now.state.address => Some(GvlUse::Holds),
+            holder => now.waits_for_gvl.then(|| GvlUse::Waits(self.heap(memory).word(holder, Field::ThreadObject))),
+        }
+    }
+
     /// Each thread's `pthread_t`, keyed by the highest address of the C stack that the thread is on. That stack is its
     /// own, or its current fiber's.
     pub fn pthreads_by_stack_top(&self, memory: &dyn Memory) -> BTreeMap<u64, u64> {
@@ -155,44 +207,26 @@ impl Threads {
 }
 
 impl ProcessTable for Threads {
-    fn heading(&self) -> &'static str {
-        "threads, oldest first"
+    fn noun(&self) -> &'static str {
+        "threads"
     }
 
-    fn addresses(&self, memory: &dyn Memory) -> Option<Vec<u64>> {
-        self.all(memory)
+    fn pid(&self, id: u64) -> Option<Arc<str>> {
+        Some(thread_pid(id))
     }
 
-    fn status(&self, memory: &dyn Memory, thread: u64) -> Option<ProcessStatus> {
-        let stamp = self.stamp(memory, thread)?;
-        let now = self.snapshot(memory, thread)?;
-        let is_on_a_thread = now.state.is_runnable && now.has_native_thread && !now.waits_for_gvl;
-        Some(ProcessStatus {
-            state: STATUS_NAMES[now.status],
-            is_on_a_thread,
-            message_queue_len: None,
-            memory: None,
-            memory_is_estimate: false,
-            stamp,
-        })
+    /// Oldest first.
+    fn list(&self, memory: &dyn Memory, _: Range<u64>) -> Option<Vec<Entry>> {
+        let threads = self.all(&CachedMemory::small(memory))?;
+        Some(threads.into_iter().map(|address| Entry { slot: address, address }).collect())
     }
 
-    /// In a page that was cached a moment ago, the place of a thread's name may still hold an earlier string.
-    fn may_cache_pages(&self) -> bool {
-        false
+    fn vitals(&self, memory: &dyn Memory, addresses: &[u64]) -> Vec<Option<Vitals>> {
+        addresses.iter().map(|&thread| Some(self.state(memory, thread)?.vitals)).collect()
     }
 
     fn stop_if_moved(&self) -> Option<Stop> {
         Some(Stop::RubyThreadUnreadable)
-    }
-
-    fn gvl(&self, memory: &dyn Memory, thread: u64) -> Option<GvlUse> {
-        let now = self.snapshot(memory, thread).filter(|_| self.locks.are_known())?;
-        let heap = self.heap(memory);
-        match self.locks.gvl_holder(&now.state, &WalkMemory::new(memory)).ok()? {
-            holder if holder == thread => Some(GvlUse::Holds),
-            holder => now.waits_for_gvl.then(|| GvlUse::Waits(heap.word(holder, Field::ThreadObject).map(thread_pid))),
-        }
     }
 
     fn hidden_wait(&self, memory: &dyn Memory, thread: u64) -> Option<HiddenWait> {
@@ -204,22 +238,5 @@ impl ProcessTable for Threads {
             return None;
         }
         Some(HiddenWait::Woken(thread_pid(self.heap(memory).word(thread, Field::ThreadObject)?)))
-    }
-
-    fn stamp(&self, memory: &dyn Memory, thread: u64) -> Option<[u64; 3]> {
-        let heap = self.heap(memory);
-        let context = heap.word(thread, Field::ThreadContext)?;
-        let frame = heap.word(context, Field::ContextFrame)?;
-        // In a running thread the newest frame's pc changes all the time, while its callers stay as they are. So the
-        // stamp has the callers' frames whole, but of the newest frame only the iseq.
-        let callers = frame.checked_add(self.layout.offset(Field::FrameSize))?;
-        let stack_words = heap.word(context, Field::ContextStackSize)?;
-        let stack_end = heap.word(context, Field::ContextStack)?.checked_add(stack_words.checked_mul(8)?)?;
-        let callers = memory.bytes(callers, stack_end.saturating_sub(callers).min(MAX_STAMPED_BYTES) as usize);
-        let top_iseq = heap.word(frame, Field::FrameIseq);
-        // The thread may be back at the same place under another name, or a new thread may have taken its address.
-        let name = self.name_offset.and_then(|offset| heap.string(memory.word(thread, offset)?));
-        let object = heap.word(thread, Field::ThreadObject);
-        Some([context, frame, foldhash::fast::FixedState::default().hash_one((top_iseq, callers, name, object))])
     }
 }

@@ -4,11 +4,11 @@ use crate::info::INFO;
 use crate::resolve::{RubyVm, is_jit_code};
 use beamsight_native::NativeCode;
 use beamsight_offsets::ruby::Minor;
-use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, Result, Target};
+use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Process};
 use beamsight_runtime::{
-    Callee, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, RuntimeInfo, Symbolize, Trace,
-    Uprobe, VmDetails, VmStack,
+    Callee, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, Reading, RuntimeInfo, Symbolize,
+    Trace, Uprobe, VmDetails, VmStack, Walker,
 };
 use beamsight_unwinder::{Span, WalkConfig};
 use std::time::Duration;
@@ -108,8 +108,22 @@ impl Inspect for RubyVm {
         Ok(Box::new(self.vm.threads.clone()))
     }
 
-    fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId> {
-        self.resolve_saved(raw, is_on_a_thread, context)
+    fn read_processes(
+        &mut self,
+        addresses: &[u64],
+        _: Option<&ReadBudget>,
+        walker: &mut Walker,
+        context: &mut Context,
+    ) -> Vec<Option<Reading>> {
+        addresses.iter().map(|&thread| self.read_thread(thread, walker, context)).collect()
+    }
+
+    fn parked_stacks(&mut self, walker: &mut Walker, context: &mut Context) -> Vec<(u64, Vec<FrameId>)> {
+        self.parked_fibers(walker, context)
+    }
+
+    fn saved_stack(&mut self, raw: &RawSample, context: &mut Context) -> Vec<FrameId> {
+        self.resolve_saved(raw, false, context)
     }
 
     /// `/proc` does not show a thread's thread pointer. The thread's stack pointer tells which Ruby thread it runs, and

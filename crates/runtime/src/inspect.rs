@@ -1,12 +1,14 @@
-//! Reading the processes that are not running, from the state that their VM has saved. This needs no eBPF.
+//! Reading a VM's processes from the state that it has saved. This needs no eBPF.
 //!
-//! `dump` is the main user. `trace calls` also reads the stacks of calls that have not returned, and `--off-cpu` polls
-//! for waits that the kernel cannot see.
+//! `dump`, `top` and `record --wall` are the main users. `trace calls` also reads the stacks of calls that have not
+//! returned, and `--off-cpu` polls for waits that the kernel cannot see.
 
+use crate::reading::{Reading, Relations, Vitals};
 use crate::{Context, RawSample, Walker};
-use beamsight_process::{BlockedThread, Mappings, Memory, Result};
+use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result};
 use beamsight_profile::FrameId;
 use beamsight_unwinder::Stop;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// How a VM lists its processes, and reads their stacks.
@@ -14,19 +16,51 @@ pub trait Inspect {
     /// Finds the VM's table of processes.
     fn process_table(&self, memory: &dyn Memory) -> Result<Box<dyn ProcessTable>>;
 
+    /// Reads the process at each of `addresses`, with `None` for one that has exited. Each reading is of one moment.
+    /// They are read together, so a short list gives a process less time in which to run and spoil its reading.
+    ///
+    /// With `sizes`, each process's queue and memory are counted too, for as long as that budget of reads lasts.
+    fn read_processes(
+        &mut self,
+        addresses: &[u64],
+        sizes: Option<&ReadBudget>,
+        walker: &mut Walker,
+        context: &mut Context,
+    ) -> Vec<Option<Reading>>;
+
+    /// The links and monitors of the process at `address`. `None` if the runtime has none, or they kept changing.
+    fn relations(&mut self, _address: u64, _memory: &dyn Memory) -> Option<Relations> {
+        None
+    }
+
+    /// The names that the process in `slot` keeps for others, each with the id of its process. `keeper` is that
+    /// process's own name, by which the runtime knows a registry's server.
+    fn names_kept_by(&mut self, _keeper: &str, _slot: u64, _memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
+        Vec::new()
+    }
+
+    /// The stacks, root first, that belong to a process and are not its current one, as those of Ruby's parked fibers.
+    /// Each comes with the id of its process.
+    fn parked_stacks(&mut self, _walker: &mut Walker, _context: &mut Context) -> Vec<(u64, Vec<FrameId>)> {
+        Vec::new()
+    }
+
+    /// The slot of the process that a sample of the timer is of, if that process was [running]. The time of any other
+    /// sample is left for sweeps to count.
+    ///
+    /// [running]: crate::Activity::Running
+    fn slot_if_running(&self, _raw: &RawSample) -> Option<u64> {
+        None
+    }
+
     /// Walks the saved stack of the process at `address`, and returns the record that a sample of it would have.
     fn walk_saved(&self, walker: &mut Walker, memory: &dyn Memory, address: u64) -> RawSample {
         walker.process(memory, address)
     }
 
-    /// Names the stack that [`Self::walk_saved`] found, root first. The result is empty if the saved state is stale, as
-    /// it may be for a process that `is_on_a_thread`.
-    fn saved_stack(&mut self, raw: &RawSample, is_on_a_thread: bool, context: &mut Context) -> Vec<FrameId>;
-
-    /// Whether the process's label in `raw` was copied from memory that the process may free as soon as it runs. `dump`
-    /// drops such a label if the process ran while it was read.
-    fn has_label_on_heap(&self, _raw: &RawSample) -> bool {
-        false
+    /// Names the stack that [`Self::walk_saved`] found of a process that no thread is running, root first.
+    fn saved_stack(&mut self, _raw: &RawSample, _context: &mut Context) -> Vec<FrameId> {
+        Vec::new()
     }
 
     /// Fills in the registers that the walk needs and that `/proc` does not show, such as each thread's pointer to its
@@ -39,34 +73,41 @@ pub trait Inspect {
     }
 }
 
-/// A VM's processes. Each is identified by the address of its structure. A method that returns an `Option` gives `None`
-/// if what it needs cannot be read, as when the process has just exited.
+/// A VM's processes. Each has a *slot* in the table for as long as it lives, and the slot holds the address of its
+/// structure. The slots are divided into *pages*, so that a large table can be read a part at a time.
 pub trait ProcessTable {
-    /// For the heading of `dump`: what the VM calls its processes, and by what they are sorted.
-    fn heading(&self) -> &'static str;
+    /// What the VM calls its processes, such as `threads`.
+    fn noun(&self) -> &'static str;
 
-    /// The address of each process that exists now.
-    fn addresses(&self, memory: &dyn Memory) -> Option<Vec<u64>>;
+    /// How a process with this [`Vitals::id`] is printed.
+    fn pid(&self, id: u64) -> Option<Arc<str>>;
 
-    fn status(&self, memory: &dyn Memory, address: u64) -> Option<ProcessStatus>;
+    fn page_count(&self) -> u64 {
+        1
+    }
 
-    /// Reads only the [`ProcessStatus::stamp`] of a process.
-    fn stamp(&self, memory: &dyn Memory, address: u64) -> Option<[u64; 3]>;
+    fn page_of(&self, _slot: u64) -> u64 {
+        0
+    }
 
-    /// Whether `dump` may read processes through a cache of pages that neighbours share. A VM with very many processes
-    /// needs that to be fast.
-    fn may_cache_pages(&self) -> bool {
-        true
+    /// The processes that these pages have now, in the order in which they are best read. `None` if the VM has exited.
+    fn list(&self, memory: &dyn Memory, pages: Range<u64>) -> Option<Vec<Entry>>;
+
+    /// The address in each of `slots`, or `None` for an empty one. By default a slot is the address itself.
+    fn look_up(&self, _memory: &dyn Memory, slots: &[u64]) -> Vec<Option<u64>> {
+        slots.iter().copied().map(Some).collect()
+    }
+
+    /// Reads the vitals of the process at each of `addresses`, with `None` for one that has exited.
+    fn vitals(&self, memory: &dyn Memory, addresses: &[u64]) -> Vec<Option<Vitals>>;
+
+    /// The slots that processes have taken since the last call, as far as the VM shows that cheaply.
+    fn births(&mut self, _memory: &dyn Memory) -> Births {
+        Births::default()
     }
 
     /// The reason to count for a stack that is unknown because its process ran while the stack was read.
     fn stop_if_moved(&self) -> Option<Stop> {
-        None
-    }
-
-    /// How the process uses the VM's global lock (GVL), as a Ruby thread does. `None` if it neither holds such a lock
-    /// nor waits for one.
-    fn gvl(&self, _memory: &dyn Memory, _address: u64) -> Option<GvlUse> {
         None
     }
 
@@ -76,35 +117,25 @@ pub trait ProcessTable {
     }
 }
 
+/// One process in a [`ProcessTable`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub slot: u64,
+    pub address: u64,
+}
+
+/// See [`ProcessTable::births`].
+#[derive(Debug, Default, PartialEq)]
+pub struct Births {
+    pub born: Vec<u64>,
+    /// The slots that the next processes will take: enough for a few milliseconds at the present rate.
+    pub upcoming: Vec<u64>,
+}
+
 /// A wait that began with no context switch, so that `--off-cpu` can only find it by polling.
 pub enum HiddenWait {
     /// The process has given up its native thread while it waits, as an M:N thread of Ruby does.
     Parked { waits_for_gvl: bool },
     /// The process with this pid has been woken and is in the queue for the GVL, while its native thread sleeps on.
     Woken(Arc<str>),
-}
-
-/// See [`ProcessTable::gvl`].
-pub enum GvlUse {
-    Holds,
-    /// The process is in the queue for the lock. The value is the pid of the process that holds the lock, if one does.
-    Waits(Option<Arc<str>>),
-}
-
-/// What `dump` shows of a process, beside its identity and its stack.
-pub struct ProcessStatus {
-    /// The VM's own word, such as `waiting`.
-    pub state: &'static str,
-    /// Whether a native thread may be running the process. Its stack is then found from that thread's registers, and
-    /// its saved state may be stale.
-    pub is_on_a_thread: bool,
-    /// `None` if the runtime has no message queues, or if the offsets for them could not be validated.
-    pub message_queue_len: Option<u64>,
-    /// In bytes. `None` for the same reasons as `message_queue_len`.
-    pub memory: Option<u64>,
-    /// Whether `memory` is an estimate, because only some of the process's messages could be sized.
-    pub memory_is_estimate: bool,
-    /// Words of the runtime's choice that change whenever the process runs. If they are the same before and after a
-    /// stack is read, that stack is of one moment.
-    pub stamp: [u64; 3],
 }

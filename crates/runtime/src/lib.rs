@@ -5,7 +5,7 @@
 //!
 //! - [`Describe`] tells the user what the VM is, and tells the walk where its structures are.
 //! - [`Symbolize`] turns the addresses in a sample into frames.
-//! - [`Inspect`] reads the processes that are not running, for `dump`.
+//! - [`Inspect`] reads the processes from their saved state, for `dump` and `record --wall`.
 //! - [`Trace`] says where probes go.
 //!
 //! Most methods have a default, so a new runtime can start small. Nothing here or in the engine knows a particular VM.
@@ -20,6 +20,7 @@ mod info;
 mod inspect;
 mod probe_target;
 mod raw_sample;
+mod reading;
 mod runtime;
 mod symbolize;
 mod symbolizer;
@@ -28,9 +29,10 @@ mod walker;
 
 pub use describe::{Describe, VmDetails};
 pub use info::RuntimeInfo;
-pub use inspect::{GvlUse, HiddenWait, Inspect, ProcessStatus, ProcessTable};
+pub use inspect::{Births, Entry, HiddenWait, Inspect, ProcessTable};
 pub use probe_target::{ProbeTarget, Uprobe};
 pub use raw_sample::RawSample;
+pub use reading::{Activity, Call, GvlUse, Idleness, Peer, Reading, Relations, Sizes, Vitals};
 pub use runtime::{InferenceHints, InferredTable, Runtime, Vm};
 pub use symbolize::{Context, Symbolize, VmStack};
 pub use symbolizer::{Stack, Symbolizer};

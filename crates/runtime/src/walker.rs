@@ -34,6 +34,11 @@ impl Walker {
         }
     }
 
+    /// Dates the walks that follow to now. What a walker has cached of the VM's code is checked against that date.
+    pub fn restart_clock(&mut self) {
+        self.walk.record.header.time_ns = now_ns();
+    }
+
     /// Walks the stack of a native thread that has these registers. A register that is not known must be 0.
     pub fn thread(
         &mut self,

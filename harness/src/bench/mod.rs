@@ -10,6 +10,7 @@ pub mod scale;
 pub mod slowdown;
 pub mod stages;
 pub mod trace;
+pub mod wall;
 
 use crate::beam::node::{Erlang, Node};
 use crate::beam::workloads;

@@ -56,6 +56,8 @@ pub struct Job<V> {
     pub thorough: bool,
     /// Also run `trace`, which is slow to start under emulation.
     pub trace: bool,
+    /// Also check `record --wall`, and whom `dump` says that processes wait on.
+    pub wall: bool,
     /// Run the checks of CPU hotplug and lockdown, in place of all others.
     pub machine: bool,
     pub fault: Option<Fault>,
@@ -63,8 +65,9 @@ pub struct Job<V> {
 
 impl Job<Vm> {
     fn with<V>(&self, vm: V) -> Job<V> {
-        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault, .. } = self.clone();
-        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault }
+        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, wall, machine, fault, .. } =
+            self.clone();
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, wall, machine, fault }
     }
 }
 

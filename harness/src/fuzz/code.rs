@@ -29,7 +29,14 @@ fn deepest_frames(code: &dyn Memory, function: &Range<u64>) -> [Option<i32>; 5] 
     [first, second, Flavour::FramePointers, Flavour::Separate, Flavour::Aarch64].map(|flavour| {
         let fragment_returns = &|address| (address < function.start).then_some(address & 16 == 0);
         let raises = &|_, export| export & 1 == 1;
-        let analysis = Analysis::new(&Unit { flavour, code, span: function.clone(), fragment_returns, raises })?;
+        let analysis = Analysis::new(&Unit {
+            flavour,
+            code,
+            span: function.clone(),
+            fragment_returns,
+            raises,
+            fetches_message: Some(function.start),
+        })?;
         function.clone().filter_map(|pc| analysis.during_call(pc)).map(|state| state.depth).max()
     })
 }

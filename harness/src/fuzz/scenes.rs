@@ -7,7 +7,7 @@ use beamsight_beam::BeamVm;
 use beamsight_engine::registry::Registry;
 use beamsight_native::Libraries;
 use beamsight_offsets::AnyTable;
-use beamsight_process::{Error, LiveProcess, Memory, Target};
+use beamsight_process::{Error, LiveProcess, Memory, ReadBudget, Target};
 use beamsight_profile::{FrameId, Frames};
 use beamsight_ruby::RubyVm;
 use beamsight_runtime::{Context, ProbeTarget, Symbolizer, Vm, Walker};
@@ -66,7 +66,7 @@ pub fn add_vm(pid: u32) -> Result<(), Error> {
     let (title, kind) = (symbolizer.vm.title(), symbolizer.vm.info().walk);
     let own = symbolizer.vm.details(&*target).json["table"].clone();
     let table = AnyTable::built_in().into_iter().find(|table| own == table.name());
-    let mut processes = symbolizer.vm.process_table(&*target)?.addresses(&*target).unwrap_or_default();
+    let mut processes = addresses(&*symbolizer.vm, &*target).unwrap_or_default();
     processes.sort_by_key(|&address| std::cmp::Reverse(target.word(address, 0).map(|id| id as u32)));
     processes.truncate(PROCESSES);
 
@@ -148,9 +148,8 @@ impl Stage {
         };
         let (title, validated) = (runtime.title(), std::mem::replace(&mut symbolizer.vm, runtime));
         let (config, memory) = (symbolizer.walk_config(), &*self.target);
-        let addresses =
-            symbolizer.vm.process_table(memory).ok().and_then(|process_table| process_table.addresses(memory));
-        let process = addresses.and_then(|all| self.process(&config, *all.first()?, symbolizer));
+        let process =
+            addresses(&*symbolizer.vm, memory).and_then(|all| self.process(&config, *all.first()?, symbolizer));
         symbolizer.vm = validated;
         [title].into_iter().chain(process.into_iter().flatten()).collect()
     }
@@ -159,7 +158,8 @@ impl Stage {
         let (runtime, memory) = (&mut symbolizer.vm, &*self.target);
         runtime.catch_up(memory);
         runtime.has_new_code(memory);
-        let addresses = runtime.process_table(memory).ok().and_then(|process_table| process_table.addresses(memory));
+        let addresses = addresses(&**runtime, memory);
+        runtime.process_table(memory).iter_mut().for_each(|table| drop(table.births(memory)));
         vec![runtime.details(memory).json.to_string(), format!("{} listed", addresses.unwrap_or_default().len())]
     }
 
@@ -178,12 +178,15 @@ impl Stage {
 
     fn process(&self, config: &WalkConfig, address: u64, symbolizer: &mut Symbolizer) -> Option<Vec<String>> {
         let (Symbolizer { vm: runtime, native, mappings }, memory) = (symbolizer, &*self.target);
-        let status = runtime.process_table(memory).ok()?.status(memory, address)?;
-        let (raw, frames) = (Walker::new(Box::new(*config)).process(memory, address), &mut Frames::default());
-        let stack = runtime.saved_stack(&raw, false, &mut Context { memory, mappings, native, frames });
-        let title = runtime.process(&raw, memory).title().to_owned();
+        let (walker, frames) = (&mut Walker::new(Box::new(*config)), &mut Frames::default());
+        let context = &mut Context { memory, mappings, native, frames };
+        // Nothing may be known from an earlier input, whose frames are gone.
+        runtime.forget_frames();
+        let reading = runtime.read_processes(&[address], Some(&ReadBudget::new(1 << 24)), walker, context).pop()??;
+        runtime.relations(address, memory);
         runtime.tidy(memory);
-        Some(vec![format!("{title};{}", names(frames, &stack)), format!("{:?} messages", status.message_queue_len)])
+        let stack = format!("{};{}", reading.names.title(), names(frames, &reading.stack?));
+        Some(vec![stack, format!("{:?} messages", reading.sizes.message_queue_len)])
     }
 
     fn trace(&self, name: &str, Symbolizer { vm: runtime, native, mappings }: &mut Symbolizer) -> Option<Vec<String>> {
@@ -191,4 +194,10 @@ impl Stage {
         let calls = callee.callers.iter().filter_map(|&address| runtime.caller(address, name, &*self.target));
         Some(vec![format!("{} has {} callers", callee.name, calls.count())])
     }
+}
+
+/// The address of each of a VM's processes.
+fn addresses(vm: &dyn beamsight_runtime::Vm, memory: &dyn Memory) -> Option<Vec<u64>> {
+    let table = vm.process_table(memory).ok()?;
+    Some(table.list(memory, 0..table.page_count())?.into_iter().map(|entry| entry.address).collect())
 }

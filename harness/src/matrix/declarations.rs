@@ -93,6 +93,7 @@ pub struct Cell {
     pub peer: bool,
     pub thorough: bool,
     pub trace: bool,
+    pub wall: bool,
     pub machine: bool,
     pub default: bool,
 }
@@ -126,6 +127,8 @@ struct DeclaredCell {
     thorough: bool,
     #[serde(default)]
     trace: bool,
+    #[serde(default)]
+    wall: bool,
     #[serde(default)]
     machine: bool,
 }
@@ -214,6 +217,7 @@ impl Declarations {
                 peer: false,
                 thorough: false,
                 trace: false,
+                wall: false,
                 machine: false,
                 default: false,
             })
@@ -224,8 +228,19 @@ impl Declarations {
             .into_iter()
             .flat_map(|(default, cells)| cells.into_iter().map(move |cell| (default, cell)))
         {
-            let DeclaredCell { arch, kernel, runtime, variant, flags, offline_cpu, peer, thorough, trace, machine } =
-                cell;
+            let DeclaredCell {
+                arch,
+                kernel,
+                runtime,
+                variant,
+                flags,
+                offline_cpu,
+                peer,
+                thorough,
+                trace,
+                wall,
+                machine,
+            } = cell;
             file.look_up("kernel", &kernel, &kernels)?;
             file.look_up("runtime", &runtime, &runtimes)?;
             let cell = Cell {
@@ -235,6 +250,7 @@ impl Declarations {
                 peer,
                 thorough,
                 trace,
+                wall,
                 machine,
                 default,
                 ..plain(*arch.get_ref(), kernel.get_ref(), runtime.get_ref())?

@@ -47,8 +47,21 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
-        let Cell { flags, peer, thorough, trace, machine, .. } = cell.clone();
-        Ok(Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, machine, fault: options.fault })
+        let Cell { flags, peer, thorough, trace, wall, machine, .. } = cell.clone();
+        Ok(Job {
+            vm,
+            flags,
+            workloads,
+            beamsight,
+            emulated,
+            peer,
+            thorough,
+            trace,
+            // These checks run the real binary, which no fault reaches.
+            wall: wall && options.fault.is_none(),
+            machine,
+            fault: options.fault,
+        })
     };
     let kernel = match &cell.kernel {
         Kernel::Host => {

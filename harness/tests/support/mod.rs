@@ -8,6 +8,7 @@ use beamsight_harness::folded::Folded;
 use beamsight_harness::matrix::{self, Declarations};
 use beamsight_harness::ruby::Ruby;
 use beamsight_harness::supply::debian::Suite;
+use beamsight_offsets::Arch;
 use std::process::{Command, Output};
 
 pub fn runtime(name: &str) -> Runtime {
@@ -103,4 +104,18 @@ pub fn go_pprof(options: &str, source: &str) -> Command {
     command.env("GOROOT", &go).env("HOME", env!("CARGO_TARGET_TMPDIR"));
     command.args(["tool", "pprof"]).args(options.split(' ')).arg(source);
     command
+}
+
+/// An Elixir that runs `script` at the first [`Node::run`], and is then ready again.
+pub fn elixir(script: &str) -> Node {
+    let root = Suite::open("bookworm", Arch::HOST).unwrap().unpack(&["elixir".into()], false).unwrap();
+    let script = format!(
+        r#"IO.puts("ready"); IO.gets(""); spawn(fn -> IO.gets(""); System.halt() end)
+        {script}
+        IO.puts("ready"); Process.sleep(:infinity)"#
+    );
+    let mut command = runtime("debian-25").on_host().unwrap().command().unwrap();
+    command.env("LC_ALL", "C.UTF-8").arg("-pa").arg(root.join("usr/lib/elixir/lib/elixir/ebin"));
+    command.args(["-s", "elixir", "start_cli", "-extra", "-e", &script]);
+    Node::spawn(command).unwrap()
 }

@@ -4,6 +4,7 @@
 #include "beam_ranges.c"
 #include "erl_bif_table.h"
 #include "erl_bits.h"
+#include "erl_db.h"
 #include "erl_version.h"
 #include "export.h"
 #include "erl_binary.h"
@@ -59,3 +60,21 @@ _Static_assert(_TAG_HEADER_REFC_BIN == 0x20 && _TAG_HEADER_HEAP_BIN == 0x24 && _
                && offsetof(ErlSubBin, bitoffs) == 25 && offsetof(ErlSubBin, orig) == 32, "binaries in labels");
 #endif
 _Static_assert(offsetof(ErlNode, sysname) == 24 && offsetof(ErlNode, dist_entry) == 40, "the node's own name");
+#define FROM_END(type, field, bytes) (sizeof(type) - offsetof(type, field) == (bytes))
+_Static_assert(FROM_END(ErtsMonLnkNode, other, 16) && FROM_END(ErtsMonLnkNode, offset, 8)
+               && FROM_END(ErtsMonLnkNode, key_offset, 6) && offsetof(ErtsMonitorData, origin) == 0
+               && offsetof(ErtsMonitorDataExtended, dist) == 2 * sizeof(ErtsMonLnkNode) + 32
+               && APART(ErtsMonitorDataExtended, u.name, dist, 16)
+               && offsetof(ErtsMonLnkDist, nodename) == 0,
+               "the other end of a monitor");
+_Static_assert(_TAG_HEADER_REF == 0x10 && sizeof(ErtsORefThing) == 24 && sizeof(ErtsPRefThing) == 32
+               && offsetof(ErtsORefThing, marker) == 8 && offsetof(ExternalThing, data) == 24, "references and remote pids");
+_Static_assert(APART(Process, htop, stop, 8) && offsetof(ErlHeapFragment, mem) == 40,
+               "the proof of a call");
+_Static_assert(APART(ErtsPTab, vola.tile.aid_ix, r.o, 52) && offsetof(ErtsPTabReadOnlyData, free_id_data) == 8
+               && APART(ErtsPTabReadOnlyData, invalid_data, element_size, 16), "the ring of free pids");
+_Static_assert(APART(Process, mbuf_sz, psd, 8) && ERTS_PSD_ETS_OWNED_TABLES == 6 && offsetof(DbTableCommon, fix_count) == 8
+               && offsetof(DbTableCommon, owned.next) == 32 && APART(DbTableCommon, type, owner, 4) && DB_SET == 1 << 4
+               && APART(DbTableCommon, owner, the_name, 32) && APART(DbTableHash, szm, nactive, 8)
+               && APART(DbTableHash, szm, segtab, 24) && APART(DbTableHash, szm, first_segtab, 32)
+               && offsetof(HashDbTerm, dbterm.size) == 24 && offsetof(HashDbTerm, dbterm.tpl) == 32, "ETS sets");

@@ -17,6 +17,9 @@ const MAX_FRAGMENT_BYTES: u64 = 1 << 20;
 /// The fragment that a function's prologue leads to while the VM traces that function.
 pub(crate) const BREAKPOINT_FRAGMENT: &str = "generic_bp_local";
 
+/// The fragment that a `receive` calls for each message.
+pub(crate) const FETCH_FRAGMENT: &str = "i_loop_rec_shared";
+
 /// How a fragment is entered, which decides where its Erlang caller is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FragmentKind {
@@ -128,7 +131,8 @@ impl GlobalCode {
             // Which fragments return is known only after this, so for now all are taken to.
             let fragment_returns = &|address| code.fragment(address).map(|_| true);
             let span = code.fragments[index].span.clone();
-            let unit = Unit { flavour, code: memory, span, fragment_returns, raises: &|_, _| false };
+            let unit =
+                Unit { flavour, code: memory, span, fragment_returns, raises: &|_, _| false, fetches_message: None };
             code.fragments[index].analysis = Analysis::new(&unit)?;
         }
         code.mark_returning_fragments();

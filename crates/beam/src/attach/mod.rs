@@ -19,7 +19,7 @@ mod this_node;
 mod validate;
 
 pub use attached::Attached;
-pub(crate) use global_code::{BREAKPOINT_FRAGMENT, Fragment, FragmentKind};
+pub(crate) use global_code::{BREAKPOINT_FRAGMENT, FETCH_FRAGMENT, Fragment, FragmentKind};
 pub use saved::SavedVm;
 pub(crate) use tables::Tables;
 

@@ -78,6 +78,7 @@ impl SavedVm {
                 bifs: Default::default(),
                 process_table: None,
                 pids: None,
+                ports: None,
             },
             schedule_function: None,
             this_node: None,

@@ -3,12 +3,10 @@
 //! The command line need not have that name: RabbitMQ, for one, names its node after it has started.
 
 use super::validate::only;
-use crate::structures::Atoms;
+use crate::structures::{Atoms, NODE_NAME};
 use beamsight_process::{Globals, Mappings, Memory};
 
-// offsets/src/beam/probe.c asserts these two.
-/// `ErlNode.sysname`
-const NAME: u32 = 24;
+// offsets/src/beam/probe.c asserts this.
 /// `ErlNode.dist_entry`
 const DIST_ENTRY: u32 = 40;
 /// `DistEntry.sysname` follows a lock, whose size depends on the build. It is within this many words.
@@ -28,7 +26,7 @@ impl ThisNode {
             if !node.is_multiple_of(8) || globals.contains(node) || !mappings.is_readable(node) {
                 return None;
             }
-            let name = memory.word(node, NAME)?;
+            let name = memory.word(node, NODE_NAME)?;
             if !atoms.text(memory, name)?.contains('@') {
                 return None;
             }
@@ -43,6 +41,6 @@ impl ThisNode {
 
     /// `None` until the node has a name.
     pub(crate) fn name(self, memory: &dyn Memory, atoms: &Atoms) -> Option<String> {
-        atoms.text(memory, memory.word(memory.word(self.0, 0)?, NAME)?).filter(|name| name != UNNAMED)
+        atoms.text(memory, memory.word(memory.word(self.0, 0)?, NODE_NAME)?).filter(|name| name != UNNAMED)
     }
 }

@@ -1,7 +1,7 @@
 //! The result of analysing one function or fragment, in a compact form that is looked up by address.
 
 use super::flow::{Detour, FlowGraph, Mark};
-use super::{Flavour, Flow, Paths, State, calls};
+use super::{Flavour, Flow, Paths, Receive, State, calls};
 use beamsight_process::Memory;
 use std::ops::Range;
 
@@ -16,6 +16,8 @@ pub struct Unit<'a> {
     pub fragment_returns: &'a dyn Fn(u64) -> Option<bool>,
     /// Given a call's target and its fourth argument: whether it calls a BIF that always raises an exception.
     pub raises: &'a dyn Fn(u64, u64) -> bool,
+    /// The address of the fragment that a `receive` calls for each message.
+    pub fetches_message: Option<u64>,
 }
 
 impl Unit<'_> {
@@ -53,6 +55,7 @@ pub struct Analysis {
     /// The addresses outside the unit to which it jumps. `None` stands for a return or a computed jump.
     pub(crate) exits: Vec<Option<u64>>,
     pub(crate) paths: Paths,
+    pub(crate) receives: Vec<Receive>,
 }
 
 impl Analysis {
@@ -69,7 +72,9 @@ impl Analysis {
             return None;
         }
 
-        let mut analysis = Self { start: unit.span.start, detours, paths, ..Self::default() };
+        let is_fetch = |target| unit.fetches_message.is_some_and(|fetch| fetch == unit.follow(target));
+        let receives = Receive::all(&instructions, &paths, is_fetch);
+        let mut analysis = Self { start: unit.span.start, detours, paths, receives, ..Self::default() };
         for (instruction, &mark) in instructions.iter().zip(graph.marks()) {
             let state = mark.state();
             if analysis.states.last().is_none_or(|&(_, last)| last != state) {

@@ -8,19 +8,22 @@
 //! 2. `flow` follows every path through the instructions, and gives each one a [`State`].
 //! 3. [`Analysis`] stores the result, for the symbolizer to look up by address.
 //!
-//! `paths` uses the same control flow to decide whether an instruction's line number can be trusted.
+//! `paths` uses the same control flow to decide whether an instruction's line number can be trusted, and
+//! `receives` to find the loop of each `receive`.
 
 mod aarch64;
 mod analysis;
 mod flow;
 mod instruction;
 mod paths;
+mod receives;
 mod state;
 mod x86_64;
 
 pub use analysis::{Analysis, Unit};
 pub(crate) use instruction::{Access, Effect, Flow, Instruction, calls};
 pub(crate) use paths::Paths;
+pub(crate) use receives::Receive;
 pub use state::State;
 pub(crate) use state::{ReturnAddress, SavedIn};
 

@@ -1,9 +1,10 @@
-//! The ways in which control can reach each instruction of a function, kept to check line numbers.
+//! The ways in which control can reach each instruction of a function, kept to check line numbers and to find loops.
 //!
 //! A module's line table has an entry, here called a marker, only before code that can raise an exception. The
 //! nearest marker before an instruction in memory may therefore belong to a clause that did not run.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 /// A transfer of control within a function. Both ends are offsets from the function's entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +30,30 @@ impl Paths {
         jumps.sort_unstable();
         jumps.dedup();
         Self { entry, jumps, block_starts }
+    }
+
+    /// The nearest address at or before `address` to which a jump leads, or else the entry.
+    pub(super) fn last_label(&self, address: u64) -> u64 {
+        let count = self.jumps.partition_point(|jump| self.entry + u64::from(jump.to) <= address);
+        self.entry + self.jumps[..count].last().map_or(0, |jump| u64::from(jump.to))
+    }
+
+    /// The code from which control can come to one of `ends`, without leaving the addresses from `floor` on.
+    pub(super) fn leading_to(&self, ends: impl Iterator<Item = u64>, floor: u64) -> Vec<Range<u64>> {
+        let offset = |address: u64| address.saturating_sub(self.entry) as u32;
+        let mut pending = Vec::from_iter(ends.map(offset));
+        let mut followed = HashSet::new();
+        let mut ranges = Vec::new();
+        while let Some(last) = pending.pop() {
+            let blocks_before = &self.block_starts[..self.block_starts.partition_point(|&start| start <= last)];
+            let first = blocks_before.last().copied().unwrap_or(0).max(offset(floor));
+            ranges.push(self.entry + u64::from(first)..self.entry + u64::from(last) + 1);
+            let landing =
+                self.jumps.partition_point(|jump| jump.to < first)..self.jumps.partition_point(|jump| jump.to <= last);
+            let new = landing.rev().take_while(|&index| followed.insert(index));
+            pending.extend(new.map(|index| self.jumps[index].from).filter(|&from| from >= offset(floor)));
+        }
+        ranges
     }
 
     /// Whether, on every path to `address`, the last marker passed has the line that the table gives `address`.

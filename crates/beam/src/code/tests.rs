@@ -18,6 +18,7 @@ fn analyse(flavour: Flavour, code: &[u8], data: &[u64]) -> Option<Analysis> {
     bytes.resize(0x100.max(code.len()), 0);
     bytes.extend(data.iter().flat_map(|word| word.to_le_bytes()));
     Analysis::new(&Unit {
+        fetches_message: None,
         flavour,
         code: &Image { start: START, bytes },
         span: START..START + code.len() as u64,

@@ -1,6 +1,7 @@
 //! For `trace calls`: finds a function by the name that a user typed, and the places at which calls to it end.
 
 use super::BeamVm;
+use super::functions::Functions;
 use super::module::{Instance, Module};
 use crate::attach::Attached;
 use crate::code::{Effect, Flavour, Flow, Instruction};
@@ -93,36 +94,32 @@ impl BeamVm {
             let atoms = text(mfa.module).zip(text(mfa.function));
             atoms.is_some_and(|(module, function)| wanted.matches(&module, &function, mfa.arity, release))
         };
-        let mut name_of = |mfa| self.functions.name(memory, vm, mfa).map(|name| name.to_string()).unwrap_or_default();
+        let name_of = |functions: &mut Functions, mfa| functions.name(memory, vm, mfa).as_deref().unwrap_or("").into();
+        let functions = &mut self.functions;
 
         let mut callees = Vec::new();
         let mut bifs: Vec<_> =
             vm.validated.bifs.iter().filter(|(_, mfa)| is_in_wanted_module(mfa) && is_wanted(mfa)).collect();
         bifs.sort_by_key(|(_, mfa)| mfa.arity);
         for &(&entry, &mfa) in &bifs {
-            callees.push(Callee { name: name_of(mfa), entry, is_native: true, ..Callee::default() });
+            callees.push(Callee { name: name_of(functions, mfa), entry, is_native: true, ..Callee::default() });
         }
 
         let mut other_names = Vec::new();
-        let instances = loaded_instances(vm, memory, &is_in_wanted_module);
-        for &instance in &instances {
-            let Some(module) = Module::copy(code.target, vm, instance) else { continue };
-            for function in 0..module.function_count() {
-                let mfa = module.name(function);
-                // A BIF's module has a stub with the BIF's name.
-                if bifs.iter().any(|&(_, &bif)| bif == mfa) {
-                    continue;
-                }
+        for instance in loaded_instances(vm, memory, &is_in_wanted_module) {
+            // The copy stays in the cache, so that a purge cannot come between a record and the naming of it.
+            let Some(module) = functions.instance(code.target, vm, instance) else { continue };
+            let mfas = Vec::from_iter((0..module.function_count()).map(|function| module.name(function)));
+            // A BIF's module has a stub with the BIF's name.
+            let is_bif = |mfa: Mfa| bifs.iter().any(|&(_, &bif)| bif == mfa);
+            for (function, mfa) in mfas.into_iter().enumerate().filter(|&(_, mfa)| !is_bif(mfa)) {
+                let name = name_of(functions, mfa);
                 if !is_wanted(&mfa) {
-                    other_names.push(name_of(mfa));
-                } else if let Some(callee) = describe_callee(vm, code.target, instance, &module, function, name_of(mfa))
-                {
-                    callees.push(callee);
+                    other_names.push(name);
+                } else if let Some(module) = functions.instance(code.target, vm, instance) {
+                    callees.extend(describe_callee(vm, code.target, instance, module, function, name));
                 }
             }
-        }
-        for instance in instances {
-            self.functions.copy_ahead(code.target, vm, instance);
         }
         if callees.is_empty() { Err(code.missing(why_not_found(typed, other_names))) } else { Ok(callees) }
     }

@@ -1,5 +1,6 @@
 //! Names addresses in modules, and caches the modules, frames and names for as long as they can be needed.
 
+use super::mailbox_scans::MailboxScans;
 use super::module::{Instance, Module, current_epoch};
 use crate::attach::Attached;
 use crate::info::FUNCTION;
@@ -47,17 +48,18 @@ pub(super) struct Functions {
     names: HashMap<Mfa, Arc<str>>,
     /// By the address of an export entry. The VM never frees those.
     exports: HashMap<u64, Mfa>,
+    pub mailbox_scans: MailboxScans,
 }
 
 impl Functions {
     /// The module that held `pointer` when the sample was taken. `None` if it was purged before it could be copied.
     pub fn module(&mut self, memory: &dyn Memory, vm: &Attached, pointer: Pointer) -> Option<&mut Module> {
-        self.cached_module(memory, vm, Instance::of(pointer)).map(|cached| &mut cached.module)
+        self.instance(memory, vm, Instance::of(pointer))
     }
 
-    /// Copies `instance` before any record refers to it, so that a purge cannot come between the record and the copy.
-    pub fn copy_ahead(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) {
-        self.cached_module(memory, vm, instance);
+    /// The copy of `instance`, which is made now if there is none. `None` if it has been purged.
+    pub fn instance(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<&mut Module> {
+        self.cached_module(memory, vm, instance).map(|cached| &mut cached.module)
     }
 
     fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<&mut CachedModule> {

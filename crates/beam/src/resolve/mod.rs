@@ -8,13 +8,19 @@
 //! 4. [`functions`] names each frame, from a copy of its [`module`] and that module's [`lines`].
 //!
 //! [`identities`] tells which process it was. [`callees`] goes the other way, from a name to addresses, for
-//! `trace calls`.
+//! `trace calls`. [`readings`] takes processes that are not running through the same steps, and [`calls`] proves whom
+//! they wait on. [`registries`] has the names that the VM does not keep.
 
 mod callees;
+mod calls;
 mod functions;
 mod identities;
 mod lines;
+mod loops;
+mod mailbox_scans;
 mod module;
+mod readings;
+mod registries;
 mod stack;
 mod threads;
 
@@ -30,6 +36,7 @@ use callees::CodeVersion;
 use functions::{Functions, Position};
 use identities::Identities;
 use module::{Instance, current_epoch};
+use readings::Readings;
 use stack::StackWalk;
 use threads::Threads;
 
@@ -40,6 +47,7 @@ pub struct BeamVm {
     functions: Functions,
     identities: Identities,
     threads: Threads,
+    readings: Readings,
     /// The state of the VM's code when a trace last asked whether it had changed.
     traced_version: Option<CodeVersion>,
 }
@@ -52,6 +60,7 @@ impl BeamVm {
             functions: Functions::default(),
             identities: Identities::default(),
             threads: Threads::default(),
+            readings: Readings::default(),
             traced_version: None,
         }
     }
@@ -124,6 +133,7 @@ impl BeamVm {
     /// Drops everything that holds a [`FrameId`], because the table that those refer to is being replaced.
     pub(crate) fn forget_frames(&mut self) {
         self.threads.forget_frames();
+        self.readings.forget_frames();
         self.identities.forget();
         self.functions.forget_frames();
     }

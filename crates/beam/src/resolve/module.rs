@@ -22,7 +22,7 @@
 //! in time goes on naming its samples after the purge.
 
 use super::lines::Lines;
-use crate::attach::{Attached, FragmentKind};
+use crate::attach::{Attached, FETCH_FRAGMENT, FragmentKind};
 use crate::code::{Analysis, Paths, Unit};
 use crate::structures::{MAX_FUNCTIONS, Mfa};
 use beamsight_offsets::Field;
@@ -251,9 +251,10 @@ impl Module {
         let fragment_returns = &|address| vm.global_code.fragment_returns(address);
         let exports = CachedMemory::new(memory);
         let raises = &|fragment, export| always_raises(&exports, vm, fragment, export) == Some(true);
+        let fetches_message = vm.global_code.named(FETCH_FRAGMENT).map(|fragment| fragment.span.start);
         let analysis = self
             .with_code(memory, vm, |code| {
-                Analysis::new(&Unit { flavour, code, span: span.clone(), fragment_returns, raises })
+                Analysis::new(&Unit { flavour, code, span: span.clone(), fragment_returns, raises, fetches_message })
             })
             .map(Rc::new);
         // A failure to read from the VM is not remembered: the same code may be loaded here again, and be readable

@@ -17,13 +17,13 @@ use crate::session::Session;
 use crate::targets::{Rate, Targets};
 use address::{Address, is_loopback};
 use beamsight_engine::discovery::ScanPolicy;
-use beamsight_engine::recorder::Mode;
+use beamsight_engine::recorder::{Mode, Recorder, WallOptions};
 use beamsight_engine::registry::Registry;
-use beamsight_profile::{Excerpt, Profile, printable};
+use beamsight_profile::{Excerpt, Heading, Measure, Profile, printable};
 use http::{Client, Request, Server, Timeouts};
 use labels::Labels;
 use metrics::Metrics;
-use requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest, TooManyProfiles};
+use requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest};
 use routes::Router;
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, channel};
@@ -33,6 +33,10 @@ const CLIENT_TIMEOUTS: Timeouts = Timeouts { request: Duration::from_secs(5), re
 
 /// How often the recorder's table of frames is emptied, so that names which are no longer in use do not pile up.
 const FORGET_FRAMES_INTERVAL: Duration = Duration::from_secs(60);
+
+/// How long wall-clock sampling goes on after its last profile. Starting it looks at every process, which a scraper that
+/// comes back soon should not cause each time.
+const WALL_LINGER: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -47,13 +51,19 @@ pub(crate) struct Arguments {
     /// How much of processes' labels and threads' names to serve
     #[arg(long, default_value = "shape", ignore_case = true)]
     labels: Labels,
+    /// Sample wall-clock time always, and not only once /debug/pprof/wall has been asked for
+    #[arg(long)]
+    wall: bool,
+    /// In wall-clock profiles, show idle processes too
+    #[arg(long)]
+    idle: bool,
     /// The `host` label of profiles [default: the host's name]
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
-    let Arguments { targets, rate, listen, labels, host } = arguments;
+    let Arguments { targets, rate, listen, labels, wall, idle, host } = arguments;
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
@@ -62,6 +72,11 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     profile.keeps_timeline = false;
     profile.heading.host = printable(host.as_ref().unwrap_or(&profile.heading.host));
     session.recorder.set_scan_policy(ScanPolicy::BACKGROUND);
+    let wall_options = WallOptions { idle, private: matches!(labels, Labels::Shape) };
+    if wall {
+        session.recorder.start_wall(wall_options)?;
+    }
+    let settings = Settings { labels, wall_options, is_wall_always_on: wall };
 
     let address = listener.local_addr()?;
     if !is_loopback(address.ip()) {
@@ -78,7 +93,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     say(format!("Serving {} at {} Hz on http://{address}", session.subject, rate.frequency));
 
     let mut pending = Vec::new();
-    let outcome = sample_and_answer(&mut session, labels, &requests, &mut pending, &server);
+    let outcome = sample_and_answer(&mut session, settings, &requests, &mut pending, &server);
     // Clients that are waiting get the samples so far. Any request from now on is told that beamsight is stopping.
     pending.into_iter().for_each(PendingProfile::finish);
     drop(requests);
@@ -87,16 +102,24 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     outcome.and(Ok(finished.end_command()))
 }
 
+/// How samples are to be served.
+struct Settings {
+    labels: Labels,
+    wall_options: WallOptions,
+    is_wall_always_on: bool,
+}
+
 /// Runs until the session ends. The profiles that are then still under way are left in `pending`.
 fn sample_and_answer(
     session: &mut Session,
-    labels: Labels,
+    Settings { labels, wall_options, is_wall_always_on }: Settings,
     requests: &Receiver<SamplerRequest>,
     pending: &mut Vec<PendingProfile>,
     server: &Server,
 ) -> Outcome {
     let mut metrics = Metrics::default();
     let mut frames_forgotten_at = Instant::now();
+    let mut wall_wanted_at = Instant::now();
     loop {
         let until_next_is_due = pending.iter().map(PendingProfile::time_left).min().unwrap_or(Duration::MAX);
         let goes_on = session.poll(until_next_is_due);
@@ -104,10 +127,12 @@ fn sample_and_answer(
         recorder.take_messages().into_iter().for_each(say);
 
         pending.retain(|profile| !profile.is_cancelled());
-        for profile in pending.iter_mut() {
-            profile.excerpt.add(&recorder.profile, |origin| labels.apply(origin));
+        hand_out_samples(recorder, labels, pending);
+        if is_wall_always_on || pending.iter().any(|profile| profile.request.measure == Measure::Wall) {
+            wall_wanted_at = Instant::now();
+        } else if wall_wanted_at.elapsed() >= WALL_LINGER {
+            recorder.stop_wall();
         }
-        recorder.profile.forget_samples();
         if !goes_on? {
             return Ok(());
         }
@@ -133,12 +158,34 @@ fn sample_and_answer(
                 }
                 SamplerRequest::CountResampled => metrics.resampled += 1,
                 SamplerRequest::Profile(request) if pending.len() >= MAX_PROFILES => {
-                    let _ = request.reply.send(Err(TooManyProfiles));
+                    let _ = request.reply.send(Err(format!("the limit is {MAX_PROFILES} profiles at once")));
                 }
-                SamplerRequest::Profile(request) => pending.push(PendingProfile::start(&recorder.profile, request)),
+                SamplerRequest::Profile(request) => {
+                    let is_wall = request.measure == Measure::Wall;
+                    match if is_wall { recorder.start_wall(wall_options) } else { Ok(()) } {
+                        Ok(()) => pending.push(PendingProfile::start(&recorder.profile, request)),
+                        Err(error) => drop(request.reply.send(Err(error.to_string()))),
+                    }
+                }
             }
         }
     }
+}
+
+/// Copies the recorder's new samples into each profile of their kind, and has the recorder forget them.
+fn hand_out_samples(recorder: &mut Recorder, labels: Labels, pending: &mut [PendingProfile]) {
+    let mut hand_out = |samples: &mut Profile, measure| {
+        for profile in pending.iter_mut().filter(|profile| profile.request.measure == measure) {
+            profile.excerpt.add(samples, |origin| labels.apply(origin));
+        }
+        samples.forget_samples();
+    };
+    hand_out(&mut recorder.profile, Measure::Cpu);
+    // The metrics count the timer's samples, and those only once.
+    let counts = (recorder.profile.samples, recorder.profile.cut_short.clone());
+    recorder.add_wall_samples();
+    hand_out(&mut recorder.profile, Measure::Wall);
+    (recorder.profile.samples, recorder.profile.cut_short) = counts;
 }
 
 /// A profile that is being recorded for one client.
@@ -152,7 +199,8 @@ struct PendingProfile {
 impl PendingProfile {
     /// `source` is the recorder's profile, from which the samples will be copied.
     fn start(source: &Profile, request: ProfileRequest) -> Self {
-        Self { excerpt: Excerpt::new(source, SystemTime::now()), started: Instant::now(), request }
+        let heading = Heading { measure: request.measure, ..source.heading.clone() };
+        Self { excerpt: Excerpt::new(heading, SystemTime::now()), started: Instant::now(), request }
     }
 
     fn time_left(&self) -> Duration {

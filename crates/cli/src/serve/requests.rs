@@ -1,7 +1,7 @@
 //! What the HTTP thread asks of the sampler's thread, which owns the recorder and so every sample.
 
 use beamsight_engine::recorder::Waker;
-use beamsight_profile::Profile;
+use beamsight_profile::{Measure, Profile};
 use std::sync::mpsc;
 use std::time::Duration;
 use tokio::sync::oneshot;
@@ -20,12 +20,12 @@ pub(super) enum SamplerRequest {
 /// Asks for the samples of the next `duration`.
 pub(super) struct ProfileRequest {
     pub duration: Duration,
-    /// The HTTP thread drops the receiver if the client leaves, which cancels the profile.
-    pub reply: oneshot::Sender<Result<Profile, TooManyProfiles>>,
+    /// [`Measure::Cpu`] or [`Measure::Wall`].
+    pub measure: Measure,
+    /// The HTTP thread drops the receiver if the client leaves, which cancels the profile. An error says why none can
+    /// be recorded now.
+    pub reply: oneshot::Sender<Result<Profile, String>>,
 }
-
-/// [`MAX_PROFILES`] are already under way.
-pub(super) struct TooManyProfiles;
 
 /// The HTTP thread's end of the channel.
 pub(super) struct SamplerHandle {

@@ -6,10 +6,10 @@
 use super::address::Address;
 use super::http::{Client, Headers, Request, Response};
 use super::labels::LabelSets;
-use super::requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest, TooManyProfiles};
+use super::requests::{ProfileRequest, SamplerHandle, SamplerRequest};
 use super::stores::{self, Encoded, PYROSCOPE, RootFrames};
 use crate::quantities;
-use beamsight_profile::Profile;
+use beamsight_profile::{Measure, Profile};
 use hyper::header::HOST;
 use hyper::{Method, StatusCode};
 use std::borrow::Cow;
@@ -23,6 +23,7 @@ const DEFAULT_SECONDS: u64 = 30;
 const MAX_SECONDS: u64 = 300;
 
 const INDEX: &str = "/debug/pprof/profile?seconds=30  a CPU profile, in pprof's format
+/debug/pprof/wall?seconds=30     a wall-clock profile, also at /debug/fgprof
 /metrics                         samples, losses and stop reasons, for Prometheus";
 
 const NOT_LOCAL: &str = "on loopback only a local Host is answered, such as localhost or 127.0.0.1";
@@ -46,8 +47,11 @@ impl Router {
         if request.method != Method::GET {
             return Response::text(StatusCode::METHOD_NOT_ALLOWED, "only GET is answered");
         }
+        let query = request.uri.query().unwrap_or_default();
         match request.uri.path().trim_end_matches('/') {
-            "/debug/pprof/profile" => self.profile(request.uri.query().unwrap_or_default(), client).await,
+            "/debug/pprof/profile" => self.profile(Measure::Cpu, query, client).await,
+            // Scrapers know the second path from Go's wall-clock profiler.
+            "/debug/pprof/wall" | "/debug/fgprof" => self.profile(Measure::Wall, query, client).await,
             "/metrics" => self.metrics().await,
             "" | "/debug/pprof" => Response::text(StatusCode::OK, INDEX),
             _ => Response::text(StatusCode::NOT_FOUND, &format!("there are only these:\n{INDEX}")),
@@ -72,18 +76,16 @@ impl Router {
         }
     }
 
-    async fn profile(&self, query: &str, client: &Client<'_>) -> Response {
+    async fn profile(&self, measure: Measure, query: &str, client: &Client<'_>) -> Response {
         let (duration, roots) = match (parse_seconds(query), parse_group_by(query)) {
             (Ok(duration), Ok(roots)) => (duration, roots),
             (Err(reason), _) | (_, Err(reason)) => return Response::text(StatusCode::BAD_REQUEST, &reason),
         };
         let (reply, profile) = oneshot::channel();
-        self.sampler.send(SamplerRequest::Profile(ProfileRequest { duration, reply }));
+        self.sampler.send(SamplerRequest::Profile(ProfileRequest { duration, measure, reply }));
         let profile = match client.wait_for(profile).await {
             Some(Ok(Ok(profile))) => profile,
-            Some(Ok(Err(TooManyProfiles))) => {
-                return Response::unavailable(&format!("the limit is {MAX_PROFILES} profiles at once"));
-            }
+            Some(Ok(Err(why))) => return Response::unavailable(&why),
             // Sampling has ended, or the client has left and will read no response.
             Some(Err(_)) | None => return stopping(),
         };

@@ -132,7 +132,7 @@ fn vm_name(origin: &Origin) -> Option<String> {
 ///
 /// Within a label set, the rare stacks are sorted from the root, so that neighbours share their callers. Neighbours are
 /// pooled until the pool has `min_count` samples. One stack of each pool is drawn, with a chance in proportion to its
-/// count, and gets the weight of the whole pool. So each label set keeps its exact total, each bar of a flame graph is
+/// weight, and gets the weight of the whole pool. So each label set keeps its exact total, each bar of a flame graph is
 /// off by a few times `min_count` at most, and every stack that is served was really seen.
 fn resample(profile: &Profile, min_count: u64) -> Profile {
     let stack = |sum: &Sample| -> &[FrameId] { &profile.stacks[sum.place.stack as usize] };
@@ -150,12 +150,12 @@ fn resample(profile: &Profile, min_count: u64) -> Profile {
         };
         for pool in same_labels.split_inclusive(completes_pool) {
             let count: u64 = pool.iter().map(|sum| sum.count).sum();
-            let weight = pool.iter().map(|sum| sum.weight).sum();
+            let weight: u64 = pool.iter().map(|sum| sum.weight).sum();
             // A hash is as good as a random number here, and the same profile then gives the same answer.
-            let drawn = foldhash::quality::FixedState::default().hash_one(pool[0].place) % count.max(1);
+            let drawn = foldhash::quality::FixedState::default().hash_one(pool[0].place) % weight.max(1);
             let mut passed = 0;
             let chosen = pool.iter().find(|sum| {
-                passed += sum.count;
+                passed += sum.weight;
                 passed > drawn
             });
             kept.push(Sample { count, weight, ..*chosen.unwrap_or(&pool[0]) });

@@ -7,9 +7,11 @@ use crate::console::{Outcome, say};
 use crate::launch::Streams;
 use crate::session::Session;
 use crate::targets::{Rate, Targets};
-use beamsight_engine::recorder::Mode;
+use beamsight_engine::census::Census;
+use beamsight_engine::recorder::{Mode, Recorder};
 use beamsight_engine::registry::Registry;
-use beamsight_profile::Ranking;
+use beamsight_profile::Origin;
+use foldhash::HashMap;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use state::{Column, State};
@@ -53,22 +55,25 @@ pub(crate) fn run(Arguments { targets, rate }: Arguments, registry: &Registry) -
 fn show(session: &mut Session, state: &mut State, terminal: &mut DefaultTerminal) -> Outcome {
     let mut refreshed_at = Instant::now();
     let mut needs_redraw = true;
+    let mut censuses = HashMap::<u64, Option<Census>>::default();
     loop {
         if needs_redraw {
             needs_redraw = false;
-            terminal.draw(|frame| screen::draw(state, frame))?;
+            terminal.draw(|frame| screen::draw(state, &session.recorder.profile.frames, frame))?;
         }
-        let goes_on = session.poll(KEY_POLL_INTERVAL)?;
+        let is_sweeping = censuses.values().flatten().any(Census::is_sweeping);
+        let goes_on = session.poll(if is_sweeping { Duration::ZERO } else { KEY_POLL_INTERVAL })?;
         state.add_messages(session.recorder.take_messages());
         if !goes_on {
             return Ok(());
         }
+        needs_redraw |= sweep(&mut session.recorder, &mut censuses, state);
         // The time before a command's first VM was attached is no part of the first figures.
         let interval = refreshed_at.elapsed().min(session.elapsed());
         if interval >= REFRESH_INTERVAL {
             session.recorder.update_losses();
             let profile = session.recorder.profile.take();
-            state.update(Ranking::of(&profile, session.recorder.attached > 1), interval, &profile);
+            state.update(&profile, interval, session.recorder.attached > 1);
             refreshed_at = Instant::now();
             needs_redraw = true;
         }
@@ -80,9 +85,30 @@ fn show(session: &mut Session, state: &mut State, terminal: &mut DefaultTerminal
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                 KeyCode::Char('p' | ' ') => state.toggle_pause(),
                 KeyCode::Char('r') => state.reset(),
-                KeyCode::Char(digit @ '1'..='4') => state.sort_column = Column::ALL[digit as usize - '1' as usize],
+                KeyCode::Char(digit @ '1'..='7') => state.sort_column = Column::ALL[digit as usize - '1' as usize],
+                KeyCode::Down | KeyCode::Char('j') => state.move_selection(1),
+                KeyCode::Up | KeyCode::Char('k') => state.move_selection(-1),
                 _ => {}
             }
         }
     }
+}
+
+/// Lets the census of each VM do what is due. Returns whether any has completed a sweep. `censuses` is by the VMs' serial
+/// numbers, with `None` for a VM whose processes cannot be listed.
+fn sweep(recorder: &mut Recorder, censuses: &mut HashMap<u64, Option<Census>>, state: &mut State) -> bool {
+    let is_attached = |serial: &u64| recorder.vms.iter().any(|vm| vm.serial == *serial);
+    censuses.retain(|serial, _| is_attached(serial));
+    state.live.sweeps.retain(|serial, _| is_attached(serial));
+    let mut has_news = false;
+    for vm in &mut recorder.vms {
+        let census = censuses.entry(vm.serial).or_insert_with(|| Census::new(vm).ok());
+        let Some(groups) = census.as_mut().and_then(|it| it.poll(vm, &mut recorder.profile.frames)) else { continue };
+        let origin = Origin { os_process: vm.os_process.clone(), ..Origin::default() };
+        let named =
+            groups.into_iter().map(|(name, group)| (origin.qualified(&name, recorder.attached > 1).into(), group));
+        state.live.sweeps.insert(vm.serial, named.collect());
+        has_news = true;
+    }
+    has_news
 }

@@ -12,10 +12,9 @@
 
 use super::blocks::{BlockPart, LONGEST_PART};
 use crate::attached::AttachedVm;
-use beamsight_process::CachedMemory;
 use beamsight_process::clock::{now_ns, own_cpu_ns};
 use beamsight_profile::{Estimates, FrameId, Frames, GVL, Kind, Origin, Process, UNKNOWN};
-use beamsight_runtime::{Context, HiddenWait, ProcessTable, Stack, Walker};
+use beamsight_runtime::{Context, Entry, HiddenWait, ProcessTable, Stack, Vitals, Walker};
 use foldhash::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,8 +48,7 @@ struct ParkedKey {
 
 /// A parked thread's wait, which grows for as long as polls find the thread unchanged.
 struct Parked {
-    /// See [`beamsight_runtime::ProcessStatus::stamp`].
-    stamp: Option<[u64; 3]>,
+    vitals: Option<Vitals>,
     waits_for_gvl: bool,
     part: BlockPart,
 }
@@ -152,7 +150,7 @@ impl HiddenWaits {
     ) -> Option<()> {
         let threads = vm.symbolizer.vm.process_table(&vm.target).ok()?;
         let mut walker = None;
-        for address in threads.addresses(&CachedMemory::small(&vm.target))? {
+        for Entry { address, .. } in threads.list(&vm.target, 0..threads.page_count())? {
             let waits_for_gvl = match threads.hidden_wait(&vm.target, address) {
                 None => continue,
                 Some(HiddenWait::Woken(thread_pid)) => {
@@ -163,9 +161,9 @@ impl HiddenWaits {
                 Some(HiddenWait::Parked { waits_for_gvl }) => waits_for_gvl,
             };
             let key = ParkedKey { serial: vm.serial, address };
-            let stamp = threads.stamp(&vm.target, address);
+            let vitals = threads.vitals(&vm.target, &[address])[0];
             let goes_on = earlier.get(&key).is_some_and(|it| {
-                (it.stamp, it.waits_for_gvl) == (stamp, waits_for_gvl)
+                (it.vitals, it.waits_for_gvl) == (vitals, waits_for_gvl)
                     && it.part.stack.stop.is_none()
                     && it.part.length_ns < LONGEST_PART.as_nanos() as u64
             });
@@ -173,7 +171,7 @@ impl HiddenWaits {
                 earlier.remove(&key)
             } else {
                 let walker = walker.get_or_insert_with(|| Walker::new(vm.walk_config()));
-                saved_stack(vm, &*threads, walker, address, stamp, frames).map(|(mut stack, process)| {
+                saved_stack(vm, &*threads, walker, address, vitals, frames).map(|(mut stack, process)| {
                     if waits_for_gvl {
                         stack.frames.push(frames.named(Kind::Marker, GVL));
                     }
@@ -184,7 +182,7 @@ impl HiddenWaits {
                         process: Some(process),
                     };
                     let part = BlockPart { stack, origin, since_ns: now - weight_ns, length_ns: 0, count: 1 };
-                    Parked { stamp, waits_for_gvl, part }
+                    Parked { vitals, waits_for_gvl, part }
                 })
             };
             if let Some(mut parked) = parked {
@@ -261,27 +259,27 @@ fn end_waits(waits: HashMap<ParkedKey, Parked>, estimates: &mut Estimates) -> Ve
     parts
 }
 
-/// The stack and the identity of the parked thread at `address`, which had `stamp` a moment ago. `None` if the thread
+/// The stack and the identity of the parked thread at `address`, which had `vitals` a moment ago. `None` if the thread
 /// has yet to start, or has ended.
 fn saved_stack(
     vm: &mut AttachedVm,
     threads: &dyn ProcessTable,
     walker: &mut Walker,
     address: u64,
-    stamp: Option<[u64; 3]>,
+    vitals: Option<Vitals>,
     frames: &mut Frames,
 ) -> Option<(Stack, Process)> {
     let (memory, symbolizer) = (&vm.target, &mut vm.symbolizer);
     let raw = symbolizer.vm.walk_saved(walker, memory, address);
     // If the thread ran during the walk, the frames may be a mixture of two stacks.
-    let has_run = threads.stamp(memory, address) != stamp;
+    let has_run = threads.vitals(memory, &[address])[0] != vitals;
     let stop = threads.stop_if_moved().filter(|_| has_run);
     let process = Some(symbolizer.vm.process(&raw, memory)).filter(|process| process.pid.is_some())?;
     let context = &mut Context { memory, mappings: &symbolizer.mappings, native: &symbolizer.native, frames };
     let frames = if has_run {
         vec![context.frames.named(Kind::Marker, UNKNOWN)]
     } else {
-        Some(symbolizer.vm.saved_stack(&raw, false, context)).filter(|frames| !frames.is_empty())?
+        Some(symbolizer.vm.saved_stack(&raw, context)).filter(|frames| !frames.is_empty())?
     };
     Some((Stack { frames, stop, in_process: true }, process))
 }

@@ -138,7 +138,10 @@ impl Recorder {
         }
         self.close_windows();
         self.add_open_blocks(index..index + 1, Duration::ZERO);
-        let vm = self.vms.remove(index);
+        let mut vm = self.vms.remove(index);
+        if let Some(wall) = &mut self.wall {
+            wall.remove(&mut vm, &self.libraries, &mut self.profile.frames);
+        }
         self.blocks.forget(&vm);
         if let Some(tracer) = &mut self.tracer {
             tracer.disarm(vm.serial, &mut self.sampler);
@@ -176,12 +179,16 @@ impl Recorder {
 
     /// Stops the sampler, and takes in all that it still has. Unless the halt `is_final`, another sampler follows.
     fn halt_sampler(&mut self, is_final: bool) {
+        if is_final && self.stop_ns.is_none() {
+            self.tick(true, None);
+        }
         self.sampler.stop();
         if self.stop_ns.is_none() && !self.follows_forks() {
             self.late_forks += self.sampler.forks();
         }
         let stop_ns = *self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
+        self.finish_chains(u64::MAX);
         self.close_windows();
         if let Some(tracer) = &mut self.tracer {
             for event in tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns)) {
@@ -201,6 +208,7 @@ impl Recorder {
         self.sampler.support.check(pid, info)?;
         self.sampler.set_config(&vm.target, &vm.walk_config())?;
         tracing::debug!(pid, serial = vm.serial, table_chunks = self.sampler.uploaded, "gave the kernel a VM's config");
+        self.admit_to_wall(index, admission)?;
         if admission == Admission::New {
             if let Some(discovery) = self.discovery.as_mut().filter(|_| follows_forks && info.forks_workers) {
                 discovery.note_forks_followed(pid);
@@ -229,6 +237,7 @@ impl Recorder {
         self.lost_by_earlier_samplers = self.profile.lost;
         self.sampler = larger;
         self.start_sampler(Self::send_config)?;
+        self.align_timers();
         self.arm_where_possible()?;
         self.open_window()
     }

@@ -7,6 +7,7 @@
 //! - `members` adds and removes VMs, and replaces a sampler that has become too small for them.
 //! - `probes` has the probes of a trace set, and hands over its results.
 //! - `off_cpu` adds blocked time to the profile, from `blocks` and `hidden_waits`.
+//! - `wall` runs wall-clock sampling.
 //! - `windows` follows the overhead budget, which takes probes out and lets them back in.
 
 mod blocks;
@@ -18,8 +19,10 @@ mod options;
 mod probes;
 mod start;
 mod waker;
+mod wall;
 mod windows;
 
+pub use crate::wall::WallOptions;
 pub use options::{DEFAULT_FREQUENCY, Mode, Scope};
 pub use waker::Waker;
 
@@ -28,6 +31,7 @@ use crate::discovery::{Discovery, ScanPolicy};
 use crate::registry::Registry;
 use crate::sampler::{Budget, Sampler};
 use crate::trace::Tracer;
+use crate::wall::WallSampler;
 use beamsight_native::{KernelSymbols, Libraries};
 use beamsight_process::clock::now_ns;
 use beamsight_process::{LiveProcess, Result};
@@ -60,6 +64,8 @@ pub struct Recorder {
     kernel: KernelSymbols,
     blocks: Blocks,
     hidden_waits: HiddenWaits,
+    /// `None` unless wall-clock sampling is under way.
+    wall: Option<WallSampler>,
     /// `None` unless this is a trace.
     tracer: Option<Tracer>,
     /// See [`Mode::budget`].
@@ -87,13 +93,17 @@ impl Recorder {
     ///
     /// Call it again without delay. A sample is named by reading its VM, so code that is purged first has no name.
     pub fn poll(&mut self, limit: Duration) -> Result<bool> {
+        let priority = self.wall.as_ref().and_then(WallSampler::priority);
         self.wait(limit);
+        self.tick(false, priority);
         self.poll_hidden_waits();
 
         let previous_duration = self.profile.duration;
+        let drained_ns = now_ns();
         let has_more_records = self.drain();
         if !has_more_records {
             self.sweep_open_calls();
+            self.finish_chains(drained_ns);
         }
         self.follow_windows()?;
         self.add_long_blocks(previous_duration);
@@ -110,6 +120,7 @@ impl Recorder {
             Some(self.vms.iter().map(AttachedVm::longest_wait).min().unwrap_or(LONGEST_IDLE_WAIT)),
             self.discovery.as_ref().map(Discovery::time_until_due),
             self.hidden_waits.time_until_due(),
+            self.wall.as_ref().map(WallSampler::time_until_due),
             self.budget.as_ref().map(|_| LONGEST_BUDGETED_WAIT),
             self.tracer.as_ref().map(Tracer::time_to_sweep),
         ];
@@ -125,10 +136,14 @@ impl Recorder {
     /// records may be waiting.
     fn drain(&mut self) -> bool {
         let is_off_cpu = self.is_off_cpu();
+        let is_wall = self.is_wall();
         let period_ns = self.profile.heading.period_ns;
         let has_more = self.sampler.drain(|raw| {
             let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
             let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
+            if let Some(wall) = &mut self.wall {
+                wall.add_sample(vm, &raw, &stack, &origin);
+            }
             if let Some(tracer) = &mut self.tracer {
                 let frames = &mut self.profile.frames;
                 if let Some(event) = tracer.event(&raw, vm, stack.frames, origin, frames, self.start_ns) {
@@ -136,7 +151,7 @@ impl Recorder {
                 }
             } else if is_off_cpu {
                 self.blocks.begin(vm, &raw.header, stack, origin);
-            } else {
+            } else if !is_wall {
                 let time_ns = raw.header.time_ns.saturating_sub(self.start_ns);
                 add_sample(&mut self.profile, stack, origin, time_ns, 1, period_ns);
             }
@@ -164,6 +179,7 @@ impl Recorder {
         self.profile.heading.start_unix_ns += now - self.start_ns;
         self.profile.duration = Duration::ZERO;
         self.start_ns = now;
+        self.wall.iter_mut().for_each(WallSampler::restart_clock);
     }
 
     /// Makes a handle with which another thread can end the wait in [`Self::poll`]. Any earlier one stops working.
@@ -185,6 +201,7 @@ impl Recorder {
         }
         self.kernel.forget_frames();
         self.hidden_waits.forget_frames();
+        self.wall.iter_mut().for_each(WallSampler::forget_frames);
         self.profile.forget_samples();
         self.profile.frames = Default::default();
     }

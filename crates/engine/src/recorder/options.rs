@@ -2,6 +2,7 @@
 
 use crate::sampler::{Budget, Hook, Trigger};
 use crate::trace::Request;
+use crate::wall::WallOptions;
 use beamsight_profile::Measure;
 
 /// Samples for each second of CPU time, unless the user says otherwise.
@@ -24,6 +25,8 @@ pub enum Scope {
 pub enum Mode {
     /// CPU time, with this many samples for each second of it.
     Cpu(u32),
+    /// The time that elapses for each process, whether it runs or waits. The timer has this frequency.
+    Wall(u32, WallOptions),
     /// The time for which threads are blocked. Waits that the kernel cannot see are polled for this many times a
     /// second.
     OffCpu(u32, Budget),
@@ -41,7 +44,7 @@ impl Mode {
     /// its cost.
     pub fn budget(&self) -> Option<&Budget> {
         match self {
-            Self::Cpu(_) => None,
+            Self::Cpu(_) | Self::Wall(..) => None,
             Self::OffCpu(_, budget) | Self::Trace(_, budget) => Some(budget),
         }
     }
@@ -49,13 +52,13 @@ impl Mode {
     pub(super) fn trace_request(&self) -> Option<&Request> {
         match self {
             Self::Trace(request, _) => Some(request),
-            Self::Cpu(_) | Self::OffCpu(..) => None,
+            Self::Cpu(_) | Self::Wall(..) | Self::OffCpu(..) => None,
         }
     }
 
     pub(super) fn trigger(&self) -> Trigger {
         match self {
-            Self::Cpu(frequency) => Trigger::Timer(*frequency),
+            Self::Cpu(frequency) | Self::Wall(frequency, _) => Trigger::Timer(*frequency),
             Self::OffCpu(..) => Trigger::LeavingCpu,
             Self::Trace(request, _) => Trigger::Probe(Hook::of(&request.probe), request.threshold),
         }
@@ -64,6 +67,7 @@ impl Mode {
     pub(super) fn measure(&self) -> Measure {
         match self {
             Self::Cpu(_) => Measure::Cpu,
+            Self::Wall(..) => Measure::Wall,
             Self::OffCpu(..) => Measure::Blocked,
             Self::Trace(request, _) => request.probe.measure(),
         }
@@ -71,7 +75,7 @@ impl Mode {
 
     pub(super) fn period_ns(&self) -> u64 {
         let frequency = match self {
-            Self::Cpu(frequency) | Self::OffCpu(frequency, _) => *frequency,
+            Self::Cpu(frequency) | Self::Wall(frequency, _) | Self::OffCpu(frequency, _) => *frequency,
             Self::Trace(..) => NOMINAL_TRACE_FREQUENCY,
         };
         1_000_000_000 / u64::from(frequency.max(1))

@@ -49,8 +49,12 @@ impl Recorder {
         } else {
             recorder.arm_where_possible()?;
         }
-        // Setting probes takes a while, which is no part of the recording.
-        if recorder.budget.is_some() {
+        if let Mode::Wall(_, options) = mode {
+            recorder.start_wall(options)?;
+            while recorder.sampler.drain(drop) {}
+        }
+        // Setting probes takes a while, as does a first look at every process. That is no part of the recording.
+        if recorder.budget.is_some() || recorder.wall.is_some() {
             recorder.restart_clock();
         }
         recorder.open_window()?;
@@ -76,6 +80,7 @@ impl Recorder {
             kernel,
             blocks: Blocks::default(),
             hidden_waits: HiddenWaits::new(mode.period_ns()),
+            wall: None,
             tracer: mode.trace_request().cloned().map(Tracer::new),
             budget: mode.budget().cloned(),
             windows: Windows::default(),

@@ -29,6 +29,7 @@ pub use error::{UnknownLayout, verifier_log};
 pub use object::skip_kernel_btf;
 pub(crate) use probes::CallsFromSite;
 pub use probes::Hook;
+pub(crate) use timers::Beat;
 pub use timers::Timers;
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
@@ -205,6 +206,11 @@ impl Sampler {
         tracing::info!(frequency, "started the timers");
         self.timers.replace(Some(timers));
         Ok(())
+    }
+
+    /// Makes the timers of all CPUs fire together, and says when they do. `None` if none is running.
+    pub(crate) fn align_timers(&self) -> Option<Beat> {
+        self.timers.align()
     }
 
     /// Sleeps until eBPF asks for its records to be drained, one of `others` is readable, a signal comes or `timeout`

@@ -2,6 +2,7 @@
 
 mod container;
 mod files;
+mod ranges;
 mod threads;
 
 pub use threads::SchedulerTimes;
@@ -17,6 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -71,6 +73,11 @@ impl LiveProcess {
     /// A descriptor that becomes readable when the process exits.
     pub fn pidfd(&self) -> BorrowedFd<'_> {
         self.exit.as_fd()
+    }
+
+    /// Whether it has been stopped by a signal or by a debugger.
+    pub fn is_stopped(&self) -> bool {
+        Process::new(self.pid as i32).and_then(|it| it.stat()).is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
     }
 
     /// Whether the process has exited. Unlike [`Target::is_gone`], this stays false after `exec`.
@@ -208,6 +215,10 @@ impl Memory for LiveProcess {
             tracing::trace!(pid = self.pid, bytes = into.len(), %error, "a read failed");
             error
         })
+    }
+
+    fn read_ranges(&self, ranges: &[Range<u64>], into: &mut [u8]) -> Vec<bool> {
+        ranges::read(self, ranges, into)
     }
 
     fn is_paged(&self) -> bool {

@@ -46,7 +46,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
             let thread = document.add_thread(process, origin.thread, zero, false);
             document.set_thread_name(thread, &origin.thread_name);
             match heading.measure {
-                Measure::Blocked | Measure::Duration => {
+                Measure::Blocked | Measure::Wall | Measure::Duration => {
                     document.set_thread_samples_weight_type(thread, WeightType::TracingMs)
                 }
                 Measure::Bytes => document.set_thread_samples_weight_type(thread, WeightType::Bytes),
@@ -62,7 +62,9 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
             Measure::Bytes | Measure::Count => (0, sample.weight),
             // A weight must be whole milliseconds. Rounding would lose all short blocks, so this counts the ticks of a
             // millisecond clock during the block, which keeps the sums right.
-            Measure::Blocked | Measure::Duration => (0, (sample.time_ns % NS_PER_MS + sample.weight) / NS_PER_MS),
+            Measure::Blocked | Measure::Wall | Measure::Duration => {
+                (0, (sample.time_ns % NS_PER_MS + sample.weight) / NS_PER_MS)
+            }
         };
         let time = Timestamp::from_nanos_since_reference(sample.time_ns);
         document.add_sample(thread, time, stack, CpuDelta::from_nanos(cpu_ns), weight.try_into().unwrap_or(i32::MAX));

@@ -135,6 +135,7 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
     let (count_name, weight_name, unit) = match heading.measure {
         Measure::Cpu => ("samples", "cpu", "nanoseconds"),
         Measure::Blocked => ("blocks", "off_cpu", "nanoseconds"),
+        Measure::Wall => ("samples", "wall", "nanoseconds"),
         Measure::Duration => ("events", "duration", "nanoseconds"),
         Measure::Bytes => ("events", "space", "bytes"),
         Measure::Count => ("events", "calls", "count"),

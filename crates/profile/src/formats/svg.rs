@@ -41,7 +41,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     options.title = profile.title();
     options.count_name = match profile.heading.measure {
         Measure::Cpu => "samples",
-        Measure::Blocked | Measure::Duration => "µs",
+        Measure::Blocked | Measure::Wall | Measure::Duration => "µs",
         Measure::Bytes => "bytes",
         Measure::Count => "events",
     }

@@ -150,6 +150,7 @@ fn kinds_and_measures_are_stored_under_the_names_of_format_1() {
 
     assert_stored_as(Measure::Cpu, "cpu");
     assert_stored_as(Measure::Blocked, "blocked");
+    assert_stored_as(Measure::Wall, "wall");
     assert_stored_as(Measure::Duration, "duration");
     assert_stored_as(Measure::Bytes, "bytes");
     assert_stored_as(Measure::Count, "count");

@@ -20,10 +20,10 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    /// An empty excerpt of the recording `source`, which begins at `start`.
-    pub fn new(source: &Profile, start: SystemTime) -> Self {
+    /// An empty excerpt of the recording that has this `heading`, which begins at `start`.
+    pub fn new(heading: Heading, start: SystemTime) -> Self {
         let start_unix_ns = start.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-        let profile = Profile::new(Heading { start_unix_ns, ..source.heading.clone() }, false);
+        let profile = Profile::new(Heading { start_unix_ns, ..heading }, false);
         Self { profile: Profile { max_stacked_frames: MAX_STACKED_FRAMES, ..profile }, ids: Default::default() }
     }
 
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn names_outlast_their_numbers_and_a_full_profile_still_counts_every_sample() {
-        let mut excerpt = Excerpt::new(&Profile::default(), SystemTime::now());
+        let mut excerpt = Excerpt::new(Heading::default(), SystemTime::now());
         excerpt.profile.max_stacked_frames = 5;
         for names in [["a", "b"], ["b", "a"], ["c", "d"], ["a", "b"], ["e", "d"]] {
             excerpt.add(&record(&names), Origin::clone);
@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn threads_do_not_multiply_its_sums_without_end() {
-        let (mut source, mut excerpt) = (record(&["a"]), Excerpt::new(&Profile::default(), SystemTime::now()));
+        let (mut source, mut excerpt) = (record(&["a"]), Excerpt::new(Heading::default(), SystemTime::now()));
         let (stack, origin) = (source.stacks[0].clone(), source.origins[0].clone());
         for thread in 100..110_000 {
             let (place, _) = source.place(&stack, Origin { thread, ..origin.clone() });

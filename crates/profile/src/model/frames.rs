@@ -85,11 +85,39 @@ pub const PORT: &str = "[port]";
 pub const RUNTIME: &str = "[runtime]";
 /// A Ruby thread that could run, but for the GVL.
 pub const GVL: &str = "[gvl]";
+/// A process that is on a CPU, passing over messages that its `receive` does not match.
+pub const MAILBOX_SCAN: &str = "[mailbox scan]";
+
+// The markers of a wall-clock profile.
+/// A process that waits for a message, or sleeps, and is in no call.
+pub const RECEIVE: &str = "[receive]";
+/// A process that waits for a scheduler.
+pub const RUNNABLE: &str = "[runnable]";
+/// A process that the VM holds back, as it does one that sends to a busy port or node.
+pub const SUSPENDED: &str = "[suspended]";
+/// A process that was running, where no sample of the timer is shown to be of the same moment.
+pub const RUNNING: &str = "[running]";
+/// A process that has a scheduler, whose thread the kernel has preempted or blocked.
+pub const OFF_CPU: &str = "[off-cpu]";
+/// A chain of calls has come back to a process that is in it.
+pub const DEADLOCK: &str = "[deadlock]";
+/// How the marker starts of a process that is in a call. The callee's own stack follows the marker.
+const WAITING_ON: &str = "[waiting on ";
+
+/// The marker of a process that is in a call to `callee`.
+pub fn waiting_on(callee: &str) -> String {
+    format!("{WAITING_ON}{callee}]")
+}
 
 impl Frame {
     /// A frame with no location.
     pub fn named(kind: Kind, name: &str) -> Self {
         Self { kind, name: printable(name).into(), location: None }
+    }
+
+    /// The callee's name, if this is a marker that [`waiting_on`] has made.
+    pub fn callee(&self) -> Option<&str> {
+        self.name.strip_prefix(WAITING_ON)?.strip_suffix(']').filter(|_| self.kind == Kind::Marker)
     }
 
     /// The frame as every output spells it. With `lines`, a known file and line follow the name.

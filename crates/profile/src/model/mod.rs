@@ -3,6 +3,7 @@
 //! A [`Profile`] keeps each distinct [`Frame`], stack and [`Origin`] once. A [`Sample`] refers to one stack and one
 //! origin by their indices, and that pair is called a [`SampleKey`].
 
+mod callees;
 mod coverage;
 mod estimates;
 mod excerpt;
@@ -12,6 +13,7 @@ mod origin;
 mod ranking;
 mod walks;
 
+pub use callees::Callee;
 pub use coverage::{Coverage, length, overlap, spans_text};
 pub use estimates::Estimates;
 pub use excerpt::Excerpt;
@@ -45,6 +47,8 @@ pub enum Measure {
     Cpu,
     /// Nanoseconds for which a thread was blocked, in an off-CPU recording.
     Blocked,
+    /// Nanoseconds that elapsed for a process, whether it ran or waited.
+    Wall,
     /// Nanoseconds that a traced event took.
     Duration,
     /// Bytes that a traced event involved.
@@ -278,6 +282,7 @@ impl Profile {
         let measure = match self.heading.measure {
             Measure::Cpu => "",
             Measure::Blocked => ", off CPU",
+            Measure::Wall => ", wall clock",
             Measure::Duration | Measure::Bytes | Measure::Count => ", traced",
         };
         match Vec::from_iter(self.os_processes())[..] {

@@ -64,6 +64,12 @@ impl Process {
         Self { label: None, label_shape: None, ..self }
     }
 
+    /// As [`Self::title`], with the label's shape in place of the label, and never the pid.
+    pub fn title_without_data(&self) -> &str {
+        let known = [&self.name, &self.label_shape, &self.initial_call].into_iter().flatten().next();
+        known.map_or(super::UNKNOWN, |title| title)
+    }
+
     /// The first that it has of its name, its label, its initial call and its pid.
     pub fn title(&self) -> &str {
         let known = [&self.name, &self.label, &self.initial_call, &self.pid].into_iter().flatten().next();
@@ -75,7 +81,7 @@ impl Process {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Origin {
     pub os_process: Arc<OsProcess>,
-    /// The id of the operating system's thread.
+    /// The id of the operating system's thread. 0 for a process that was found waiting, and not by its thread.
     pub thread: u32,
     pub thread_name: Arc<str>,
     /// `None` for the VM's own work.

@@ -1,14 +1,39 @@
 //! Sums up where a profile's time went: by kind of work, by function, and by process. The closing summary and `top`
 //! show these sums.
 
-use super::{BUSY_WAIT, COLLECTION, DIRTY_IO, Frame, GVL, Interned, PORT, Profile, RUNTIME, SCHEDULER, SIGNALS};
+use super::{
+    BUSY_WAIT, COLLECTION, DEADLOCK, DIRTY_IO, Frame, GVL, Interned, MAILBOX_SCAN, Measure, OFF_CPU, PORT, Profile,
+    RECEIVE, RUNNABLE, RUNNING, RUNTIME, SCHEDULER, SIGNALS, SUSPENDED,
+};
 use foldhash::HashMap;
 use std::sync::Arc;
 
 /// The kinds of work that have a marker. A stack with several of these counts as the one that is first in this list.
-const MARKERS: [&str; 8] = [COLLECTION, SIGNALS, DIRTY_IO, SCHEDULER, BUSY_WAIT, PORT, RUNTIME, GVL];
+const MARKERS: [&str; 16] = [
+    DEADLOCK,
+    IN_A_CALL,
+    RECEIVE,
+    RUNNABLE,
+    SUSPENDED,
+    OFF_CPU,
+    COLLECTION,
+    SIGNALS,
+    MAILBOX_SCAN,
+    DIRTY_IO,
+    SCHEDULER,
+    BUSY_WAIT,
+    PORT,
+    RUNTIME,
+    GVL,
+    RUNNING,
+];
+/// Stands for every marker that names a callee.
+const IN_A_CALL: &str = "in a call";
 /// The kind of work of a stack that has none of the markers.
 const APPLICATION: &str = "application";
+/// The same in a wall-clock profile, for a stack that was on a CPU and for one that was not.
+const ON_A_CPU: &str = "running";
+const BLOCKED: &str = "blocked";
 
 /// A kind of work with a smaller share is not listed, since it would read 0.0%.
 const MIN_LISTED_PERCENT: f64 = 0.05;
@@ -50,7 +75,7 @@ struct FunctionSum {
 pub struct Ranking {
     /// The weight of all samples.
     pub total: u64,
-    /// By kind of work: a marker such as `[gc]`, or `application`.
+    /// By kind of work: a marker such as `[gc]`, or a word such as `application`.
     pub shares: HashMap<&'static str, u64>,
     /// By name. A function's own time includes the C code, kernel code and collections that it caused.
     pub functions: HashMap<Arc<str>, Times>,
@@ -66,7 +91,8 @@ impl Ranking {
         let role = |frame: &Frame| match frame.kind {
             kind if kind.is_function() => Role::Function(names.insert_full(frame.name.clone()).0),
             kind if kind.is_vm() => {
-                MARKERS.iter().position(|&marker| *marker == *frame.name).map_or(Role::Other, Role::Marker)
+                let name = if frame.callee().is_some() { IN_A_CALL } else { &frame.name };
+                MARKERS.iter().position(|&marker| marker == name).map_or(Role::Other, Role::Marker)
             }
             _ => Role::Other,
         };
@@ -87,10 +113,16 @@ impl Ranking {
                     _ => {}
                 }
             }
-            let work = MARKERS.get(first_marker).copied().unwrap_or(APPLICATION);
+            let origin = profile.origin(sample.place);
+            let work = match MARKERS.get(first_marker) {
+                Some(&RUNNING) => ON_A_CPU,
+                Some(marker) => marker,
+                None if profile.heading.measure != Measure::Wall => APPLICATION,
+                None if origin.thread == 0 => BLOCKED,
+                None => ON_A_CPU,
+            };
             ranking.total += total;
             *ranking.shares.entry(work).or_default() += total;
-            let origin = profile.origin(sample.place);
             if let Some(process) = &origin.process {
                 let name = origin.qualified(process.title(), several_vms);
                 let own = if work == COLLECTION { 0 } else { total };

@@ -92,6 +92,10 @@ impl CallTree {
     pub fn allows(&self, frames: &[&str]) -> bool {
         // Any function may be interrupted by a collection, or by signals.
         let frames = frames.strip_suffix(&["[gc]"]).or(frames.strip_suffix(&["[signals]"])).unwrap_or(frames);
+        let frames = match frames {
+            [.., "constructs:receives/1", "[mailbox scan]"] => &frames[..frames.len() - 1],
+            _ => frames,
+        };
         let own =
             |frame: &'_ str| frame.strip_prefix(self.module).and_then(|rest| rest.strip_prefix(':')).map(String::from);
         let may_call = |pair: &[&str]| {

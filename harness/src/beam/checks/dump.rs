@@ -1,8 +1,7 @@
 //! `dump` against `process_info`, on a VM that is stopped.
 
 use super::{Check, Session};
-use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
+use anyhow::Result;
 use serde::Deserialize;
 
 /// `dump` leaves out a few small and rare parts of a process's memory.
@@ -26,11 +25,7 @@ struct Process {
 
 pub(super) fn check(session: &mut Session) -> Result<Check> {
     let described = session.node.run("waiting")?;
-    let pid = Pid::from_raw(session.node.pid() as i32).context("the VM has no pid")?;
-    kill_process(pid, Signal::STOP)?;
-    let json = session.beamsight(&["dump", "--json"]);
-    kill_process(pid, Signal::CONT)?;
-    let Dump { processes } = serde_json::from_str(&json?)?;
+    let Dump { processes } = serde_json::from_str(&session.dump_stopped()?)?;
 
     let agrees = |line: &str, ours: &Process| {
         let [pid, name, call, state, queued, memory, stack @ ..] = &Vec::from_iter(line.split('\t'))[..] else {

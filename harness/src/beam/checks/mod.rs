@@ -16,6 +16,7 @@ mod signals;
 pub mod stepping;
 mod trace;
 mod unseen_ends;
+mod waits;
 mod whole_stacks;
 
 pub use call_trees::WIDE;
@@ -52,18 +53,28 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
         names::odd,
         processes::check,
         labels::check,
-        // Last, since the single-step oracle takes over its workload.
-        whole_stacks::compiler,
     ];
     for group in groups {
         outcome.checks.extend(group(&mut session)?);
     }
+    if job.wall {
+        outcome.checks.extend(waits::mailbox_scans(&mut session)?);
+    }
+    // Last, since the single-step oracle takes over its workload.
+    outcome.checks.extend(whole_stacks::compiler(&mut session)?);
     let recorder = session.detach()?.finish(outcome);
     // A guest keeps the recorder for the check of a reused pid. The checks in between do not mind it there.
-    let recorder = job.emulated.then_some(recorder);
+    let mut recorder = job.emulated.then_some(recorder);
     outcome.checks.push(stepping::check(&mut session)?);
     outcome.checks.push(dump::check(&mut session)?);
     outcome.checks.push(off_cpu::at_rest(&mut session)?);
+    if job.wall {
+        // A guest's CPU has no time for that recorder's samples beside another's.
+        recorder.iter_mut().for_each(|recorder| recorder.sampler.stop());
+        outcome.checks.extend(waits::chains(&mut session)?);
+        outcome.checks.extend(waits::dump(&mut session)?);
+        recorder.iter_mut().try_for_each(|recorder| recorder.sampler.start())?;
+    }
     if job.thorough {
         outcome.checks.extend(off_cpu::check(&mut session)?);
     }

@@ -7,6 +7,7 @@ use crate::folded::Folded;
 use anyhow::{Context, Result};
 use beamsight_engine::recorder::Recorder;
 use beamsight_profile::{Profile, View};
+use rustix::process::{Pid, Signal, kill_process};
 use std::process::Command;
 
 pub(super) struct Session<'a> {
@@ -45,6 +46,15 @@ impl<'a> Session<'a> {
     /// Runs the `beamsight` binary on the VM, and returns its standard output.
     pub fn beamsight(&self, arguments: &[&str]) -> Result<String> {
         Ok(output_of(Command::new(&self.job.beamsight).args(arguments).arg(format!("--pid={}", self.node.pid())))?.0)
+    }
+
+    /// The output of `dump --json` while the VM is stopped.
+    pub fn dump_stopped(&self) -> Result<String> {
+        let pid = Pid::from_raw(self.node.pid() as i32).context("the VM has no pid")?;
+        kill_process(pid, Signal::STOP)?;
+        let json = self.beamsight(&["dump", "--json"]);
+        kill_process(pid, Signal::CONT)?;
+        json
     }
 
     /// Starts a workload, and throws away what was recorded up to then. Returns what it printed.

@@ -3,6 +3,7 @@
 mod backtraces;
 mod calls;
 mod churn;
+mod elapsed;
 mod session;
 mod shares;
 mod waits;
@@ -20,7 +21,8 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     let with_ractors = [shares::check, waits::check];
     // Compaction leaves a large heap, whose collections would take most samples of `churn::lines`.
     let others = [backtraces::check, calls::check, calls::deep, churn::lines, churn::check, backtraces::dump];
-    for group in others.into_iter().chain(with_ractors) {
+    let of_waits = [elapsed::wall, elapsed::fibers].into_iter().filter(|_| job.wall);
+    for group in others.into_iter().chain(of_waits).chain(with_ractors) {
         outcome.checks.extend(group(&mut session)?);
     }
     session.recording.finish(outcome);

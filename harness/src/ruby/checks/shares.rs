@@ -70,7 +70,9 @@ pub(super) fn check(session: &mut Session) -> Result<Vec<Check>> {
             ["Shares.heavy", "Shares.light"].map(|method| profile.count(|it| is_in(it, method))),
         ));
         let (_, profile) = measure(session, "garbage_in_a_ractor")?;
-        let collections = profile.filter(|stack| stack.has("[gc]"));
+        // Making the Ractor allocates too, so only its two loops have a known truth.
+        let collections =
+            profile.filter(|it| it.has("[gc]") && (is_in(it, "Shares.litter") || is_in(it, "Shares.light")));
         checks.push(Check::share(own_garbage, &collections, 0.99, |it| is_in(it, "Shares.litter")));
     }
     Ok(checks)

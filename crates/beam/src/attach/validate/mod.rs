@@ -69,6 +69,8 @@ pub(crate) struct Validated {
     /// The address of the process table's `ErtsPTabReadOnlyData`.
     pub process_table: Option<u64>,
     pub pids: Option<PidForm>,
+    /// The ids of ports have the same form, with an index into a table of their own.
+    pub ports: Option<PidForm>,
 }
 
 /// Where one round of validation gets its offsets from.
@@ -102,7 +104,13 @@ pub(super) fn validate(view: &VmView, strategy: Strategy) -> Validation<Validate
         Some(pid) if pid >> 32 != 0 => Some(PidForm::Plain),
         _ => capacity.map(|capacity| PidForm::Permuted { index_bits: capacity.ilog2() }),
     };
-    Ok(Validated { layout, code_index, atoms, epoch, normal_exit, schedulers, bifs, process_table, pids })
+    let ports = match pids {
+        Some(PidForm::Permuted { .. }) => {
+            process_table::port_capacity(view, &layout).map(|ports| PidForm::Permuted { index_bits: ports.ilog2() })
+        }
+        plain => plain,
+    };
+    Ok(Validated { layout, code_index, atoms, epoch, normal_exit, schedulers, bifs, process_table, pids, ports })
 }
 
 /// Runs the fields' tests, and collects the offsets that pass.

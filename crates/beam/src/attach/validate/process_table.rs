@@ -3,8 +3,10 @@
 //! All of these are optional. They serve `dump`, and the names and labels of processes.
 
 use super::processes::{PROCESS_BYTES, is_process};
-use super::{Validation, Validator, VmView, pairs, singles, words_below};
-use crate::structures::{Atoms, BOXED_TAG, LINKS_AFTER_REGISTRATION, LIST_TAG, NIL, PRIMARY_TAG_MASK, is_pid, is_port};
+use super::{Validation, Validator, VmView, only, pairs, singles, words_below};
+use crate::structures::{
+    Atoms, BOXED_TAG, LINKS_AFTER_REGISTRATION, LIST_TAG, Layout, NIL, PRIMARY_TAG_MASK, is_pid, is_port,
+};
 use beamsight_offsets::Field;
 use beamsight_process::Memory;
 use beamsight_unwinder::beam::DICTIONARY_SLOTS;
@@ -17,6 +19,8 @@ const PROCESSES_EXAMINED: usize = 64;
 const DICTIONARY_SLOTS_EXAMINED: u64 = 64;
 /// The lowest limit on processes that the VM accepts.
 const SMALLEST_CAPACITY: u64 = 1024;
+/// The distance from a table's pointer to its invalid element, such as `erts_invalid_process`, to `element_size`.
+const INVALID_BEFORE_ELEMENT_SIZE: u32 = 24;
 
 /// Whether there is a result, and at least seven in eight are true. Not all need be, because a process that runs while
 /// it is read may contradict any invariant.
@@ -67,16 +71,30 @@ fn table(view: &VmView, validator: &mut Validator, purger: u64) -> Validation<Op
     let fields = [Field::TableCapacity, Field::TableElementSize];
     let table = validator.fields(fields, pairs(words_below(40), words_below(160)), |[capacity, size]| {
         tables.iter().copied().find(|&table| {
-            // The size of a process is three words after the pointer to `erts_invalid_process`.
-            let invalid = size.checked_sub(24).and_then(|offset| globals.word(table, offset));
-            globals
-                .number(table, capacity, 4)
-                .is_some_and(|slots| slots.is_power_of_two() && slots >= SMALLEST_CAPACITY)
+            let invalid = size.checked_sub(INVALID_BEFORE_ELEMENT_SIZE).and_then(|offset| globals.word(table, offset));
+            globals.number(table, capacity, 4).is_some_and(is_capacity)
                 && invalid.and_then(|invalid| memory.word(invalid, 0)).is_some_and(is_pid)
                 && globals.word(table, size).is_some_and(|bytes| (512..4096).contains(&bytes))
         })
     });
     validator.optional(Field::TableCapacity, table)
+}
+
+/// The number of slots in the table of ports. That is laid out as the table of processes is, and its invalid element
+/// is a port.
+pub(super) fn port_capacity(view: &VmView, layout: &Layout) -> Option<u64> {
+    let VmView { memory, globals, .. } = *view;
+    let capacity_offset = layout.get(Field::TableCapacity)?;
+    let invalid_offset = layout.get(Field::TableElementSize)?.checked_sub(INVALID_BEFORE_ELEMENT_SIZE)?;
+    let tables = globals.iter().filter(|&(_, slots)| slots != 0 && slots.is_multiple_of(64));
+    only(tables.filter_map(|(table, _)| {
+        let capacity = globals.number(table, capacity_offset, 4).filter(|&capacity| is_capacity(capacity))?;
+        is_port(memory.word(globals.word(table, invalid_offset)?, 0)?).then_some(capacity)
+    }))
+}
+
+fn is_capacity(slots: u64) -> bool {
+    slots.is_power_of_two() && slots >= SMALLEST_CAPACITY
 }
 
 /// The candidates for a field that may be anywhere in a process.

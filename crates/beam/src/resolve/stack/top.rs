@@ -19,7 +19,7 @@ use crate::code::{Flavour, ReturnAddress, SavedIn, State};
 use crate::info::FUNCTION;
 use crate::resolve::functions::Position;
 use crate::structures::Mfa;
-use beamsight_profile::{COLLECTION, Kind};
+use beamsight_profile::{COLLECTION, Kind, MAILBOX_SCAN};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::record::{Pointer, flag, role};
 
@@ -256,6 +256,9 @@ impl StackWalk<'_, '_> {
         let pointer = site.pointer;
         // A return address is that of the next instruction, which may be another line's or another function's.
         let address = pointer.address - u64::from(site.in_call);
+        if self.is_scanning_mailbox(site) == Some(true) {
+            self.push_marker(Kind::Marker, MAILBOX_SCAN);
+        }
         self.push_function(pointer, if is_calling_bif { Position::Call(address) } else { Position::Other(address) });
 
         let module = self.module(pointer).ok_or(Stop::CodeGone)?;
@@ -293,6 +296,21 @@ impl StackWalk<'_, '_> {
         }
         // In `Flavour::Separate` the address was loaded from the top slot, which may not be cleared yet.
         Ok(Some(caller.slot + i32::from(flavour == Flavour::Separate)))
+    }
+
+    /// Whether the running function, at `site`, is passing over messages. `None` also means no.
+    fn is_scanning_mailbox(&mut self, site: Site) -> Option<bool> {
+        let (memory, vm) = (self.context.memory, self.vm);
+        let address = site.pointer.address - u64::from(site.in_call);
+        let module = self.module(site.pointer)?;
+        let analysis = module.analysis(memory, vm, module.function(address)?)?;
+        let receive = analysis.receives.iter().find(|receive| receive.is_in_loop(address))?;
+        // C code under the loop's head takes in new signals, which is no part of a scan.
+        let is_taking_signals = receive.head.contains(&address) && !self.record.native.is_empty();
+        Some(
+            !is_taking_signals
+                && self.functions.mailbox_scans.is_scan(receive, address, self.record.header.vm.beam().identity.id),
+        )
     }
 
     /// Checks that the stack was scanned from the right place, the first time that it is called.
