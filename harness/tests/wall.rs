@@ -25,7 +25,7 @@ fn requests_of_a_millisecond_among_a_million_idle_processes_get_their_time() {
     let mut node = node_with("stripped-28", &["+P", "2000000"], "bulk processes 1000000");
     let (record, wall) = wall_clock::record(Path::new(&program()), node.pid(), "", |_| {
         node.run("chains requests 10")?;
-        std::thread::sleep(Duration::from_secs(4));
+        std::thread::sleep(Duration::from_secs(6));
         node.run("chains record")
     })
     .unwrap();

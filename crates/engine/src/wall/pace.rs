@@ -12,8 +12,9 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::time::Duration;
 
-/// The share of a core that the whole recorder aims to take. A frequency above the default raises it in proportion.
-const BUDGET: f64 = 0.017;
+/// The share of a core that the whole recorder aims to take, beside its eBPF programs. A frequency above the default
+/// raises it in proportion.
+const BUDGET: f64 = 0.0135;
 const MAX_BUDGET: f64 = 0.3;
 const DEFAULT_PERIOD_NS: f64 = 1e9 / 99.0;
 /// The part of that which goes to the quiet processes.
@@ -26,7 +27,7 @@ const BUSY_ALLOWANCE_NS: f64 = 900_000.0;
 /// The bounds on the average number of beats from one tick to the next. The upper one is for where the timer's samples use
 /// up the budget. It gives way if the ticks alone would then do so.
 const MIN_BEATS_APART: f64 = 2.0;
-const MAX_BEATS_APART: f64 = 12.0;
+const MAX_BEATS_APART: f64 = 26.0;
 /// A tick that takes longer than this goes on at ordinary priority.
 const MAX_REAL_TIME_NS: u64 = 4_000_000;
 /// The weight of the newest tick in the average cost.

@@ -18,7 +18,7 @@ pub(super) fn wall(session: &mut Session) -> Result<Vec<Check>> {
     session.recording.recorder.sampler.stop();
     let work = |_| session.node.run(&format!("elapsed {SECONDS}"));
     let (_, wall) =
-        wall_clock::record(&session.job.beamsight, session.recording.recorder.vms[0].target.pid, "-F 999", work)?;
+        wall_clock::record(&session.job.beamsight, session.recording.recorder.vms[0].target.pid, "-F 1999", work)?;
     session.recording.recorder.sampler.start()?;
 
     // Two threads share the GVL, so at any moment one of them is waiting for it. Others wait for it as they start and end.
