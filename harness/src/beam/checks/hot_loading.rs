@@ -71,7 +71,8 @@ fn idle_then_purged(session: &mut Session) -> Result<Check> {
         session.recorder()?.forget_frames();
     }
     session.node.run("swaps last")?;
-    let profile = fold(&session.profile(150)?, View::default())?;
+    // A scheduler's own stack may have `[unknown]` among its C frames, and says nothing of the module.
+    let profile = fold(&session.profile(150)?, View::default())?.filter(|stack| !stack.is_overhead());
     let inside =
         profile.filter(|stack| stack.has("swapped:run/1") || stack.has("[unknown]") || stack.0[0] == "[truncated]");
     Ok(Check::share("hot loading: idle, then purged", &inside, 0.99, |stack| {
