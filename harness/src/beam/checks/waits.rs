@@ -11,7 +11,7 @@ use std::time::Duration;
 
 const RECORDING: Duration = Duration::from_secs(4);
 /// A guest's CPU affords fewer ticks in a second.
-const RECORDING_IN_A_GUEST: Duration = Duration::from_secs(7);
+const RECORDING_IN_A_GUEST: Duration = Duration::from_secs(11);
 
 /// Each kind of request in `chains.erl`, with the frames that its whole chain has of that module. `SIDE` is `left` or
 /// `right`.
@@ -24,9 +24,9 @@ const CHAINS: [&[&str]; 4] = [
 
 /// The only callee of each decoy that has one.
 const CALLEES: [(&str, &str); 2] = [("impatient", "[waiting on sluggish]"), ("bereaved", "[waiting on doomed]")];
-/// A server that is exiting gives up its name, and then the dictionary that has its initial call.
-const DYING_CALLEE: [(&str, &str); 2] =
-    [("bereaved", "[waiting on chains:init/1]"), ("bereaved", "[waiting on proc_lib:init_p/5]")];
+/// A server that is exiting gives up its name, and then the dictionary that has its initial call. If that happens while it
+/// is read, only its pid is known.
+const DYING_CALLEE: [&str; 3] = ["[waiting on chains:init/1]", "[waiting on proc_lib:init_p/5]", "[waiting on <0."];
 
 pub(super) fn mailbox_scans(session: &mut Session) -> Result<Vec<Check>> {
     let samples = session.wanted() / 2;
@@ -41,7 +41,7 @@ pub(super) fn mailbox_scans(session: &mut Session) -> Result<Vec<Check>> {
 pub(super) fn chains(session: &mut Session) -> Result<Vec<Check>> {
     progress("chains");
     session.node.run("")?;
-    let (record, wall) = wall_clock::record(&session.job.beamsight, session.node.pid(), "-F 1999", |_| {
+    let (record, wall) = wall_clock::record(&session.job.beamsight, session.node.pid(), "-F 1499", |_| {
         session.node.run("chains")?;
         std::thread::sleep(if session.job.emulated { RECORDING_IN_A_GUEST } else { RECORDING });
         session.node.run("chains record")
@@ -72,8 +72,9 @@ pub(super) fn chains(session: &mut Session) -> Result<Vec<Check>> {
     let is_true_edge = |stack: &Stack| {
         let mut edges = stack.0.windows(2).filter(|pair| pair[1].starts_with("[waiting on "));
         edges.all(|pair| {
-            pair[0] == "gen:do_call/4"
-                && CALLEES.iter().chain(&DYING_CALLEE).any(|&edge| edge == (&stack.0[0], &pair[1]))
+            let is_dying = stack.0[0] == "bereaved" && DYING_CALLEE.iter().any(|start| pair[1].starts_with(start));
+            let is_known = CALLEES.iter().any(|&edge| edge == (&stack.0[0], &pair[1]));
+            pair[0] == "gen:do_call/4" && (is_known || is_dying)
         })
     };
     let has_their_calls = CALLEES.iter().all(|(_, callee)| decoys.count(|stack| stack.has(callee)) > 0);
