@@ -20,9 +20,11 @@ const COUNTER_BEFORE_TABLE: u64 = 52;
 const TAKEN_BEFORE_ELEMENT_SIZE: u32 = 16;
 const CACHE_LINE_BYTES: u64 = 64;
 
-/// The bounds on how many entries are read ahead.
-const LEAST_AHEAD: usize = 4096;
+/// The bounds on how many entries are read ahead. The lower one allows for a burst that comes while a tick is late.
+const LEAST_AHEAD: usize = 1 << 15;
 const MOST_AHEAD: usize = 1 << 17;
+/// Topping up takes a system call, so it waits until this many entries are missing.
+const TOP_UP: usize = 512;
 
 #[derive(Clone)]
 pub(super) struct FreeIds {
@@ -64,8 +66,7 @@ impl FreeIds {
         let count = self.last_taken.replace(counter).map_or(0, |last| counter.wrapping_sub(last) as usize);
         let born = Vec::from_iter(self.ahead.drain(..count.min(self.ahead.len())));
         self.wanted = self.wanted.max(4 * count).min(MOST_AHEAD);
-        // Topping up takes a system call, so it waits until that is worth it.
-        if self.ahead.len() < self.wanted - LEAST_AHEAD / 8 {
+        if self.ahead.len() + TOP_UP < self.wanted {
             self.read_ahead(memory, counter);
         }
         Some(Births { born, upcoming: self.ahead.iter().copied().take(count / 16 + 2).collect() })

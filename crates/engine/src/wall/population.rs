@@ -43,6 +43,8 @@ pub(super) struct Population {
     plans: Plans,
     /// As [`Member::timed_until_ns`], shared by all the young, since most are seen only once.
     young_timed_until_ns: u64,
+    /// The slots that were taken during the last tick, after its young had been read.
+    born_late: Vec<u64>,
     this_tick: ThisTick,
     random: fastrand::Rng,
 }
@@ -58,7 +60,7 @@ struct Plans {
 #[derive(Default)]
 struct ThisTick {
     has_read_young: bool,
-    /// The slots that are about to be taken, which count as young.
+    /// The slots that are about to be taken, or have been during this tick. They count as young.
     upcoming: HashSet<u64>,
     /// The hot processes that have been chosen and are still to be read, and the probability with which they were.
     hot: (Vec<u64>, f64),
@@ -82,6 +84,7 @@ impl Population {
                 empty_pages: Plan::new(3000.0, 0.02),
             },
             young_timed_until_ns: 0,
+            born_late: Vec::new(),
             this_tick: ThisTick::default(),
             random: fastrand::Rng::new(),
         };
@@ -236,7 +239,8 @@ impl Population {
         // Most die at once, and their slots are neighbours. So looking up all of them costs far less than reading a few.
         let births = self.visitor.reader.table.births(&vm.target);
         let earlier = self.sets[Set::Young].len();
-        let slots = Vec::from_iter(self.sets[Set::Young].keys().copied().chain(births.born));
+        let born = self.born_late.drain(..).chain(births.born);
+        let slots = Vec::from_iter(self.sets[Set::Young].keys().copied().chain(born));
         let addresses = self.visitor.reader.table.look_up(&vm.target, &slots);
         let read_already = HashSet::from_iter(self.this_tick.visited.iter().map(|(_, (slot, _))| *slot));
         for (index, (slot, address)) in slots.into_iter().zip(addresses).enumerate() {
@@ -300,6 +304,19 @@ impl Population {
         self.plans.empty_pages.note(empty.len(), now_ns() - between_ns);
     }
 
+    /// Leaves the processes that were born during this tick to the next, as young ones.
+    ///
+    /// This tick has counted the short-lived already. One that it met again in a cold page, where each process stands for
+    /// hundreds, would outweigh all the others. That happens when the tick is held up.
+    fn drop_newborn(&mut self, visits: &mut Vec<Visit>, vm: &AttachedVm) {
+        if visits.iter().any(|(_, member)| member.vitals.is_none()) {
+            let born = self.visitor.reader.table.births(&vm.target).born;
+            self.this_tick.upcoming.extend(&born);
+            self.born_late.extend(born);
+            visits.retain(|(slot, _)| !self.this_tick.upcoming.contains(slot));
+        }
+    }
+
     /// Reads the cold processes of one page.
     fn read_page(&mut self, page: u64, tick: &Tick, probability: f64, vm: &mut AttachedVm, frames: &mut Frames) {
         let mut entries = self.visitor.reader.table.list(&vm.target, page..page + 1).unwrap_or_default();
@@ -325,6 +342,7 @@ impl Population {
                     }
                 }
             }
+            self.drop_newborn(&mut visits, vm);
             self.visitor.visit(&mut visits, tick.weight_ns / probability, &self.sets, vm, frames);
             for (slot, member) in visits {
                 digests.extend(self.digest(&member));
