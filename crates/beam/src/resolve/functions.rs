@@ -7,6 +7,7 @@ use crate::info::FUNCTION;
 use crate::names;
 use crate::structures::Mfa;
 use beamsight_offsets::Field;
+use beamsight_process::clock::now_ns;
 use beamsight_process::{CachedMemory, Memory};
 use beamsight_profile::{Frame, FrameId, Frames, printable};
 use beamsight_unwinder::beam::record::Pointer;
@@ -48,7 +49,39 @@ pub(super) struct Functions {
     names: HashMap<Mfa, Arc<str>>,
     /// By the address of an export entry. The VM never frees those.
     exports: HashMap<u64, Mfa>,
+    gone: GoneInstances,
     pub mailbox_scans: MailboxScans,
+}
+
+/// The instances that were lately looked for in vain, each with the time until which it is not looked for again.
+///
+/// A search takes dozens of reads. Once the recorder has fallen behind a VM that replaces code, every sample is of an
+/// instance that is gone. If each cost several searches, it would never catch up.
+#[derive(Default)]
+struct GoneInstances(HashMap<Instance, u64>);
+
+impl GoneInstances {
+    /// The pause after a search is this many times as long as the search. The instance may be loaded again.
+    const PAUSE_FACTOR: u64 = 20;
+    const MAX_PAUSE_NS: u64 = 10_000_000;
+
+    fn unless_gone<T>(
+        &mut self,
+        instance: Instance,
+        clock: impl Fn() -> u64,
+        search: impl FnOnce() -> Option<T>,
+    ) -> Option<T> {
+        let start_ns = clock();
+        self.0.retain(|_, until_ns| *until_ns > start_ns);
+        if self.0.contains_key(&instance) {
+            return None;
+        }
+        search().or_else(|| {
+            let end_ns = clock();
+            self.0.insert(instance, end_ns + Self::MAX_PAUSE_NS.min(Self::PAUSE_FACTOR * (end_ns - start_ns)));
+            None
+        })
+    }
 }
 
 impl Functions {
@@ -64,7 +97,7 @@ impl Functions {
 
     fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<&mut CachedModule> {
         if !self.modules.contains_key(&instance) {
-            let module = Module::copy(memory, vm, instance)?;
+            let module = self.gone.unless_gone(instance, now_ns, || Module::copy(memory, vm, instance))?;
             self.drop_oldest_images();
             let bytes = module.image.as_ref().map_or(0, |image| image.bytes.len());
             self.images.push_back((instance, bytes));
@@ -171,5 +204,28 @@ impl Functions {
         let mfa = Mfa::read(memory, address, vm.validated.layout.get(Field::ExportMfa)?)?;
         self.exports.insert(address, mfa);
         Some(mfa)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::cell::Cell;
+
+    #[test]
+    fn a_backlog_in_a_purged_instance_costs_few_searches_and_a_reload_is_still_found() {
+        let (time, searches, mut gone) = (Cell::new(0), Cell::new(0), GoneInstances::default());
+        let mut sample = |is_loaded: bool| {
+            time.set(time.get() + 1);
+            let search = || {
+                searches.set(searches.get() + 1);
+                time.set(time.get() + 10);
+                is_loaded.then_some(())
+            };
+            gone.unless_gone(Instance { start: 1, fingerprint: 2 }, || time.get(), search)
+        };
+        assert!((0..1000).all(|_| sample(false).is_none()));
+        assert_eq!(searches.get(), 5);
+        assert!((0..200).any(|_| sample(true).is_some()));
     }
 }
