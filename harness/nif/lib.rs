@@ -1,4 +1,4 @@
-//! The NIFs of `natives.erl`. The library needs no libc, so one build serves glibc and musl.
+//! The NIFs of `natives.erl`. The library is linked to no libc, so one build serves glibc and musl.
 
 #![no_std]
 
@@ -47,6 +47,7 @@ const FUNCTIONS: &[Function] = &[
     Function { name: c"io_spin".as_ptr(), arity: 1, code: harness_nif, flags: DIRTY_IO },
     Function { name: c"sleep".as_ptr(), arity: 1, code: harness_sleep, flags: 0 },
     Function { name: c"io_sleep".as_ptr(), arity: 1, code: harness_sleep, flags: DIRTY_IO },
+    Function { name: c"leak".as_ptr(), arity: 1, code: leak, flags: 0 },
 ];
 
 /// Version 2.16 is that of OTP 24.
@@ -93,6 +94,22 @@ extern "C" fn harness_sleep(_environment: *mut c_void, _count: c_int, time: &Ter
         asm!("svc 0", in("x8") 101, inout("x0") &timespec => _, in("x1") 0);
     }
     *time
+}
+
+unsafe extern "C" {
+    /// That of whichever libc the VM has.
+    safe fn malloc(bytes: usize) -> *mut u8;
+}
+
+/// Its argument is bytes.
+extern "C" fn leak(_environment: *mut c_void, _count: c_int, bytes: &Term) -> Term {
+    let length = (bytes >> 4) as usize;
+    let block = malloc(length);
+    for offset in (0..length).step_by(1024).filter(|_| !block.is_null()) {
+        // SAFETY: the offset is within the block, which nothing else has.
+        unsafe { block.add(offset).write_volatile(1) };
+    }
+    *bytes
 }
 
 #[panic_handler]

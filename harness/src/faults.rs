@@ -12,6 +12,7 @@ use beamsight_native::NativeCode;
 use beamsight_offsets::TableError;
 use beamsight_process::{BlockedThread, LiveProcess, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Process};
+use beamsight_runtime::accounting::Accounting;
 use beamsight_runtime::*;
 use beamsight_unwinder::beam::record::{Pointer, flag, role};
 use beamsight_unwinder::probe::Pending;
@@ -224,6 +225,10 @@ impl Inspect for FaultyVm {
 
     fn names_kept_by(&mut self, keeper: &str, slot: u64, memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
         self.vm.names_kept_by(keeper, slot, memory)
+    }
+
+    fn accounting(&mut self, target: &dyn Target) -> Option<Result<Box<dyn Accounting>>> {
+        self.vm.accounting(target)
     }
 
     fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {

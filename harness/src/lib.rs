@@ -21,6 +21,7 @@ pub mod seccomp;
 pub mod serving;
 pub mod supply;
 pub mod tracing;
+pub mod turnover;
 pub mod wall_clock;
 
 use std::path::Path;

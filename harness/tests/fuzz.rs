@@ -74,15 +74,15 @@ fn read_seeds(target: &str, count: usize) -> Vec<String> {
     sound
 }
 
-/// Returns what all scenes of the first VM read as, after disturbing each. Attaching takes longest.
-fn play_scenes(target: &str) -> String {
-    let node = vms(target).next().unwrap().unwrap();
+/// Returns what all scenes of one VM read as, after disturbing each. Attaching takes longest.
+fn play_scenes(target: &str, vm: usize) -> String {
+    let node = vms(target).nth(vm).unwrap().unwrap();
     add_vm(node.pid()).unwrap();
     snapshots(target).iter().take(1).for_each(|path| add_snapshot(path).unwrap());
     let (mut next, mut noticed, mut all) = (numbers(), 0, String::new());
     for (scene, name) in (0..).zip(scene_names()) {
         let sound = read(target, &[scene]);
-        for _ in 0..if name.starts_with("attach") || name.starts_with("table") { 2 } else { 6 } {
+        for _ in 0..if ["attach", "table", "memory"].iter().any(|slow| name.starts_with(slow)) { 2 } else { 6 } {
             let edits = (0..2 << (next() % 4)).flat_map(|_| next().to_le_bytes());
             noticed += usize::from(read(target, &Vec::from_iter([scene].into_iter().chain(edits))) != sound);
         }
@@ -143,12 +143,24 @@ fn beam() {
         "driver:answer/1 has 2 callers",
         "wide:outer/1",
     ];
-    assert_has(&play_scenes("beam"), &parts);
+    assert_has(&play_scenes("beam", 0), &parts);
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn memory() {
+    let parts = [
+        "Totals { classes: Ok(",
+        "%Shop.Event{body => ",
+        "pinning Some(HeldBinaries { references: 20",
+        "pinned: 2048000",
+    ];
+    assert_has(&play_scenes("beam", 1), &parts);
 }
 
 #[test]
 #[ignore = "needs root and downloads"]
 fn ruby() {
     let parts = ["attach of Ruby 4.0: Ruby 4.0", "table of Ruby 4.0: Ruby 4.0", "5 listed", "Parked.sleeping"];
-    assert_has(&play_scenes("ruby"), &parts);
+    assert_has(&play_scenes("ruby", 0), &parts);
 }

@@ -24,12 +24,16 @@ enum Benchmark {
     Trace,
     /// `record --wall` and `dump`, beside `process_info`
     Wall,
+    /// `memory`, beside recon and on large VMs
+    Memory,
     /// The throughput that each probe leaves to its worst case. It fails below 85%
     Budget,
     /// The walk, naming and table building, with criterion
     Parts,
     /// 1,000 attaches, which must leave nothing behind. Only by name
     Attaches,
+    /// 1,000 runs of `memory` on a VM that frees everything at once. Only by name
+    Turnover,
     /// 30 minutes of `serve`, which must not grow. Only by name
     Soak,
 }
@@ -57,8 +61,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
         (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
         (Benchmark::Wall, Some(profiler)) => bench::wall::run(profiler),
+        (Benchmark::Memory, Some(profiler)) => bench::memory::run(profiler),
         (Benchmark::Budget, Some(profiler)) => bench::budget::run(profiler),
         (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
+        (Benchmark::Turnover, Some(profiler)) => bench::memory::under_churn(profiler),
         (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),
         (_, None) => {
             if benchmark == Benchmark::Sample {

@@ -11,10 +11,14 @@
 //! | [`code`] | Analyses JIT code, to know the size of a frame at each instruction. |
 //! | `structures`, `terms`, `label`, `names` | Read the VM's terms, and print them as Erlang and Elixir do. |
 //! | `processes` | Lists the processes, and reads their queues, links and monitors. |
+//! | `allocators`, `segment_caches`, `ets`, `references` | Read the VM's allocators, its tables, and who refers to its large binaries. |
+//! | `accounting` | Tells from all those who holds the memory. |
 //! | `probes`, `call_state`, `spellings` | Place probes and follow calls, for `trace`. |
 //!
 //! The walk that runs in the kernel is in `beamsight_unwinder::beam`.
 
+mod accounting;
+mod allocators;
 pub mod attach;
 mod binaries;
 mod call_state;
@@ -27,8 +31,10 @@ mod names;
 mod probes;
 mod processes;
 mod record;
+mod references;
 mod resolve;
 mod runtime;
+mod segment_caches;
 mod spellings;
 mod structures;
 mod terms;

@@ -44,7 +44,7 @@ impl Runtime for Beam {
     fn infer_table(&self, target: &dyn Target, hints: &InferenceHints) -> Result<Option<InferredTable>> {
         let attached = try_attach(target, &Tables::Infer, Hints { purger_reductions: hints.purger_reductions })?;
         Ok(attached.map(|attached| InferredTable {
-            json: attached.inferred_table(hints.source.clone()).to_json(),
+            json: attached.inferred_table(target, hints.source.clone()).to_json(),
             // The first notice only says that inference took place.
             notices: attached.notices.into_iter().skip(1).collect(),
         }))

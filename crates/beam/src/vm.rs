@@ -1,5 +1,6 @@
 //! Implements, for an Erlang VM that has been attached to, the traits through which the engine uses any VM.
 
+use crate::accounting::BeamAccounting;
 use crate::info::INFO;
 use crate::processes::ErlangProcesses;
 use crate::record::Record;
@@ -9,6 +10,7 @@ use beamsight_native::NativeCode;
 use beamsight_offsets::Table;
 use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Process, printable};
+use beamsight_runtime::accounting::Accounting;
 use beamsight_runtime::{
     CallState, Callee, Caller, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, Reading,
     Relations, RuntimeInfo, Symbolize, Trace, Uprobe, VmDetails, VmStack, Walker,
@@ -137,6 +139,10 @@ impl Inspect for BeamVm {
 
     fn names_kept_by(&mut self, keeper: &str, slot: u64, memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
         self.read_kept_names(keeper, slot, memory)
+    }
+
+    fn accounting(&mut self, target: &dyn Target) -> Option<Result<Box<dyn Accounting>>> {
+        Some(BeamAccounting::new(&self.vm, self.initial_call_key(), target).map(|it| Box::new(it) as _))
     }
 
     fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {

@@ -1,7 +1,7 @@
 //! The commands, and running the one that the arguments name.
 
 use crate::console::say;
-use crate::{dump, info, logging, offsets, pids, record, report, serve, top, trace};
+use crate::{dump, info, logging, memory, offsets, pids, record, report, serve, top, trace};
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::verifier_log;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -28,6 +28,8 @@ enum Command {
     Top(top::Arguments),
     /// Show what each Erlang process or Ruby thread is doing and waiting on, even if the VM is stuck
     Dump(dump::Arguments),
+    /// Show who holds an Erlang VM's memory, and with --duration what grows
+    Memory(memory::Arguments),
     /// Follow calls, messages, collections or system calls. This interrupts the VM, for at most 5% of its time
     #[command(subcommand)]
     Trace(trace::Arguments),
@@ -66,6 +68,7 @@ pub fn main(registry: Registry) -> ExitCode {
         Command::Trace(arguments) => trace::run(arguments, &registry),
         Command::Serve(arguments) => serve::run(arguments, &registry),
         Command::Dump(arguments) => dump::run(arguments, &registry).map(done),
+        Command::Memory(arguments) => memory::run(arguments, &registry).map(done),
         Command::Info(arguments) => info::run(arguments, &registry).map(done),
         Command::Offsets(arguments) => offsets::run(arguments, &registry).map(done),
     };

@@ -12,6 +12,7 @@ mod interrupts;
 mod job_control;
 mod launch;
 mod logging;
+mod memory;
 mod offsets;
 mod output_file;
 mod output_options;

@@ -70,7 +70,7 @@ impl Output {
 }
 
 /// The format that a file's name asks for: SVG if it has no ending, and `None` if the ending is unknown.
-fn format_of(path: &Path) -> Option<Format> {
+pub(crate) fn format_of(path: &Path) -> Option<Format> {
     let name = path.to_string_lossy().to_lowercase();
     let fits = |format: &Format| format.endings().iter().any(|ending| name.ends_with(ending));
     // An ending such as `.png` asks for a format that we lack. A number, such as a pid, does not count as an ending.

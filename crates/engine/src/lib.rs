@@ -10,7 +10,7 @@
 //! - [`discovery`] finds VMs as they start.
 //! - [`trace`] places probes, and makes their hits into events.
 //! - [`recorder`] drives all of these, and collects a profile.
-//! - [`dump`] lists every process of a VM at one moment.
+//! - [`dump`] lists every process of a VM at one moment, and [`memory`] tells who holds its memory.
 //!
 //! Two words come up in all of them. A VM's *config* ([`WalkConfig`](beamsight_unwinder::WalkConfig)) tells eBPF where
 //! its structures and its code are. Its *serial number* identifies it in the kernel's maps and records, since a pid can
@@ -20,6 +20,7 @@ pub mod attached;
 pub mod census;
 pub mod discovery;
 pub mod dump;
+pub mod memory;
 pub mod recorder;
 pub mod registry;
 pub mod sampler;

@@ -38,6 +38,10 @@ pub struct Region {
 }
 
 impl Region {
+    pub fn is_file(&self) -> bool {
+        matches!(self.backing, Backing::File { .. })
+    }
+
     /// Whether this is code from an ELF file, which may have symbols and unwind tables.
     pub fn is_native_code(&self) -> bool {
         self.executable && matches!(self.backing, Backing::File { .. } | Backing::Vdso)

@@ -149,6 +149,11 @@ impl<'a> CachedMemory<'a> {
     pub fn small(memory: &'a dyn Memory) -> Self {
         Self { max_pages: SMALL_CACHE_PAGES, ..Self::new(memory) }
     }
+
+    /// The memory that this is a cache of.
+    pub fn uncached(&self) -> &'a dyn Memory {
+        self.memory
+    }
 }
 
 impl Memory for CachedMemory<'_> {

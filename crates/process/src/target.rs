@@ -3,6 +3,7 @@
 use crate::error::Result;
 use crate::mappings::{Mappings, Region};
 use crate::memory::Memory;
+use crate::resident::{PrivatePages, Residency};
 use beamsight_unwinder::registers::Registers;
 use std::fs::File;
 use std::path::Path;
@@ -35,6 +36,16 @@ pub trait Target: Memory {
     /// How many KiB of library code it has mapped. This is cheap to read, and a change shows that the mappings are
     /// worth reading again.
     fn code_size(&self) -> Option<u64>;
+
+    /// How much of its memory is in RAM. Only a running process has that.
+    fn residency(&self) -> Option<Residency> {
+        None
+    }
+
+    /// Which pages of `mappings` are in RAM, and are its own.
+    fn private_pages(&self, _mappings: &Mappings) -> Option<PrivatePages> {
+        None
+    }
 
     /// Opens the file that `region` maps. Where the kernel allows, that works even if the file has been deleted or
     /// replaced.

@@ -3,9 +3,10 @@
 //! `dump`, `top` and `record --wall` are the main users. `trace calls` also reads the stacks of calls that have not
 //! returned, and `--off-cpu` polls for waits that the kernel cannot see.
 
+use crate::accounting::Accounting;
 use crate::reading::{Reading, Relations, Vitals};
 use crate::{Context, RawSample, Walker};
-use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result};
+use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result, Target};
 use beamsight_profile::FrameId;
 use beamsight_unwinder::Stop;
 use std::ops::Range;
@@ -37,6 +38,11 @@ pub trait Inspect {
     /// process's own name, by which the runtime knows a registry's server.
     fn names_kept_by(&mut self, _keeper: &str, _slot: u64, _memory: &dyn Memory) -> Vec<(u64, Arc<str>)> {
         Vec::new()
+    }
+
+    /// Finds what it takes to tell who holds the VM's memory. `None` if the runtime cannot tell that.
+    fn accounting(&mut self, _target: &dyn Target) -> Option<Result<Box<dyn Accounting>>> {
+        None
     }
 
     /// The stacks, root first, that belong to a process and are not its current one, as those of Ruby's parked fibers.

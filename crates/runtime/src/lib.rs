@@ -5,7 +5,8 @@
 //!
 //! - [`Describe`] tells the user what the VM is, and tells the walk where its structures are.
 //! - [`Symbolize`] turns the addresses in a sample into frames.
-//! - [`Inspect`] reads the processes from their saved state, for `dump` and `record --wall`.
+//! - [`Inspect`] reads the processes from their saved state, for `dump` and `record --wall`. It may offer
+//!   [`accounting`] too, for `memory`.
 //! - [`Trace`] says where probes go.
 //!
 //! Most methods have a default, so a new runtime can start small. Nothing here or in the engine knows a particular VM.
@@ -15,6 +16,7 @@
 //! The crate also has the code that runtimes and the engine share: [`Symbolizer`] joins a VM's frames with native ones,
 //! [`Walker`] runs the stack walk in user space, and [`ProbeTarget`] finds places for uprobes.
 
+pub mod accounting;
 mod describe;
 mod info;
 mod inspect;

@@ -74,6 +74,8 @@ pub struct Sizes {
     pub memory: Option<u64>,
     /// Whether `memory` is an estimate, because only some of the process's messages could be sized.
     pub memory_is_estimate: bool,
+    /// See [`HeldBinaries::bytes`](crate::accounting::HeldBinaries::bytes).
+    pub binary_bytes: Option<u64>,
 }
 
 /// A request that has not been answered yet.

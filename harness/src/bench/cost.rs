@@ -61,3 +61,15 @@ pub(super) fn spread(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     [values[values.len() / 2], values[0], values[values.len() - 1]]
 }
+
+/// Runs the profiler, and returns its milliseconds of CPU time, lines of output, and MiB.
+pub(super) fn measure(beamsight: &std::path::Path, arguments: &str) -> Result<[f64; 3]> {
+    let mut command = std::process::Command::new(crate::supply::host::require("time", "time")?);
+    let output = command.args(["-f", "%U %S %M"]).arg(beamsight).args(arguments.split(' ')).output()?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    anyhow::ensure!(output.status.success(), "{errors}");
+    let usage =
+        errors.lines().last().unwrap_or_default().split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    let lines = output.stdout.iter().filter(|&&byte| byte == b'\n').count();
+    Ok([(usage[0] + usage[1]) * 1e3, lines as f64, usage[2] / 1024.0])
+}

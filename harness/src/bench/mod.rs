@@ -3,6 +3,7 @@
 pub mod budget;
 mod cost;
 mod floor;
+pub mod memory;
 pub mod recording;
 pub mod ruby;
 pub mod sample;

@@ -1,13 +1,11 @@
 //! What `record --wall` and `dump` cost, beside asking the VM's processes from inside.
 
-use super::cost::{Cost, time_programs};
+use super::cost::{Cost, measure, time_programs};
 use super::{heading, node, row};
 use crate::beam::node::Node;
-use crate::supply::host;
 use crate::wall_clock;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 const ROUNDS: usize = 5;
@@ -92,16 +90,4 @@ fn stacks_from_inside(vm: &mut Node) -> Result<f64> {
     // Its schedulers spin for a moment, and then free what it has left.
     std::thread::sleep(Duration::from_millis(300));
     Ok(time * 1e3)
-}
-
-/// Milliseconds of CPU time, lines of output, and MiB.
-fn measure(beamsight: &Path, arguments: &str) -> Result<[f64; 3]> {
-    let mut command = Command::new(host::require("time", "time")?);
-    let output = command.args(["-f", "%U %S %M"]).arg(beamsight).args(arguments.split(' ')).output()?;
-    let errors = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{errors}");
-    let usage =
-        errors.lines().last().unwrap_or_default().split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    let lines = output.stdout.iter().filter(|&&byte| byte == b'\n').count();
-    Ok([(usage[0] + usage[1]) * 1e3, lines as f64, usage[2] / 1024.0])
 }

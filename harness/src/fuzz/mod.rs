@@ -19,8 +19,10 @@ use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 /// For each target, runtimes that lay out their memory differently, each with its workload.
-const VMS: [(&str, &str, &str); 7] = [
+const VMS: [(&str, &str, &str); 9] = [
     ("beam", "conda-27", "waiting"),
+    ("beam", "stripped-28", "hoard fill"),
+    ("beam", "debian-25", "hoard fill"),
     ("beam", "conda-29", "crowd named"),
     ("beam", "stripped-24", "waiting"),
     ("ruby", "ruby-40", RUBY_WORKLOAD),

@@ -10,6 +10,7 @@ use beamsight_offsets::AnyTable;
 use beamsight_process::{Error, LiveProcess, Memory, ReadBudget, Target};
 use beamsight_profile::{FrameId, Frames};
 use beamsight_ruby::RubyVm;
+use beamsight_runtime::accounting::Accounting;
 use beamsight_runtime::{Context, ProbeTarget, Symbolizer, Vm, Walker};
 use beamsight_unwinder::{WalkConfig, WalkKind};
 use std::cell::RefCell;
@@ -83,6 +84,14 @@ pub fn add_vm(pid: u32) -> Result<(), Error> {
     scene("threads", Box::new(Stage::threads));
     if kind == WalkKind::Beam {
         scene("trace", Box::new(|vm, symbolizer| vm.trace("driver:answer/1", symbolizer).unwrap_or_default()));
+        scene("memory totals", Box::new(|vm, symbolizer| vm.memory_totals(symbolizer).unwrap_or_default()));
+        let accounting = vm.symbolizer.borrow_mut().as_mut().and_then(|it| it.vm.accounting(&*vm.target));
+        let accounting = Rc::new(RefCell::new(accounting.expect("an Erlang VM has that")?));
+        for &address in &processes {
+            let (target, accounting) = (vm.target.clone(), accounting.clone());
+            let work = move || holder(&mut **accounting.borrow_mut(), &*target, address).unwrap_or_default();
+            add(format!("holder of {title}"), vm.target.clone(), work);
+        }
     }
     for address in processes {
         scene(
@@ -163,6 +172,17 @@ impl Stage {
         vec![runtime.details(memory).json.to_string(), format!("{} listed", addresses.unwrap_or_default().len())]
     }
 
+    /// Finds the structures for memory, and reads all that belongs to no process.
+    fn memory_totals(&self, symbolizer: &mut Symbolizer) -> Option<Vec<String>> {
+        let memory = &*self.target;
+        let mut accounting = symbolizer.vm.accounting(memory)?.ok()?;
+        let totals = accounting.totals(memory);
+        accounting.carriers(memory, &mut |carrier| _ = accounting.unlisted_carrier(memory, carrier.range.start));
+        let terms = accounting.persistent_terms(memory, &mut |term| drop(accounting.key_of(memory, &term, true)));
+        let counts = format!("{terms:?} terms, {} modules", accounting.modules(memory).len());
+        Some(vec![format!("{totals:?}"), counts])
+    }
+
     fn threads(&self, symbolizer: &mut Symbolizer) -> Vec<String> {
         let (memory, mut threads) = (&*self.target, self.target.blocked_threads());
         symbolizer.vm.recover_registers(&mut threads, &symbolizer.mappings, memory);
@@ -194,6 +214,18 @@ impl Stage {
         let calls = callee.callers.iter().filter_map(|&address| runtime.caller(address, name, &*self.target));
         Some(vec![format!("{} has {} callers", callee.name, calls.count())])
     }
+}
+
+/// Reads all that the process at `address` holds.
+fn holder(accounting: &mut dyn Accounting, memory: &dyn Memory, address: u64) -> Option<Vec<String>> {
+    let holder = accounting.holders(memory, &[address], &ReadBudget::new(1 << 24)).pop()??;
+    let mut lines =
+        vec![format!("{:?} {:?} {:?}", holder.memory, holder.binaries, accounting.trace_heap(memory, holder.at))];
+    accounting.tables(memory, holder.at, &mut |table| {
+        lines.push(format!("{} {:?}", table.name, accounting.binaries_in(memory, &table, 1000)));
+    });
+    lines.extend(accounting.messages(memory, holder.at, true).into_iter().filter_map(|message| message.contents));
+    Some(lines)
 }
 
 /// The address of each of a VM's processes.

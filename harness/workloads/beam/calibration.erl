@@ -1,5 +1,5 @@
-%% Makes every field of an offset table inferable: it keeps a scheduler busy, has a long atom, and
-%% prints the purger's reduction count, which no invariant tells from other counters.
+%% Makes every field of an offset table inferable: it keeps a scheduler busy, has a long atom and
+%% an ordered_set with a row, and prints the purger's reduction count, which no invariant tells from other counters.
 -module(calibration).
 -export([start/1]).
 
@@ -8,6 +8,7 @@ start([]) ->
     _ = list_to_atom(lists:duplicate(100, $a)),
     %% Its functions come from two files, which in OTP 24 is what tells file names from locations.
     {module, _} = code:ensure_loaded(erl_parse),
+    true = ets:insert(ets:new(?MODULE, [ordered_set]), {key}),
     %% Purging something makes the count larger than the small numbers around it.
     _ = [code:purge(swapped) || _ <- lists:seq(1, 20)],
     {Busy, []} = calls:start([]),

@@ -1,6 +1,6 @@
 %% Spends its time in C, in one way at a time, always under `run' and `caller'.
 -module(natives).
--export([start/1, run/2, caller/2, spin/1, dirty_spin/1, io_spin/1, sleep/1, io_sleep/1]).
+-export([start/1, run/2, caller/2, spin/1, dirty_spin/1, io_spin/1, sleep/1, io_sleep/1, leak/1]).
 
 -type kind() :: bif | match | nif | dirty_nif | io_nif | gc | dirty_gc.
 
@@ -55,3 +55,6 @@ sleep(_) -> erlang:nif_error(not_loaded).
 
 -spec io_sleep(pos_integer()) -> pos_integer().
 io_sleep(_) -> erlang:nif_error(not_loaded).
+
+-spec leak(pos_integer()) -> pos_integer().
+leak(_) -> erlang:nif_error(not_loaded).

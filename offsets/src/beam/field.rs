@@ -82,6 +82,24 @@ fields! {
 
     /// erl_monitor_link.h
     LinkSize = "ErtsMonLnkNode__",
+
+    /// beam_code.h. This field and those after it are [for memory](Field::is_for_memory).
+    HeaderLiterals = "BeamCodeHeader.literal_area",
+
+    /// erl_process.h
+    ProcessOffHeap = "Process.off_heap",
+
+    /// erl_alloc_util.h
+    AllocatorName = "Allctr_t_.name_prefix",
+    AllocatorCarriers = "Allctr_t_.mbc_list",
+    AllocatorMainCarrier = "Allctr_t_.main_carrier",
+    AllocatorFixedSizes = "Allctr_t_.fix",
+    AllocatorStatistics = "Allctr_t_.mbcs",
+
+    /// erl_db_util.h, erl_db_hash.h, erl_db_tree.h
+    EtsOwner = "DbTableCommon.owner",
+    EtsSegments = "DbTableHash.segtab",
+    EtsRoot = "DbTableTree.root",
 }
 
 /// The structures that changed between releases. Each has two forms, the older first, and a form is a list of fields. A
@@ -92,6 +110,12 @@ pub(crate) const FORMS: [[&[Field]; 2]; 2] = [
 ];
 
 impl Field {
+    /// Whether the field is only for reading who holds the memory. Such a field is validated when it is first needed, and
+    /// has no say in whether a table fits: most follow a lock, whose size depends on the libc.
+    pub fn is_for_memory(self) -> bool {
+        self >= Field::HeaderLiterals
+    }
+
     /// Whether only some releases have the field.
     pub fn depends_on_release(self) -> bool {
         FORMS.as_flattened().iter().any(|form| form.contains(&self))

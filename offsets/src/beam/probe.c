@@ -9,6 +9,8 @@
 #include "export.h"
 #include "erl_binary.h"
 #include "register.h"
+#define GET_ERL_ALLOC_UTIL_IMPL
+#include "erl_alloc_util.h"
 
 /* The release, in the form in which a whole VM has it. */
 const char beamsight_banner[] = "Erlang/OTP " ERLANG_OTP_RELEASE "%s [erts-" ERLANG_VERSION "] [jit]";
@@ -73,8 +75,50 @@ _Static_assert(APART(Process, htop, stop, 8) && offsetof(ErlHeapFragment, mem) =
                "the proof of a call");
 _Static_assert(APART(ErtsPTab, vola.tile.aid_ix, r.o, 52) && offsetof(ErtsPTabReadOnlyData, free_id_data) == 8
                && APART(ErtsPTabReadOnlyData, invalid_data, element_size, 16), "the ring of free pids");
+
 _Static_assert(APART(Process, mbuf_sz, psd, 8) && ERTS_PSD_ETS_OWNED_TABLES == 6 && offsetof(DbTableCommon, fix_count) == 8
-               && offsetof(DbTableCommon, owned.next) == 32 && APART(DbTableCommon, type, owner, 4) && DB_SET == 1 << 4
-               && APART(DbTableCommon, owner, the_name, 32) && APART(DbTableHash, szm, nactive, 8)
-               && APART(DbTableHash, szm, segtab, 24) && APART(DbTableHash, szm, first_segtab, 32)
-               && offsetof(HashDbTerm, dbterm.size) == 24 && offsetof(HashDbTerm, dbterm.tpl) == 32, "ETS sets");
+               && offsetof(DbTableCommon, owned.next) == 32 && APART(DbTableCommon, type, owner, 4)
+               && APART(DbTableCommon, owner, the_name, 32) && APART(DbTableCommon, owner, btid, 40)
+               && APART(DbTableCommon, owner, counters.is_decentralized, 60) && APART(DbTableCommon, owner, counters.u, 64)
+               && APART(DbTableCommon, owner, status, 104) && DB_DELETE == 1 << 3 && DB_SET == 1 << 4 && DB_BAG == 1 << 5
+               && DB_DUPLICATE_BAG == 1 << 6 && DB_ORDERED_SET == 1 << 7 && DB_CA_ORDERED_SET == 1 << 8, "ETS tables");
+_Static_assert(ERTS_DB_TABLE_NITEMS_COUNTER_ID == 0 && ERTS_DB_TABLE_MEM_COUNTER_ID == 1 && ERTS_MAX_FLXCTR_GROUPS == 256
+               && offsetof(ErtsFlxCtrDecentralizedCtrArray, array) == 16 && ERTS_CACHE_LINE_SIZE == 64, "their counters");
+_Static_assert(APART(DbTableHash, nactive, segtab, 16) && APART(DbTableHash, segtab, first_segtab, 8)
+               && offsetof(HashDbTerm, dbterm) == 16 && offsetof(TreeDbTerm, dbterm) == 24 && offsetof(DbTerm, size) == 8
+               && offsetof(DbTerm, tpl) == 16, "their rows");
+_Static_assert(offsetof(DbTableCommon, owner) == 56 + sizeof(erts_rwmtx_t) + sizeof(erts_mtx_t)
+               && offsetof(DbTableCATree, root) == offsetof(DbTableTree, root)
+               && offsetof(DbTableCATreeNode, u.base.root) == 24 + sizeof(erts_rwmtx_t)
+               && offsetof(DbTableCATreeNode, u.route.left) == 48 + sizeof(erts_mtx_t)
+               && APART(Allctr_t, fix, sbcs, 112 + sizeof(erts_mtx_t)), "locks, and the trees that have one in each node");
+
+_Static_assert(ERTS_ALC_A_MIN == 1 && ERTS_ALC_A_COUNT == 12 && APART(Allctr_t, name_prefix, alloc_no, 8)
+               && APART(Allctr_t, name_prefix, ix, 16) && APART(Allctr_t, mbc_list, sbc_list, 16)
+               && APART(Allctr_t, mbc_list, cpool.util_limit, 80)
+               && APART(Allctr_t, cpool.stat.blocks_size, cpool.stat.carriers_size, 192)
+               && APART(Allctr_t, cpool.stat.blocks_size, main_carrier, 296) && APART(Allctr_t, sbcs, mbcs, 656)
+               && offsetof(CarriersStats_t, blocks) == 80 && sizeof(BlockStats_t) == 48
+               && APART(ErtsAllocatorThrSpec_t, size, allctr, 4), "allocators");
+_Static_assert(offsetof(Carrier_t, next) == 8 && offsetof(Carrier_t, allctr) == 24 && CRR_FLG_MASK == 7
+               && MBC_ABLK_OFFSET_SHIFT == 40, "carriers and blocks");
+_Static_assert(sizeof(ErtsAlcFixList_t) == 64 && offsetof(ErtsAlcFixList_t, u.cpool.allocated) == 32
+               && offsetof(ErtsAlcFixList_t, u.nocpool.allocated) == 40 && sizeof(ErtsMessageRef) == 40, "fixed sizes");
+_Static_assert(APART(ErtsPTab, vola.tile.count, r.o, 56) && sizeof(IndexTable) == 128 && sizeof(Hash) == 104
+               && APART(Hash, name, shift, 8) && APART(Hash, name, max_shift, 12)
+               && APART(IndexTable, size, seg_table, 12)
+               && APART(IndexTable, limit, seg_table, 8) && APART(IndexTable, entries, seg_table, 4)
+               && sizeof(IndexSlot) == 24 && offsetof(ErtsLiteralArea, start) == 16, "counts and limits");
+_Static_assert(APART(Process, off_heap, wrt_bins, 16)
+               && APART(Process, mbuf, mbuf_sz, 24) && APART(Process, msg_frag, mbuf_sz, 8)
+               && APART(Process, hend, abandoned_heap, 8) && APART(Process, high_water, old_hend, 8)
+               && (APART(Process, gen_gcs, off_heap, 8) || APART(Process, gen_gcs, high_water, 4))
+               && offsetof(struct erl_off_heap_header, next) == 16 && offsetof(ErlHeapFragment, off_heap) == 8
+               && offsetof(ErlHeapFragment, alloc_size) == 24 && offsetof(ProcDict, numElements) == 16, "heaps");
+#ifdef HEAP_BITS_SUBTAG
+_Static_assert(HEADER_BIN_REF == 0xa8 && HEADER_SUB_BITS == 0x124 && offsetof(BinRef, val) == 8 && _TAG_HEADER_MAP == 0x2c
+               && offsetof(Binary, intern.refc) == 16 && offsetof(Binary, orig_size) == 24, "large binaries");
+#else
+_Static_assert(HEADER_PROC_BIN == 0x160 && HEADER_SUB_BIN == 0xe8 && offsetof(ProcBin, val) == 24 && _TAG_HEADER_MAP == 0x3c
+               && offsetof(Binary, intern.refc) == 8 && offsetof(Binary, orig_size) == 16, "large binaries");
+#endif

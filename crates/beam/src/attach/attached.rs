@@ -1,11 +1,16 @@
 //! What attaching has found out about a VM, and how that is passed on to the eBPF program.
 
+use super::MAX_READS;
+use super::executable::Executable;
 use super::global_code::{BREAKPOINT_FRAGMENT, GlobalCode};
 use super::this_node::ThisNode;
 use super::validate::Validated;
-use crate::structures::{COLLECTING_BIT, MFA_BYTES};
+use super::validate::memory::{self, MemoryStructures};
+use crate::allocators::ABSURD_BYTES;
+use crate::references::BinaryForm;
+use crate::structures::{COLLECTING_BIT, FIRST_RELEASE_WITH_BITSTRINGS, Layout, MFA_BYTES};
 use beamsight_offsets::{Arch, Banner, Field, Method, Origin, Table};
-use beamsight_process::Memory;
+use beamsight_process::{BudgetedMemory, CachedMemory, Memory, ReadBudget, Target};
 use beamsight_unwinder::Span;
 use beamsight_unwinder::beam::{Config, Scheduler, Structures};
 use beamsight_unwinder::registers::{Registers, SPARE_A};
@@ -40,10 +45,46 @@ impl Attached {
         self.validated.code_index.active_ranges(memory).map(|ranges| ranges.count)
     }
 
+    pub(crate) fn binary_form(&self) -> BinaryForm {
+        BinaryForm { has_bitstrings: self.banner.release >= FIRST_RELEASE_WITH_BITSTRINGS, max_bytes: ABSURD_BYTES }
+    }
+
+    /// The table that fits, unless that has no fields for memory. Then a built-in one of the release.
+    fn table_for_memory(&self) -> Option<Table> {
+        let mut tables = self.table.iter().cloned().chain(std::iter::once_with(Table::built_in).flatten());
+        tables.find(|table| table.release == self.banner.release && table.offsets.contains_key(&Field::EtsOwner))
+    }
+
+    /// The validated offsets, with those of a process's binaries and its ETS tables.
+    pub(crate) fn validate_process_memory(&self, memory: &dyn Memory) -> Layout {
+        let memory = &BudgetedMemory { memory: &CachedMemory::new(memory), reads: &ReadBudget::new(MAX_READS) };
+        memory::of_processes(memory, &self.validated, self.table_for_memory().as_ref())
+    }
+
+    /// Validates all fields that are for memory. `None` if the VM cannot be read.
+    pub(crate) fn validate_memory(&self, target: &dyn Target) -> Option<MemoryStructures> {
+        self.validate_memory_by(target, self.table_for_memory().as_ref())
+    }
+
+    fn validate_memory_by(&self, target: &dyn Target, table: Option<&Table>) -> Option<MemoryStructures> {
+        let executable = &Executable::read(target)?;
+        let (mappings, globals) = (&target.mappings().ok()?, &executable.globals(target).ok()?);
+        let memory = &BudgetedMemory { memory: &CachedMemory::new(target), reads: &ReadBudget::new(MAX_READS) };
+        let view = memory::View { memory, mappings, executable, globals };
+        let found = memory::all(&view, &self.validated, table);
+        let missing = Field::ALL.iter().filter(|&&field| field.is_for_memory() && found.layout.get(field).is_none());
+        let missing = Vec::from_iter(missing.map(|field| field.name()));
+        let (allocators, has_caches) = (found.allocators.kinds.len(), found.segment_caches.is_some());
+        tracing::debug!(allocators, has_caches, ?missing, "validated the fields for memory");
+        // A search that was cut short may have missed a second candidate.
+        (!memory.reads.is_exhausted()).then_some(found)
+    }
+
     /// The validated offsets, as a table that says that it was inferred from `source`.
-    pub(crate) fn inferred_table(&self, source: String) -> Table {
+    pub(crate) fn inferred_table(&self, target: &dyn Target, source: String) -> Table {
         let origin = Origin { method: Method::Inferred, source, erts: self.banner.erts.clone() };
-        Table::new(self.banner.release, Arch::HOST, origin, self.validated.layout.0.clone())
+        let layout = self.validate_memory_by(target, None).map_or(self.validated.layout.clone(), |found| found.layout);
+        Table::new(self.banner.release, Arch::HOST, origin, layout.0)
     }
 
     /// Fills in rbx for a blocked thread, of which `/proc` gives only the program counter and the stack pointer.

@@ -1,7 +1,8 @@
 //! Searches the target's main program, in its memory, for the strings that show it to be an Erlang VM.
 
 use beamsight_offsets::Banner;
-use beamsight_process::{Globals, ReadError, SegmentChunk, Segments, Target};
+use beamsight_process::{Globals, Memory, ReadError, SegmentChunk, Segments, Target};
+use foldhash::HashMap;
 use std::ops::Range;
 
 /// The name of the atom table. The table points to this string, and is found by it.
@@ -41,6 +42,20 @@ impl Executable {
             return None;
         }
         Some(Self { banner: banner?, atom_table_names, code: segments.code(), segments })
+    }
+
+    /// The address of each occurrence of each of `texts` as a C string, in the segment that has the VM's strings.
+    pub fn strings<'a>(&self, memory: &dyn Memory, texts: &[&'a str]) -> HashMap<u64, &'a str> {
+        let mut segments = self.segments.with_strings().into_iter();
+        let segment = segments.find(|segment| self.atom_table_names.iter().any(|name| segment.contains(name)));
+        let mut found = HashMap::default();
+        for piece in SegmentChunk::all(memory, segment.unwrap_or_default()) {
+            for &text in texts {
+                let terminated = [text.as_bytes(), &[0]].concat();
+                found.extend(piece.find(&terminated).take(MAX_NAMES).map(|(address, _)| (address, text)));
+            }
+        }
+        found
     }
 
     /// Copies the program's global variables.

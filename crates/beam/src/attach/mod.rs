@@ -22,6 +22,7 @@ pub use attached::Attached;
 pub(crate) use global_code::{BREAKPOINT_FRAGMENT, FETCH_FRAGMENT, Fragment, FragmentKind};
 pub use saved::SavedVm;
 pub(crate) use tables::Tables;
+pub(crate) use validate::memory::{Entries, IndexTable, LITERALS_START, MemoryStructures};
 
 use crate::error::{BeamError, OLDEST_RELEASE};
 use beamsight_offsets::{Arch, Banner, Field, Table};
@@ -159,8 +160,8 @@ fn inference_notices(banner: &Banner, table: Option<&Table>, validated: &Validat
     let release = banner.release;
     let first = match table {
         Some(table) => {
-            let moved =
-                Field::ALL.iter().filter(|&&field| table.offsets.get(&field).copied() != validated.layout.get(field));
+            let fields = Field::ALL.iter().filter(|field| !field.is_for_memory());
+            let moved = fields.filter(|&&field| table.offsets.get(&field).copied() != validated.layout.get(field));
             let moved: Vec<_> = moved.map(|field| field.name()).collect();
             format!(
                 "this build of OTP {release} differs from its offset table in {}, which was inferred from the running VM",

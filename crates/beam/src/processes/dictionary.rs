@@ -3,7 +3,9 @@
 //! The walk has a lookup of its own, which also follows terms that a collection is moving. This one is for reading very
 //! many processes, most of which need no walk.
 
-use crate::structures::{BOXED_TAG, LIST_TAG, PRIMARY_TAG_MASK};
+use super::header::Header;
+use crate::structures::{BOXED_TAG, IMMEDIATE_TAG_BITS, LIST_TAG, Mfa, PRIMARY_TAG_MASK};
+use beamsight_offsets::Field;
 use beamsight_process::Memory;
 use beamsight_unwinder::beam::{DICTIONARY_SLOTS, Key};
 
@@ -36,6 +38,15 @@ pub(crate) fn get(memory: &dyn Memory, dictionary: u64, key: Key) -> Option<u64>
         }
     }
     None
+}
+
+/// The function that a process started in. For one of `proc_lib`'s that is in its dictionary, under `key`. `None` if the
+/// dictionary cannot be read.
+pub(crate) fn initial_call(memory: &dyn Memory, process: Header, key: Key) -> Option<Mfa> {
+    let dictionary = if process.is_collecting() { 0 } else { process.or_zero(Field::ProcessDictionary) };
+    let translated = tuple(memory, get(memory, dictionary, key)?)
+        .and_then(|[module, function, arity]| Mfa::new([module, function, arity >> IMMEDIATE_TAG_BITS]));
+    translated.or(Mfa::new(process.initial_call()))
 }
 
 /// The elements of `term`, if it is a tuple of that many.

@@ -27,6 +27,13 @@ const SPECIFIC_DATA_AFTER_FRAGMENTS_SIZE: u32 = 8;
 /// The distances from `old_hend` to `old_htop` and to `old_heap`.
 const OLD_TOP_AFTER_END: u32 = 8;
 const OLD_HEAP_AFTER_END: u32 = 16;
+/// The distances from `high_water` to `old_hend`, from `off_heap` to `wrt_bins`, and from `hend` to `abandoned_heap`.
+const HIGH_WATER_BEFORE_OLD_END: u32 = 8;
+const WRITABLE_AFTER_OFF_HEAP: u32 = 16;
+const ABANDONED_AFTER_END: u32 = 8;
+/// The distances from `mbuf` and from `msg_frag` to `mbuf_sz`.
+const FRAGMENTS_BEFORE_SIZE: u32 = 24;
+const RECEIVED_BEFORE_SIZE: u32 = 8;
 
 /// The states other than `waiting`, in the order in which `process_info` tests them.
 const STATES: [(u64, &str); 5] = [
@@ -187,9 +194,54 @@ impl Header<'_> {
         [self.block().start..self.heap_top(), old(OLD_HEAP_AFTER_END)..old(OLD_TOP_AFTER_END)]
     }
 
-    pub fn old_heap_bytes(self) -> Option<u64> {
-        let start = self.word_after(Field::ProcessOldHeapEnd, OLD_HEAP_AFTER_END)?;
-        Some(self.field(Field::ProcessOldHeapEnd)?.saturating_sub(start))
+    /// Empty if it has none, or is just getting one.
+    pub fn old_heap(self) -> Range<u64> {
+        let start = self.word_after(Field::ProcessOldHeapEnd, OLD_HEAP_AFTER_END).unwrap_or(0);
+        let end = self.or_zero(Field::ProcessOldHeapEnd);
+        if start != 0 && start <= end { start..end } else { 0..0 }
+    }
+
+    /// Whether it may have been collected between this header and a `later` one.
+    pub fn was_collected_by(self, later: Header) -> bool {
+        let counters = |it: Header| {
+            let (old_end, off_heap) =
+                it.layout.get(Field::ProcessOldHeapEnd).zip(it.layout.get(Field::ProcessOffHeap))?;
+            // `gen_gcs` is between the old heap and `off_heap` if there is room, and otherwise before `high_water`.
+            let count =
+                if off_heap > old_end + OLD_HEAP_AFTER_END + 8 { off_heap - 8 } else { old_end.checked_sub(16)? };
+            it.word_at(count).zip(it.word_at(old_end.checked_sub(HIGH_WATER_BEFORE_OLD_END)?))
+        };
+        let marks = |it: Header| (it.block(), it.used_heaps()[1].clone(), counters(it));
+        self.is_collecting() || later.is_collecting() || marks(self) != marks(later)
+    }
+
+    /// The first entries of its off-heap list, and of that of the binaries which it can append to.
+    pub fn off_heap_lists(self) -> Option<[u64; 2]> {
+        let off_heap = self.layout.get(Field::ProcessOffHeap)?;
+        let fragments = self.layout.get(Field::ProcessFragmentsSize)?.checked_sub(FRAGMENTS_BEFORE_SIZE)?;
+        // OTP 24 has only the one list, and so no room for the other.
+        let writable = Some(off_heap + WRITABLE_AFTER_OFF_HEAP).filter(|&writable| writable < fragments);
+        Some([self.word_at(off_heap)?, writable.and_then(|writable| self.word_at(writable)).unwrap_or(0)])
+    }
+
+    fn before_fragments_size(self, distance: u32) -> u64 {
+        let offset = self.layout.get(Field::ProcessFragmentsSize).and_then(|size| size.checked_sub(distance));
+        offset.and_then(|offset| self.word_at(offset)).unwrap_or(0)
+    }
+
+    /// The first of its heap fragments, or 0.
+    pub fn first_fragment(self) -> u64 {
+        self.before_fragments_size(FRAGMENTS_BEFORE_SIZE)
+    }
+
+    /// The first of the messages that it has received and whose terms are not on its heap yet, or 0.
+    pub fn first_received(self) -> u64 {
+        self.before_fragments_size(RECEIVED_BEFORE_SIZE)
+    }
+
+    /// Whether some of its terms are in an earlier heap, as when a BIF has put off a collection.
+    pub fn has_abandoned_heap(self) -> bool {
+        self.word_after(Field::ProcessHend, ABANDONED_AFTER_END) != Some(0)
     }
 
     /// The words of the MFA with which it was spawned.
@@ -206,6 +258,14 @@ impl Header<'_> {
     /// The address of the entry that has its registered name, or 0.
     pub fn registration(self) -> u64 {
         self.while_alive(0)
+    }
+
+    /// The atom that it is registered as, or 0.
+    pub fn name(self, memory: &dyn Memory) -> u64 {
+        match (self.registration(), self.layout.get(Field::RegisteredName)) {
+            (0, _) | (_, None) => 0,
+            (entry, Some(offset)) => memory.word(entry, offset).unwrap_or(0),
+        }
     }
 
     pub fn link_tree(self) -> u64 {

@@ -1,21 +1,23 @@
 //! The VM's table of processes, and what hangs off each `Process`.
 //!
 //! - [`header`] is a copy of the `Process` itself.
-//! - [`sizes`] counts its messages and its memory, as `process_info` does.
+//! - [`messages`] walks its queues. [`sizes`] and [`binaries`] count its memory, as `process_info` does.
 //! - [`monitors`] reads its links and monitors, and [`dictionary`] its dictionary.
 //! - [`births`] tells which slots of the table new processes take.
 //!
 //! `crate::resolve` puts these together with a process's stack.
 
+pub(crate) mod binaries;
 mod births;
 pub(crate) mod dictionary;
 pub(crate) mod header;
+pub(crate) mod messages;
 pub(crate) mod monitors;
 pub(crate) mod sizes;
 
 use crate::attach::Attached;
 use crate::error::BeamError;
-use crate::structures::PidForm;
+use crate::structures::{Layout, PidForm};
 use beamsight_offsets::Field;
 use beamsight_process::{Gathered, Memory, Result};
 use beamsight_runtime::{Births, Entry, ProcessTable, Vitals};
@@ -36,6 +38,8 @@ const SLOTS_PER_READ: u64 = 1 << 14;
 #[derive(Clone)]
 pub(crate) struct ErlangProcesses {
     pub layout: Rc<HeaderLayout>,
+    /// The same offsets, in the form that readers of other structures take.
+    pub offsets: Rc<Layout>,
     pids: PidForm,
     /// The address of the table's array, and the number of slots in that.
     slots: u64,
@@ -47,12 +51,13 @@ pub(crate) struct ErlangProcesses {
 impl ErlangProcesses {
     pub fn new(vm: &Attached, memory: &dyn Memory) -> Result<Self> {
         let read = || {
-            let layout = &vm.validated.layout;
+            let layout = &vm.validate_process_memory(memory);
             let table = vm.validated.process_table?;
             let capacity = memory.number(table, layout[Field::TableCapacity], 4)?.min(MAX_PROCESSES);
             let process_bytes = memory.word(table, layout[Field::TableElementSize])?.min(MAX_PROCESS_BYTES);
             Some(Self {
                 layout: HeaderLayout::new(layout, process_bytes).into(),
+                offsets: layout.clone().into(),
                 pids: vm.validated.pids?,
                 slots: memory.word(table, 0)?,
                 capacity,

@@ -13,7 +13,7 @@
 use super::loops::is_loop;
 use crate::processes::header::Header;
 use crate::processes::monitors::{self, Reference};
-use crate::processes::{ErlangProcesses, sizes};
+use crate::processes::{ErlangProcesses, messages};
 use crate::structures::PRIMARY_TAG_MASK;
 use crate::terms::Terms;
 use beamsight_process::{CachedMemory, Memory};
@@ -110,7 +110,7 @@ impl Site {
 
 /// Whether `process` has a copy of `reference` on its heaps or in its messages, as far as those are searched.
 fn holds(process: Header, reference: Reference, memory: &dyn Memory) -> bool {
-    let messages = sizes::queued_terms(memory, process, MAX_SEARCHED_SIGNALS);
+    let messages = messages::queued_terms(memory, process, MAX_SEARCHED_SIGNALS);
     let mut left = 3 * MAX_SEARCHED_BYTES;
     process.used_heaps().into_iter().chain(messages).any(|place| {
         // The newest terms of a heap are at its end.

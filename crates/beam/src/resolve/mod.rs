@@ -26,12 +26,11 @@ mod threads;
 
 use crate::attach::Attached;
 use crate::record::Record;
-use crate::structures::FIRST_RELEASE_WITH_BITSTRINGS;
 use beamsight_process::{CachedMemory, Memory};
 use beamsight_profile::{FrameId, Process};
 use beamsight_runtime::{Context, RawSample};
-use beamsight_unwinder::beam::Config;
 use beamsight_unwinder::beam::record::{Pointer, flag};
+use beamsight_unwinder::beam::{Config, Key};
 use callees::CodeVersion;
 use functions::{Functions, Position};
 use identities::Identities;
@@ -70,13 +69,18 @@ impl BeamVm {
         self.vm.describe(vm);
         vm.structures.initial_call_key = self.identities.initial_call_key;
         vm.structures.label_key = self.identities.label_key;
-        vm.structures.has_bitstrings = (self.vm.banner.release >= FIRST_RELEASE_WITH_BITSTRINGS).into();
+        vm.structures.has_bitstrings = self.vm.binary_form().has_bitstrings.into();
     }
 
     /// Looks for the atoms `$initial_call` and `$process_label`, which a VM may create at any time. Returns whether it
     /// found one, in which case [`Self::describe`] has more to tell.
     pub(crate) fn find_keys(&mut self, memory: &dyn Memory) -> bool {
         self.identities.find_keys(memory, &self.vm)
+    }
+
+    /// The key under which `proc_lib` keeps a process's initial call.
+    pub(crate) fn initial_call_key(&self) -> Key {
+        self.identities.initial_call_key
     }
 
     /// The pid, name, label and initial call of the process that `raw` is a sample of.

@@ -9,9 +9,9 @@
 use super::BeamVm;
 use super::calls::Site;
 use crate::processes::header::Header;
-use crate::processes::{ErlangProcesses, dictionary, monitors, sizes};
+use crate::processes::{ErlangProcesses, binaries, dictionary, monitors, sizes};
 use crate::record::Record;
-use crate::structures::{IMMEDIATE_TAG_BITS, Mfa, PRIMARY_TAG_MASK};
+use crate::structures::{Mfa, PRIMARY_TAG_MASK};
 use crate::terms::Terms;
 use beamsight_offsets::Field;
 use beamsight_process::{BudgetedMemory, CachedMemory, Gathered, Memory, Overlay, ReadBudget};
@@ -24,8 +24,8 @@ use std::rc::Rc;
 
 /// A deeper stack is walked each time that it is read.
 const MAX_COPIED_STACK_BYTES: u64 = 16 << 10;
-/// The heap is copied along with the stack if their block is no larger than this, and if the process has a dictionary or
-/// a monitor. That is cheaper than reading the few terms of those one by one.
+/// The heap is copied along with the stack if their block is no larger than this, and if the process has a dictionary, a
+/// monitor or binaries. That is cheaper than reading the few terms of those one by one.
 const MAX_COPIED_BLOCK_BYTES: u64 = 13 << 10;
 /// Enough for a dictionary as `proc_lib` leaves it, for a registration, and for a monitor with its reference.
 const SMALL_STRUCTURE_BYTES: u64 = 144;
@@ -103,6 +103,7 @@ impl BeamVm {
         self.forget_old_code(copies.number(ranges.len() - 1));
 
         let rest = &CachedMemory::new(live);
+        let mut binaries = binaries::Count::new(live, self.vm.binary_form(), budget.map_or(0, |_| addresses.len()));
         let mut read = |index: usize| {
             let header = headers.get(index)?;
             let copy = |part: usize| match part {
@@ -113,14 +114,21 @@ impl BeamVm {
             let (start, block) = copies[0];
             let stack = block.get(header.stack().start.wrapping_sub(start) as usize..).unwrap_or_default();
             let subject = Subject { header, memory: &Overlay { copies: &copies, rest }, stack: stack.as_chunks().0 };
+            if let Some(reads) = budget {
+                binaries.add_heaps(index, &BudgetedMemory { memory: subject.memory, reads }, header);
+            }
             Some(self.read_one(subject, &table, budget, walker, context))
         };
         let mut readings = Vec::from_iter((0..addresses.len()).map(&mut read));
 
+        let binaries = binaries.finish();
         let again = table.layout.copy(live, addresses);
         for (index, reading) in readings.iter_mut().enumerate() {
             let (Some(before), Some(own)) = (headers.get(index), reading.as_mut()) else { continue };
-            match again.get(index).filter(|after| after.pid() == before.pid()) {
+            let after = again.get(index).filter(|after| after.pid() == before.pid());
+            let held = budget.and(after).and_then(|after| binaries.in_heaps(index, before, after));
+            own.sizes.binary_bytes = held.filter(|held| !held.is_estimate).map(|held| held.bytes);
+            match after {
                 None => *reading = None,
                 Some(after) if after.vitals() == own.vitals && before.is_state_saved() => {}
                 Some(after) => drop_what_may_be_foreign(own, before, after),
@@ -172,7 +180,7 @@ impl BeamVm {
             idleness,
             call,
             gvl: None,
-            sizes: budget.map_or(Sizes::default(), |reads| sizes::of(&BudgetedMemory { memory, reads }, header)),
+            sizes: budget.map_or(Sizes::default(), |reads| sizes_of(&BudgetedMemory { memory, reads }, header)),
         }
     }
 
@@ -218,15 +226,8 @@ impl BeamVm {
             let raw = walker.process(memory, header.address);
             return Process { pid: None, ..self.process(&raw, memory) }.into();
         }
-        let name = match (header.registration(), header.layout.get(Field::RegisteredName)) {
-            (0, _) | (_, None) => 0,
-            (entry, Some(offset)) => memory.word(entry, offset).unwrap_or(0),
-        };
-        let initial_call = look_up(self.identities.initial_call_key).and_then(|term| {
-            let translated = dictionary::tuple(memory, term)
-                .and_then(|[module, function, arity]| Mfa::new([module, function, arity >> IMMEDIATE_TAG_BITS]));
-            translated.or(Mfa::new(header.initial_call()))
-        });
+        let name = header.name(memory);
+        let initial_call = dictionary::initial_call(memory, header, self.identities.initial_call_key);
         let (vm, functions) = (&self.vm, &mut self.functions);
         let names = self.readings.names.entry((name, initial_call)).or_insert_with(|| {
             let name = Terms { memory, vm }.atom(name).map(|name| printable(&name).into());
@@ -254,12 +255,20 @@ impl BeamVm {
     }
 }
 
+/// All but its binaries, which are counted for a whole batch.
+fn sizes_of(memory: &BudgetedMemory, header: Header) -> Sizes {
+    let (message_queue_len, parts) = sizes::of(memory, header, |_| {});
+    let memory_is_estimate = parts.is_some_and(|parts| parts.is_estimate);
+    Sizes { message_queue_len, memory: parts.map(|parts| parts.total()), memory_is_estimate, binary_bytes: None }
+}
+
 /// What to copy of a process: its stack first, and then the structures that reading it is likely to need.
 fn ranges(header: Header, with_sizes: bool) -> [Range<u64>; RANGES] {
     let small = |address: u64| if address == 0 { 0..0 } else { address..address.saturating_add(SMALL_STRUCTURE_BYTES) };
     let dictionary = header.or_zero(Field::ProcessDictionary);
     let (block, stack) = (header.block(), header.stack());
-    let needs_heap = dictionary != 0 || header.monitor_tree() != 0;
+    let has_binaries = with_sizes && header.off_heap_lists().is_some_and(|lists| lists != [0, 0]);
+    let needs_heap = dictionary != 0 || header.monitor_tree() != 0 || has_binaries;
     let start = if needs_heap && block.end.wrapping_sub(block.start) <= MAX_COPIED_BLOCK_BYTES {
         block.start
     } else {

@@ -8,7 +8,7 @@
 
 use super::BeamVm;
 use crate::label::Label;
-use crate::structures::{BOXED_TAG, FIRST_RELEASE_WITH_BITSTRINGS, is_pid};
+use crate::structures::{BOXED_TAG, is_pid};
 use crate::terms::Terms;
 use crate::{binaries, ets};
 use beamsight_process::{CachedMemory, Image, Memory};
@@ -19,7 +19,7 @@ use foldhash::HashSet;
 use std::sync::Arc;
 
 /// Only this many rows of a table are read.
-const MAX_ROWS: usize = 1 << 17;
+const MAX_ROWS: u64 = 1 << 17;
 
 impl BeamVm {
     /// See [`beamsight_runtime::Inspect::names_kept_by`].
@@ -49,10 +49,14 @@ impl BeamVm {
         let addresses = [processes.look_up(memory, &[slot])[0]?];
         let headers = processes.layout.copy(memory, &addresses);
         let terms = Terms { memory, vm: &self.vm };
-        let sets = ets::sets(memory, headers.get(0)?);
-        let set = sets.iter().find(|set| terms.atom(set.name).is_some_and(|name| name == table))?;
+        let mut set = None;
+        ets::owned_by(memory, &processes.offsets, headers.get(0)?, |owned| {
+            if owned.kind() == Some("set") && !owned.is_fixed() && terms.atom(owned.name()).as_deref() == Some(table) {
+                set = Some(owned);
+            }
+        });
 
-        let has_bitstrings = self.vm.banner.release >= FIRST_RELEASE_WITH_BITSTRINGS;
+        let has_bitstrings = self.vm.binary_form().has_bitstrings;
         let binary = |address| binaries::read(memory, address, has_bitstrings, MAX_BINARY_BYTES);
         let atom_or_pid = |term| terms.atom_or_pid(term);
         let name = |row: Image| {
@@ -62,6 +66,8 @@ impl BeamVm {
             let key = Label::in_heap(row, key, &binary, &atom_or_pid).as_term();
             Some((pid, printable(&format!("{{{},{key}}}", registry.unwrap_or("global"))).into()))
         };
-        Some(set.rows(memory).take(MAX_ROWS).filter_map(name).collect())
+        let mut names = Vec::new();
+        set?.rows(memory, MAX_ROWS, MAX_ROWS, &mut |row| names.extend(row.copy(memory).and_then(name)))?;
+        Some(names)
     }
 }

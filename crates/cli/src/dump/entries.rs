@@ -50,6 +50,7 @@ impl Listing<'_> {
         let mut parts = vec![format!("{}: {}", names(&process), self.dump.rows.state(row))];
         let about = if sizes.memory_is_estimate { "about " } else { "" };
         parts.extend(sizes.memory.map(|bytes| format!("{about}{}", HumanBytes(bytes))));
+        parts.extend(sizes.binary_bytes.filter(|&bytes| bytes > 0).map(|it| format!("{} of binaries", HumanBytes(it))));
         parts.extend(sizes.message_queue_len.map(|count| format!("{count} queued")));
         parts.extend(process.initial_call.map(|call| format!("started as {call}")));
         parts.extend(self.dump.rows.callee(row).map(|callee| format!("in a call to {}", self.peer(callee))));

@@ -46,6 +46,7 @@ struct Entry<'a> {
     message_queue_len: Option<u64>,
     memory: Option<u64>,
     memory_is_estimate: bool,
+    binary_bytes: Option<u64>,
     waiting_on: Option<Who>,
     /// `holds` or `waits`, for a Ruby thread that does either.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -73,6 +74,7 @@ impl<'a> Entry<'a> {
             message_queue_len: sizes.message_queue_len,
             memory: sizes.memory,
             memory_is_estimate: sizes.memory_is_estimate,
+            binary_bytes: sizes.binary_bytes,
             waiting_on: dump.rows.callee(row).map(|callee| Who::new(listing, callee)),
             gvl: gvl.map(|gvl| if gvl == GvlUse::Holds { "holds" } else { "waits" }),
             gvl_holder: holder.map(|index| dump.process(&dump.rows[index])),

@@ -1,5 +1,7 @@
 //! `/metrics`, in Prometheus's text format. No name or other text from a target appears in it.
 
+use super::memory::MemoryMetrics;
+use super::page::Page;
 use beamsight_engine::recorder::Recorder;
 use beamsight_unwinder::Stop;
 use heck::ToSnakeCase;
@@ -17,6 +19,7 @@ pub(super) struct Metrics {
     /// The highest count of lost samples so far. The recorder's own count can fall, since a sample that the kernel is
     /// still walking counts as lost for a moment, and a Prometheus counter must never fall.
     lost: u64,
+    memory: MemoryMetrics,
 }
 
 impl Metrics {
@@ -48,12 +51,12 @@ impl Metrics {
             if *stop == Stop::ProfileFull {
                 count += self.leaf_only_samples;
             }
-            page.add_labelled(name, "reason", &format!("{stop:?}").to_snake_case(), count as f64);
+            page.add_labelled(name, &[("reason", &format!("{stop:?}").to_snake_case())], count as f64);
         }
 
         let name = "beamsight_build_info";
         page.describe(name, "The version, as a label.");
-        page.add_labelled(name, "version", env!("CARGO_PKG_VERSION"), 1.0);
+        page.add_labelled(name, &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
 
         if let Ok(stat) = Process::myself().and_then(|process| process.stat()) {
             let seconds = (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64;
@@ -61,29 +64,6 @@ impl Metrics {
             let bytes = (stat.rss * procfs::page_size()) as f64;
             page.add("process_resident_memory_bytes", "Resident memory, without eBPF maps.", bytes);
         }
-        page.0
-    }
-}
-
-/// Text in Prometheus's format.
-#[derive(Default)]
-struct Page(String);
-
-impl Page {
-    /// Starts a metric. By Prometheus's convention, it is a counter if its name ends in `_total`.
-    fn describe(&mut self, name: &str, help: &str) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.0 += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-    }
-
-    /// Adds a whole metric that has no labels.
-    fn add(&mut self, name: &str, help: &str, value: f64) {
-        self.describe(name, help);
-        self.0 += &format!("{name} {value}\n");
-    }
-
-    /// Adds one series to the metric that was last described. `label_value` must need no escaping.
-    fn add_labelled(&mut self, name: &str, label: &str, label_value: &str, value: f64) {
-        self.0 += &format!("{name}{{{label}=\"{label_value}\"}} {value}\n");
+        page.0 + self.memory.text(&mut recorder.vms)
     }
 }

@@ -6,7 +6,9 @@
 mod address;
 mod http;
 mod labels;
+mod memory;
 mod metrics;
+mod page;
 mod requests;
 mod routes;
 mod stores;

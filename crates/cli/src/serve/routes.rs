@@ -24,7 +24,7 @@ const MAX_SECONDS: u64 = 300;
 
 const INDEX: &str = "/debug/pprof/profile?seconds=30  a CPU profile, in pprof's format
 /debug/pprof/wall?seconds=30     a wall-clock profile, also at /debug/fgprof
-/metrics                         samples, losses and stop reasons, for Prometheus";
+/metrics                         samples, losses and the VMs' memory, for Prometheus";
 
 const NOT_LOCAL: &str = "on loopback only a local Host is answered, such as localhost or 127.0.0.1";
 

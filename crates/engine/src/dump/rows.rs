@@ -18,6 +18,8 @@ pub struct Row {
     pub id: u64,
     pub(super) slot: u64,
     memory: u64,
+    /// `u64::MAX` if it is not known.
+    binary_bytes: u64,
     message_queue_len: u32,
     /// Rows that have the same stack have the same number here.
     pub stack: u32,
@@ -33,7 +35,7 @@ pub struct Row {
     pub idleness: Idleness,
 }
 
-const _: () = assert!(size_of::<Row>() <= 56);
+const _: () = assert!(size_of::<Row>() <= 64);
 
 impl Row {
     pub fn sizes(&self) -> Sizes {
@@ -41,6 +43,7 @@ impl Row {
             message_queue_len: (self.message_queue_len != NONE).then_some(self.message_queue_len.into()),
             memory: self.has_memory.then_some(self.memory),
             memory_is_estimate: self.memory_is_estimate,
+            binary_bytes: Some(self.binary_bytes).filter(|&bytes| bytes != u64::MAX),
         }
     }
 }
@@ -78,6 +81,7 @@ impl Rows {
             id: vitals.id,
             slot,
             memory: sizes.memory.unwrap_or(0),
+            binary_bytes: sizes.binary_bytes.unwrap_or(u64::MAX),
             message_queue_len: sizes.message_queue_len.and_then(|length| length.try_into().ok()).unwrap_or(NONE),
             stack: reading.stack.clone().map_or(NONE, |stack| self.stacks.insert_full(stack).0 as u32),
             kind,

@@ -25,12 +25,15 @@ const VIRTUAL_FILE_SYSTEMS: [u32; 10] = [
     0x6462_6720, // debugfs
     0x7472_6163, // tracefs
     0x7363_6673, // securityfs
-    0x27_e0eb,   // cgroup
-    0x6367_7270, // cgroup2
+    CGROUP_FILE_SYSTEMS[0],
+    CGROUP_FILE_SYSTEMS[1],
     0x6265_6570, // configfs
     0xde5e_81e4, // efivarfs
     0xcafe_4a11, // bpf
 ];
+
+/// Versions 1 and 2.
+const CGROUP_FILE_SYSTEMS: [u32; 2] = [0x27_e0eb, 0x6367_7270];
 
 /// The flags that give a handle.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -47,6 +50,13 @@ pub(super) fn open_mapped(process: &LiveProcess, region: &Region) -> Option<File
 
 pub(super) fn open_in_root(process: &LiveProcess, path: &Path) -> Option<File> {
     open_if_regular(resolve(handle(process, "root")?, path)?)
+}
+
+/// The start of a file of the target's that must be on a cgroup file system, where reading is harmless.
+pub(super) fn read_cgroup_file(process: &LiveProcess, path: &Path) -> Option<String> {
+    let handle = resolve(handle(process, "root")?, path)?;
+    CGROUP_FILE_SYSTEMS.contains(&(or_log(fstatfs(&handle))?.f_type as u32)).then_some(())?;
+    or_log(std::io::read_to_string(std::io::Read::take(reopen(&handle)?, 64)))
 }
 
 /// A handle for what the link `name`, in the process's folder of `/proc`, leads to.
@@ -67,6 +77,10 @@ fn open_if_regular(handle: OwnedFd) -> Option<File> {
         tracing::trace!("a file of the target is not regular, and is not opened");
         return None;
     }
+    reopen(&handle)
+}
+
+fn reopen(handle: &OwnedFd) -> Option<File> {
     // Without `O_NONBLOCK`, opening would wait for whoever has a lease on the file.
     let path = format!("/proc/self/fd/{}", handle.as_raw_fd());
     or_log(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path))

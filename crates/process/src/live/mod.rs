@@ -3,6 +3,7 @@
 mod container;
 mod files;
 mod ranges;
+mod resident;
 mod threads;
 
 pub use threads::SchedulerTimes;
@@ -11,6 +12,7 @@ use crate::clock::since;
 use crate::error::{Failed, ProcessError, Result};
 use crate::mappings::{Mappings, Region};
 use crate::memory::{Memory, ReadError};
+use crate::resident::{PrivatePages, Residency};
 use crate::target::{BlockedThread, Target};
 use procfs::ProcError;
 use procfs::process::Process;
@@ -189,6 +191,14 @@ impl Target for LiveProcess {
 
     fn code_size(&self) -> Option<u64> {
         self.text("status").split_once("VmLib:")?.1.split_whitespace().next()?.parse().ok()
+    }
+
+    fn residency(&self) -> Option<Residency> {
+        resident::residency(self)
+    }
+
+    fn private_pages(&self, mappings: &Mappings) -> Option<PrivatePages> {
+        resident::private_pages(self, mappings)
     }
 
     fn open_mapped(&self, region: &Region) -> Option<File> {

@@ -49,7 +49,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
                 Measure::Blocked | Measure::Wall | Measure::Duration => {
                     document.set_thread_samples_weight_type(thread, WeightType::TracingMs)
                 }
-                Measure::Bytes => document.set_thread_samples_weight_type(thread, WeightType::Bytes),
+                Measure::Bytes | Measure::Memory => document.set_thread_samples_weight_type(thread, WeightType::Bytes),
                 Measure::Cpu | Measure::Count => {}
             }
             thread
@@ -59,7 +59,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
         });
         let (cpu_ns, weight) = match heading.measure {
             Measure::Cpu => (sample.weight, sample.count),
-            Measure::Bytes | Measure::Count => (0, sample.weight),
+            Measure::Bytes | Measure::Count | Measure::Memory => (0, sample.weight),
             // A weight must be whole milliseconds. Rounding would lose all short blocks, so this counts the ticks of a
             // millisecond clock during the block, which keeps the sums right.
             Measure::Blocked | Measure::Wall | Measure::Duration => {

@@ -138,6 +138,7 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
         Measure::Wall => ("samples", "wall", "nanoseconds"),
         Measure::Duration => ("events", "duration", "nanoseconds"),
         Measure::Bytes => ("events", "space", "bytes"),
+        Measure::Memory => ("inuse_objects", "inuse_space", "bytes"),
         Measure::Count => ("events", "calls", "count"),
     };
     let weight_type = ValueType { name: text(weight_name), unit: text(unit) };

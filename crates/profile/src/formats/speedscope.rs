@@ -49,7 +49,7 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     let sampled = |name, samples: &[Sample]| Sampled {
         name,
         unit: match profile.heading.measure {
-            Measure::Bytes => "bytes",
+            Measure::Bytes | Measure::Memory => "bytes",
             Measure::Count => "none",
             _ => "nanoseconds",
         },

@@ -42,11 +42,11 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
     options.count_name = match profile.heading.measure {
         Measure::Cpu => "samples",
         Measure::Blocked | Measure::Wall | Measure::Duration => "µs",
-        Measure::Bytes => "bytes",
+        Measure::Bytes | Measure::Memory => "bytes",
         Measure::Count => "events",
     }
     .into();
-    options.subtitle = Some(LEGEND.into());
+    options.subtitle = (profile.heading.measure != Measure::Memory).then(|| LEGEND.into());
     options.bgcolors = Some(BackgroundColor::Grey);
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.palette_map = Some(&mut palette);

@@ -55,12 +55,14 @@ pub enum Measure {
     Bytes,
     /// The number of traced events.
     Count,
+    /// Bytes that are held at one moment.
+    Memory,
 }
 
 impl Measure {
     /// Whether weights are in nanoseconds.
     pub fn is_time(self) -> bool {
-        !matches!(self, Measure::Bytes | Measure::Count)
+        !matches!(self, Measure::Bytes | Measure::Count | Measure::Memory)
     }
 }
 
@@ -284,6 +286,7 @@ impl Profile {
             Measure::Blocked => ", off CPU",
             Measure::Wall => ", wall clock",
             Measure::Duration | Measure::Bytes | Measure::Count => ", traced",
+            Measure::Memory => ", memory",
         };
         match Vec::from_iter(self.os_processes())[..] {
             [only] => format!("beamsight: {} ({}){measure}", only.runtime, only.details()),

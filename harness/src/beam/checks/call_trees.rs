@@ -152,7 +152,8 @@ pub(super) fn traced(session: &mut Session) -> Result<Vec<Check>> {
     let profile = session.measure(RETURNS.module, session.wanted() / 2)?;
     // When the tracer is collected on a dirty scheduler, a process of the VM's takes in its signals.
     let is_tracer = |stack: &Stack| stack.has("returns:discard/0") || stack.0[0].starts_with("erts_dirty_process_");
-    let own = profile.filter(|stack| !stack.is_overhead() && !is_tracer(stack));
+    // Under emulation the driver may still be finishing its answer.
+    let own = profile.filter(|stack| !stack.is_overhead() && !is_tracer(stack) && !stack.has("driver:serve/1"));
     Ok(vec![Check::share("legal stacks: traced by the VM", &own, 0.995, |stack| {
         let mut frames = stack.erlang();
         // A traced function returns to a stub, which reports that.

@@ -25,7 +25,7 @@ struct Process {
 
 pub(super) fn check(session: &mut Session) -> Result<Check> {
     let described = session.node.run("waiting")?;
-    let Dump { processes } = serde_json::from_str(&session.dump_stopped()?)?;
+    let Dump { processes } = serde_json::from_str(&session.stopped(&["dump", "--json"])?)?;
 
     let agrees = |line: &str, ours: &Process| {
         let [pid, name, call, state, queued, memory, stack @ ..] = &Vec::from_iter(line.split('\t'))[..] else {

@@ -7,6 +7,7 @@ pub(crate) mod hot_loading;
 mod in_c;
 mod labels;
 mod lines;
+mod memory;
 mod names;
 mod off_cpu;
 mod peer;
@@ -68,13 +69,17 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     outcome.checks.push(stepping::check(&mut session)?);
     outcome.checks.push(dump::check(&mut session)?);
     outcome.checks.push(off_cpu::at_rest(&mut session)?);
+    // A guest's CPU has no time for that recorder's samples beside the work that follows.
+    recorder.iter_mut().for_each(|recorder| recorder.sampler.stop());
+    // These checks run the real binary, which no fault reaches.
+    if job.fault.is_none() {
+        outcome.checks.extend(memory::check(&mut session)?);
+    }
     if job.wall {
-        // A guest's CPU has no time for that recorder's samples beside another's.
-        recorder.iter_mut().for_each(|recorder| recorder.sampler.stop());
         outcome.checks.extend(waits::chains(&mut session)?);
         outcome.checks.extend(waits::dump(&mut session)?);
-        recorder.iter_mut().try_for_each(|recorder| recorder.sampler.start())?;
     }
+    recorder.iter_mut().try_for_each(|recorder| recorder.sampler.start())?;
     if job.thorough {
         outcome.checks.extend(off_cpu::check(&mut session)?);
     }

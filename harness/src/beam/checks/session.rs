@@ -48,13 +48,13 @@ impl<'a> Session<'a> {
         Ok(output_of(Command::new(&self.job.beamsight).args(arguments).arg(format!("--pid={}", self.node.pid())))?.0)
     }
 
-    /// The output of `dump --json` while the VM is stopped.
-    pub fn dump_stopped(&self) -> Result<String> {
+    /// Like [`Self::beamsight`], while the VM is stopped.
+    pub fn stopped(&self, arguments: &[&str]) -> Result<String> {
         let pid = Pid::from_raw(self.node.pid() as i32).context("the VM has no pid")?;
         kill_process(pid, Signal::STOP)?;
-        let json = self.beamsight(&["dump", "--json"]);
+        let output = self.beamsight(arguments);
         kill_process(pid, Signal::CONT)?;
-        json
+        output
     }
 
     /// Starts a workload, and throws away what was recorded up to then. Returns what it printed.

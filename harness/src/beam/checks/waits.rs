@@ -108,7 +108,9 @@ pub(super) fn dump(session: &mut Session) -> Result<Vec<Check>> {
     let (rings, edges): (Vec<_>, Vec<_>) = record.iter().partition(|line| line.starts_with("ring "));
     let true_rings = BTreeSet::from_iter(rings.iter().map(|ring| BTreeSet::from_iter(ring.split(' ').skip(1))));
     let mut checks = Vec::new();
-    for (how, json) in [("running", session.beamsight(&["dump", "--json"])?), ("stopped", session.dump_stopped()?)] {
+    for (how, json) in
+        [("running", session.beamsight(&["dump", "--json"])?), ("stopped", session.stopped(&["dump", "--json"])?)]
+    {
         let dump: Value = serde_json::from_str(&json)?;
         let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
         let edge = |it: &Value| {
@@ -134,7 +136,7 @@ fn global_names(session: &mut Session) -> Result<Check> {
     // The last workload's callers log their errors as their callees are stopped.
     let printed = session.node.run("stuck global 300")?;
     let record = BTreeSet::from_iter(printed.into_iter().filter(|line| line.contains(" {global,")));
-    let dump: Value = serde_json::from_str(&session.dump_stopped()?)?;
+    let dump: Value = serde_json::from_str(&session.stopped(&["dump", "--json"])?)?;
     let line = |it: &Value| Some(format!("{} {}", it["pid"].as_str()?, it["name"].as_str()?));
     let lines = dump["processes"].as_array().into_iter().flatten().filter_map(line);
     let found = BTreeSet::from_iter(lines.filter(|line| line.contains("{global,")));

@@ -19,6 +19,7 @@
 mod atoms;
 mod bifs;
 mod lines;
+pub(super) mod memory;
 mod modules;
 mod process_table;
 mod processes;
@@ -106,7 +107,8 @@ pub(super) fn validate(view: &VmView, strategy: Strategy) -> Validation<Validate
     };
     let ports = match pids {
         Some(PidForm::Permuted { .. }) => {
-            process_table::port_capacity(view, &layout).map(|ports| PidForm::Permuted { index_bits: ports.ilog2() })
+            let table = process_table::port_table(view.memory, view.globals, &layout);
+            table.map(|(_, ports)| PidForm::Permuted { index_bits: ports.ilog2() })
         }
         plain => plain,
     };

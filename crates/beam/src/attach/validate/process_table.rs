@@ -8,7 +8,7 @@ use crate::structures::{
     Atoms, BOXED_TAG, LINKS_AFTER_REGISTRATION, LIST_TAG, Layout, NIL, PRIMARY_TAG_MASK, is_pid, is_port,
 };
 use beamsight_offsets::Field;
-use beamsight_process::Memory;
+use beamsight_process::{Globals, Memory};
 use beamsight_unwinder::beam::DICTIONARY_SLOTS;
 
 /// The table spreads consecutive processes over cache lines, so they are this many slots apart.
@@ -24,7 +24,7 @@ const INVALID_BEFORE_ELEMENT_SIZE: u32 = 24;
 
 /// Whether there is a result, and at least seven in eight are true. Not all need be, because a process that runs while
 /// it is read may contradict any invariant.
-fn most(results: impl Iterator<Item = bool>) -> bool {
+pub(super) fn most(results: impl Iterator<Item = bool>) -> bool {
     let (passed, all) = results.fold((0, 0), |(passed, all), result| (passed + usize::from(result), all + 1));
     passed > 0 && 8 * passed >= 7 * all
 }
@@ -37,7 +37,7 @@ pub(super) fn fields(
     purger: u64,
     normal_exit: u64,
 ) -> Validation<Option<u64>> {
-    let VmView { memory, globals, .. } = *view;
+    let memory = view.memory;
     // The purger is registered under its module's name.
     let fields = [Field::ProcessRegistration, Field::RegisteredName];
     let registered = validator.fields(fields, pairs(words_below(96), words_below(64)), |[entry, name]| {
@@ -46,10 +46,7 @@ pub(super) fn fields(
     validator.optional(Field::ProcessRegistration, registered)?;
 
     let table = table(view, validator, purger)?;
-    let slots = table.and_then(|table| memory.words(globals.word(table, 0)?, SLOTS_APART * PROCESSES_EXAMINED));
-    let first = slots.unwrap_or_default().into_iter().step_by(SLOTS_APART);
-    let processes: Vec<u64> =
-        first.filter(|&process| is_process(memory, &validator.layout, normal_exit, process)).collect();
+    let processes = table.map_or(Vec::new(), |table| first_processes(memory, &validator.layout, table, normal_exit));
 
     dictionary(memory, validator, &processes)?;
     heaps(memory, validator, &processes)?;
@@ -57,6 +54,13 @@ pub(super) fn fields(
     validator.optional(Field::QueueInner, queues)?;
     link_size(memory, validator, &processes)?;
     Ok(table)
+}
+
+/// The addresses of the oldest processes in the process `table`.
+pub(super) fn first_processes(memory: &dyn Memory, layout: &Layout, table: u64, normal_exit: u64) -> Vec<u64> {
+    let slots = memory.word(table, 0).and_then(|slots| memory.words(slots, SLOTS_APART * PROCESSES_EXAMINED));
+    let first = slots.unwrap_or_default().into_iter().step_by(SLOTS_APART);
+    first.filter(|&process| is_process(memory, layout, normal_exit, process)).collect()
 }
 
 /// Finds the table, which starts with a pointer to its slots. The second process in those is the purger.
@@ -80,16 +84,15 @@ fn table(view: &VmView, validator: &mut Validator, purger: u64) -> Validation<Op
     validator.optional(Field::TableCapacity, table)
 }
 
-/// The number of slots in the table of ports. That is laid out as the table of processes is, and its invalid element
-/// is a port.
-pub(super) fn port_capacity(view: &VmView, layout: &Layout) -> Option<u64> {
-    let VmView { memory, globals, .. } = *view;
+/// The address of the table of ports, and its number of slots. It is laid out as the table of processes is, and its invalid
+/// element is a port.
+pub(super) fn port_table(memory: &dyn Memory, globals: &Globals, layout: &Layout) -> Option<(u64, u64)> {
     let capacity_offset = layout.get(Field::TableCapacity)?;
     let invalid_offset = layout.get(Field::TableElementSize)?.checked_sub(INVALID_BEFORE_ELEMENT_SIZE)?;
     let tables = globals.iter().filter(|&(_, slots)| slots != 0 && slots.is_multiple_of(64));
     only(tables.filter_map(|(table, _)| {
         let capacity = globals.number(table, capacity_offset, 4).filter(|&capacity| is_capacity(capacity))?;
-        is_port(memory.word(globals.word(table, invalid_offset)?, 0)?).then_some(capacity)
+        is_port(memory.word(globals.word(table, invalid_offset)?, 0)?).then_some((table, capacity))
     }))
 }
 

@@ -1,0 +1,112 @@
+//! The large binaries that processes hold, as `process_info(Pid, binary)` lists them.
+//!
+//! A collection rebuilds a process's off-heap list, and frees the heap that the list was in. A minor one leaves the old heap
+//! alone, though. So if a process was collected while it was read, the references in its old heap still count, and a leak
+//! in a process that is never still can be seen.
+
+use super::header::Header;
+use super::messages::{FRAGMENT_OFF_HEAP, Message};
+use crate::references::{BinaryForm, CycleCheck, Reference, Tally};
+use beamsight_process::Memory;
+use beamsight_runtime::accounting::HeldBinaries;
+
+/// Each process has three accounts.
+const YOUNG: usize = 0;
+const OLD: usize = 1;
+const QUEUED: usize = 2;
+const ACCOUNTS: usize = 3;
+
+/// How far a process's lists could be followed.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Reach {
+    #[default]
+    Broken,
+    /// To their ends, partly through memory whose bounds are not known, as those of heap fragments are not.
+    Unbounded,
+    /// To their ends, and never out of its two heaps.
+    WithinHeaps,
+}
+
+/// Calls `take` with each reference in a process's heaps and heap fragments.
+pub(crate) fn follow(memory: &dyn Memory, form: BinaryForm, process: Header, mut take: impl FnMut(Reference)) -> Reach {
+    let Some(lists) = process.off_heap_lists().filter(|_| !process.is_collecting()) else { return Reach::Broken };
+    let heaps = [process.block(), process.old_heap()];
+    let mut reach = Reach::WithinHeaps;
+    let mut follow = |first| {
+        let within = |address| {
+            if !heaps.iter().any(|heap| heap.contains(&address)) {
+                reach = Reach::Unbounded;
+            }
+            true
+        };
+        form.follow(memory, first, false, within, &mut take)
+    };
+    if !lists.into_iter().all(&mut follow) {
+        return Reach::Broken;
+    }
+    let (mut fragment, mut cycle) = (process.first_fragment(), CycleCheck::default());
+    while fragment != 0 {
+        let first = memory.word(fragment, FRAGMENT_OFF_HEAP).filter(|_| !cycle.has_come_back_to(fragment));
+        let (Some(next), Some(true)) = (memory.word(fragment, 0), first.map(&mut follow)) else { return Reach::Broken };
+        fragment = next;
+    }
+    reach
+}
+
+/// Counts the binaries of a batch of processes, which are known by their indices in it.
+pub(crate) struct Count<'a> {
+    form: BinaryForm,
+    tally: Tally<'a>,
+    reaches: Vec<Reach>,
+}
+
+impl<'a> Count<'a> {
+    pub fn new(live: &'a dyn Memory, form: BinaryForm, processes: usize) -> Self {
+        Self { form, tally: Tally::new(live, form, ACCOUNTS * processes), reaches: vec![Reach::Broken; processes] }
+    }
+
+    pub fn add_heaps(&mut self, index: usize, memory: &dyn Memory, process: Header) {
+        let (first, old_heap) = (ACCOUNTS * index, process.old_heap());
+        self.reaches[index] = follow(memory, self.form, process, |reference| {
+            let heap = if old_heap.contains(&reference.address) { OLD } else { YOUNG };
+            self.tally.add(first + heap, first, reference);
+        });
+    }
+
+    pub fn add_message(&mut self, index: usize, memory: &dyn Memory, message: &Message) {
+        let account = ACCOUNTS * index + QUEUED;
+        let within = |address| message.terms.contains(&address);
+        self.form.follow(memory, message.off_heap, true, within, |it| self.tally.add(account, account, it));
+    }
+
+    /// Reads the binaries. The headers must be read again after this, to prove the result.
+    pub fn finish(self) -> Counted {
+        Counted { accounts: self.tally.finish(), reaches: self.reaches }
+    }
+}
+
+pub(crate) struct Counted {
+    accounts: Vec<HeldBinaries>,
+    reaches: Vec<Reach>,
+}
+
+impl Counted {
+    /// What a process's heaps hold, as far as its headers from `before` and `after` the count prove that.
+    pub fn in_heaps(&self, index: usize, before: Header, after: Header) -> Option<HeldBinaries> {
+        let [mut young, old] = [YOUNG, OLD].map(|heap| self.accounts[ACCOUNTS * index + heap]);
+        let is_old_heap_kept = !before.old_heap().is_empty() && before.old_heap() == after.old_heap();
+        match self.reaches[index] {
+            Reach::Broken => None,
+            _ if !before.was_collected_by(after) => {
+                young.add(&old);
+                Some(young)
+            }
+            Reach::WithinHeaps if is_old_heap_kept => Some(HeldBinaries { is_estimate: true, ..old }),
+            _ => None,
+        }
+    }
+
+    pub fn in_queue(&self, index: usize) -> HeldBinaries {
+        self.accounts[ACCOUNTS * index + QUEUED]
+    }
+}
