@@ -58,6 +58,8 @@ pub struct Job<V> {
     pub trace: bool,
     /// Also check `record --wall`, and whom `dump` says that processes wait on.
     pub wall: bool,
+    /// Also check `memory`.
+    pub memory: bool,
     /// Run the checks of CPU hotplug and lockdown, in place of all others.
     pub machine: bool,
     pub fault: Option<Fault>,
@@ -65,9 +67,9 @@ pub struct Job<V> {
 
 impl Job<Vm> {
     fn with<V>(&self, vm: V) -> Job<V> {
-        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, wall, machine, fault, .. } =
+        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, wall, memory, machine, fault, .. } =
             self.clone();
-        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, wall, machine, fault }
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, wall, memory, machine, fault }
     }
 }
 

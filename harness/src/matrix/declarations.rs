@@ -94,6 +94,7 @@ pub struct Cell {
     pub thorough: bool,
     pub trace: bool,
     pub wall: bool,
+    pub memory: bool,
     pub machine: bool,
     pub default: bool,
 }
@@ -129,6 +130,8 @@ struct DeclaredCell {
     trace: bool,
     #[serde(default)]
     wall: bool,
+    #[serde(default)]
+    memory: bool,
     #[serde(default)]
     machine: bool,
 }
@@ -218,6 +221,7 @@ impl Declarations {
                 thorough: false,
                 trace: false,
                 wall: false,
+                memory: false,
                 machine: false,
                 default: false,
             })
@@ -239,6 +243,7 @@ impl Declarations {
                 thorough,
                 trace,
                 wall,
+                memory,
                 machine,
             } = cell;
             file.look_up("kernel", &kernel, &kernels)?;
@@ -251,6 +256,7 @@ impl Declarations {
                 thorough,
                 trace,
                 wall,
+                memory,
                 machine,
                 default,
                 ..plain(*arch.get_ref(), kernel.get_ref(), runtime.get_ref())?

@@ -47,7 +47,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
-        let Cell { flags, peer, thorough, trace, wall, machine, .. } = cell.clone();
+        let Cell { flags, peer, thorough, trace, wall, memory, machine, .. } = cell.clone();
         Ok(Job {
             vm,
             flags,
@@ -59,6 +59,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             trace,
             // These checks run the real binary, which no fault reaches.
             wall: wall && options.fault.is_none(),
+            memory: memory && options.fault.is_none(),
             machine,
             fault: options.fault,
         })

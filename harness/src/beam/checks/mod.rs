@@ -71,8 +71,7 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     outcome.checks.push(off_cpu::at_rest(&mut session)?);
     // A guest's CPU has no time for that recorder's samples beside the work that follows.
     recorder.iter_mut().for_each(|recorder| recorder.sampler.stop());
-    // These checks run the real binary, which no fault reaches.
-    if job.fault.is_none() {
+    if job.memory {
         outcome.checks.extend(memory::check(&mut session)?);
     }
     if job.wall {
