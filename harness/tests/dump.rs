@@ -90,16 +90,7 @@ fn the_overview_of_a_large_node_is_short_and_starts_with_what_matters() {
 #[ignore = "needs root and downloads"]
 fn a_callee_on_another_node_is_named_with_that_node() {
     for runtime in ["conda-24", "conda-27"] {
-        // With no epmd, both nodes listen on one port, each at its own loopback address.
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let start = |host: u8, workload| {
-            let flags = format!(
-                "-name n@127.0.0.{host} -setcookie test{port} -start_epmd false -erl_epmd_port {port} \
-                 -kernel inet_dist_use_interface {{127,0,0,{host}}}"
-            );
-            node_with(runtime, &Vec::from_iter(flags.split_whitespace()), workload)
-        };
-        let (_far, mut near) = (start(2, ""), start(1, ""));
+        let [_far, mut near] = two_nodes(runtime);
         let server = near.run("stuck remote n@127.0.0.2").unwrap().concat();
         let expected = [("by_pid", Some(&*server), None), ("by_name", None, Some("far")), ("by_erpc", None, None)];
         for (caller, pid, name) in expected {

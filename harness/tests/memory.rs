@@ -171,3 +171,44 @@ fn a_ruby_is_refused_and_so_is_a_file_of_another_format() {
     let output = beamsight(&format!("memory -p {} -o memory.json", ruby.pid())).output().unwrap();
     assert!(output.status.code() == Some(2) && errors(&output).contains("--json prints JSON"), "{}", errors(&output));
 }
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn messages_from_another_node_are_their_receivers() {
+    for runtime in ["stripped-24", "conda-27", "stripped-29"] {
+        let [far, mut near] = two_nodes(runtime);
+        near.run("hoard remote n@127.0.0.2").unwrap();
+        let survey = json(&far, "");
+        // The receiver may have decoded the first few.
+        let (holder, shapes) = (&survey["binary_holders"][0], &named(&survey["mailboxes"], "inbox")["shapes"]);
+        let sum =
+            |field: &str| shapes.as_array().unwrap().iter().map(|shape| shape[field].as_u64().unwrap()).sum::<u64>();
+        let held = holder["binary_share"].as_u64().unwrap() + holder["mailbox_binary_share"].as_u64().unwrap();
+        assert!(holder["name"] == "inbox" && sum("count") == 20, "{runtime}: {holder} {shapes}");
+        assert!(
+            [held, sum("binary_share")].iter().all(|it| (10_000_000..12_000_000).contains(it)),
+            "{runtime}: {holder} {shapes}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_process_that_never_rests_has_its_binaries() {
+    let _turn = TURN.lock();
+    let node = node("stripped-28", "hoard restless");
+    for _ in 0..10 {
+        let holder = &json(&node, "")["binary_holders"][0];
+        let bytes = holder["binary_bytes"].as_u64().unwrap_or(0);
+        assert!(holder["name"] == "restless" && (10_240_000..40_000_000).contains(&bytes), "{holder}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_name_cannot_reorder_the_line_that_it_is_in() {
+    let node = &mut elixir(r#"Process.register(self(), :"a\u202Eb"); Process.put(:held, Enum.to_list(1..500_000))"#);
+    node.run("").unwrap();
+    let screen = text(node, "");
+    assert!(screen.contains(r"'a\x{202E}b'") && !screen.contains('\u{202e}'), "{screen}");
+}

@@ -183,14 +183,11 @@ impl<'a> Table<'a> {
         if self.is_hash() {
             let offset = self.layout.get(Field::EtsSegments)?;
             let buckets = self.word_at(offset.checked_sub(BUCKETS_BEFORE_SEGMENTS)?)?.min(ABSURD_COUNT);
-            let runs = (0..buckets).step_by((FIRST_SEGMENT * count.div_ceil(limit.max(1)).max(1)) as usize);
-            // A table that has emptied is slow to shrink, but no table has far more buckets than rows and memory.
-            for first in runs.take((limit / 4 + BATCH as u64) as usize) {
-                // The second segment has the buckets from 256 on, at the places that the low bits of their numbers give.
-                let (segment, index) = ((first + SEGMENT - FIRST_SEGMENT) / SEGMENT, first % SEGMENT);
-                let segment = memory.word(self.word_at(offset)?.wrapping_add(8 * segment), 0)?;
-                let run = memory.words(segment.wrapping_add(8 * index), FIRST_SEGMENT.min(buckets - first) as usize)?;
-                walk.follow(run);
+            let stride = count.div_ceil(limit.max(1)).max(1);
+            walk.follow_buckets(self.word_at(offset)?, buckets, stride, count)?;
+            // The rows of a bag with few keys may all be in buckets that the sample has passed over.
+            if walk.left == limit && stride > 1 {
+                walk.follow_buckets(self.word_at(offset)?, buckets, 1, count)?;
             }
         } else {
             let root = self.word_at(self.layout.get(Field::EtsRoot)?)?;
@@ -226,6 +223,23 @@ struct RowWalk<'a> {
 }
 
 impl RowWalk<'_> {
+    /// Follows the chains of every `stride`th run of buckets, in a hash table that has about `count` rows.
+    fn follow_buckets(&mut self, segments: u64, buckets: u64, stride: u64, count: u64) -> Option<()> {
+        // A table that has emptied is slow to shrink, but no table has far more buckets than rows.
+        let runs = (0..buckets).step_by((FIRST_SEGMENT * stride) as usize).take((count / 4 / stride) as usize + BATCH);
+        for first in runs {
+            // The second segment has the buckets from 256 on, at the places that the low bits of their numbers give.
+            let (segment, index) = ((first + SEGMENT - FIRST_SEGMENT) / SEGMENT, first % SEGMENT);
+            let segment = self.memory.word(segments.wrapping_add(8 * segment), 0)?;
+            let length = FIRST_SEGMENT.min(buckets - first) as usize;
+            self.follow(self.memory.words(segment.wrapping_add(8 * index), length)?);
+            if self.left == 0 {
+                break;
+            }
+        }
+        Some(())
+    }
+
     fn follow(&mut self, firsts: Vec<u64>) {
         let mut pending = VecDeque::from_iter(firsts.into_iter().filter(|&row| row != 0));
         while !pending.is_empty() && self.left > 0 {

@@ -99,7 +99,7 @@ impl BinaryForm {
         true
     }
 
-    fn reference_header(self) -> u64 {
+    pub fn reference_header(self) -> u64 {
         if self.has_bitstrings { BIN_REF } else { PROC_BIN }
     }
 

@@ -138,6 +138,8 @@ pub struct Holder {
     pub site: u64,
     pub message_queue_len: Option<u64>,
     pub memory: Option<ProcessMemory>,
+    /// How much of its heap has survived a collection. That grows smoothly, where the heap itself grows in rare steps.
+    pub surviving: Option<u64>,
     /// Those that its heap refers to.
     pub binaries: Option<HeldBinaries>,
     /// Those that the messages refer to which are not on its heap.
@@ -226,8 +228,8 @@ pub struct Message {
     /// The start of the message as it is, if that was asked for.
     pub contents: Option<String>,
     pub bytes: u64,
-    /// The size of the large binaries in it, which are no part of `bytes`.
-    pub binary_bytes: u64,
+    /// Its [share](HeldBinaries::share) of large binaries, which is no part of `bytes`.
+    pub binary_share: u64,
     /// Whether it is too large to be measured whole.
     pub is_cut: bool,
 }

@@ -119,3 +119,15 @@ pub fn elixir(script: &str) -> Node {
     command.args(["-s", "elixir", "start_cli", "-extra", "-e", &script]);
     Node::spawn(command).unwrap()
 }
+
+/// `n@127.0.0.2` and `n@127.0.0.1`. With no epmd, both listen on one port, each at its own loopback address.
+pub fn two_nodes(runtime_name: &str) -> [Node; 2] {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    [2, 1].map(|host| {
+        let flags = format!(
+            "-name n@127.0.0.{host} -setcookie test{port} -start_epmd false -erl_epmd_port {port} \
+             -kernel inet_dist_use_interface {{127,0,0,{host}}}"
+        );
+        node_with(runtime_name, &Vec::from_iter(flags.split_whitespace()), "")
+    })
+}

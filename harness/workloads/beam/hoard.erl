@@ -28,6 +28,19 @@ start(["record"]) ->
 start(["classes"]) ->
     true = erlang:garbage_collect(),
     {[], [line([Class, Bytes]) || {Class, Bytes} <- erlang:memory()]};
+%% The larger messages are sent in several parts. Signals keep their order, so all have arrived when the call returns.
+start(["remote", Name]) ->
+    Node = list_to_atom(Name),
+    Inbox = spawn(Node, timer, sleep, [infinity]),
+    _ = [Inbox ! {remote, large(Bytes)} || _ <- lists:seq(1, 10), Bytes <- [10 * ?KIB, 1000 * ?KIB]],
+    true = erpc:call(Node, erlang, register, [inbox, Inbox]),
+    {[], []};
+%% It never rests, and its young heap is collected every few microseconds.
+start(["restless"]) ->
+    Starter = self(),
+    Restless = spawn(fun() -> Held = [large(10 * ?KIB) || _ <- lists:seq(1, 1000)], Starter ! full, stir(Held) end),
+    true = register(restless, Restless),
+    receive full -> timer:sleep(300), {[Restless], []} end;
 start(["drop"]) ->
     true = persistent_term:erase({?MODULE, large}),
     {[whereis(Name) || Name <- ?HOLDERS], []}.
@@ -49,6 +62,11 @@ hold(Name, Held) ->
         {?MODULE, From, collect} -> true = erlang:garbage_collect(), From ! {?MODULE, done}, hold(Name, Held);
         {?MODULE, From, {keep, More}} -> From ! {?MODULE, done}, hold(Name, [More | Held])
     end.
+
+-spec stir([binary()]) -> no_return().
+stir(Held) ->
+    _ = length([large(?KIB) || _ <- lists:seq(1, 100)]) > length(Held) andalso exit(impossible),
+    stir(Held).
 
 -spec large(pos_integer()) -> binary().
 large(Bytes) -> binary:copy(<<"hunter2!">>, Bytes div 8).
@@ -77,6 +95,10 @@ fill(tables) ->
     _ = [receive {'DOWN', Monitor, _, _, _} -> ok end || {_, Monitor} <- [spawn_monitor(Contend) || _ <- lists:seq(1, 4)]],
     Large = ets:new(table_large, [bag]),
     _ = [ets:insert(Large, {Key, large(96)}) || Key <- lists:seq(1, 5000)],
+    %% It has too many rows to be read whole, and all of them are in one bucket.
+    Heap = ets:new(one_key, [duplicate_bag]),
+    Row = {key, large(96)},
+    true = ets:insert(Heap, lists:duplicate(20000, Row)),
     Pinning = ets:new(pinning, [named_table]),
     _ = [ets:insert(Pinning, {Key, binary:part(large(64 * ?KIB), 8, 100)}) || Key <- lists:seq(1, 20)],
     true = erlang:garbage_collect(),

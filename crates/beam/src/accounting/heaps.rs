@@ -45,7 +45,8 @@ pub(super) struct Marks<'a> {
     form: BinaryForm,
     /// By ascending address.
     heaps: Vec<Range<u64>>,
-    /// A bit for each word, by the number of a run of 64 words.
+    /// A bit for each word, by the number of a run of 64 words and by the tag that led there. A stale root may point to a live
+    /// term with the wrong tag, and must not hide what that holds.
     bits: HashMap<u64, u64>,
     /// By the address of a reference: the summed sizes of the pieces that lead to it.
     pieces: HashMap<u64, u64>,
@@ -90,7 +91,8 @@ impl<'a> Marks<'a> {
         let address = term & !7;
         let is_pointer = |term: &u64| matches!(term & PRIMARY_TAG_MASK, LIST_TAG | BOXED_TAG);
         let Some(end) = self.end_of_heap(address).filter(|_| is_pointer(&term)) else { return Some(0) };
-        let (bits, bit) = (self.bits.entry(address / 512).or_default(), 1 << (address / 8 % 64));
+        let (bits, bit) =
+            (self.bits.entry(address / 512 * 4 + (term & PRIMARY_TAG_MASK)).or_default(), 1 << (address / 8 % 64));
         if std::mem::replace(bits, *bits | bit) & bit != 0 {
             return Some(0);
         }
@@ -269,4 +271,21 @@ fn heaps(memory: &dyn Memory, header: Header) -> Option<Vec<Range<u64>>> {
     }
     heaps.retain(|heap| !heap.is_empty());
     Some(heaps)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use beamsight_process::Image;
+
+    #[test]
+    fn a_stale_root_with_the_wrong_tag_hides_nothing() {
+        // A list of one tuple, whose second element is a piece of 10 bytes.
+        let words = [0x110 + BOXED_TAG, 0x3b, 2 << 6, 0x3b, 0x128 + BOXED_TAG, 0x124, 0, 0, 80, 0x900 + BOXED_TAG];
+        let heap = &Image { start: 0x100, bytes: object::pod::bytes_of_slice(&words).into() };
+        let form = BinaryForm { has_bitstrings: true, max_bytes: 0 };
+        let mut marks = Marks::new(heap, form, Vec::from_iter(Some(0x100..heap.end())), 100);
+        marks.mark([0x100 + BOXED_TAG, 0x110 + LIST_TAG, 0x100 + LIST_TAG]);
+        assert_eq!(Vec::from_iter(marks.pieces), [(0x900, 10)]);
+    }
 }

@@ -47,6 +47,7 @@ impl BeamAccounting {
             let copied = &Overlay { copies: &copies, rest };
             let memory = &BudgetedMemory { memory: copied, reads };
             binaries.add_heaps(index, memory, header);
+            binaries.scan_if_needed(index, memory, header);
             let (length, parts) = sizes::of(memory, header, |message| binaries.add_message(index, memory, message));
             let identity = (header.name(copied), dictionary::initial_call(copied, header, self.initial_call_key));
             let names = self.names_of(rest, identity);
@@ -57,6 +58,7 @@ impl BeamAccounting {
                 site: header.vitals().site,
                 message_queue_len: length.filter(|&length| length <= self.form.max_bytes / 32),
                 memory: parts.filter(|parts| parts.total() <= self.form.max_bytes),
+                surviving: header.surviving_bytes().filter(|&bytes| bytes <= self.form.max_bytes),
                 binaries: None,
                 queued_binaries: HeldBinaries::default(),
                 owns_tables: ets::first_owned(copied, header) != 0,

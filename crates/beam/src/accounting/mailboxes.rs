@@ -8,7 +8,7 @@ use super::heaps::Marks;
 use super::shapes::Printer;
 use crate::processes::header::Header;
 use crate::processes::messages::{self, MESSAGE_BYTES, Message as Queued, QUEUES};
-use crate::references;
+use crate::references::Tally;
 use beamsight_process::{CachedMemory, Memory};
 use beamsight_runtime::accounting::{Message, ProcessAt};
 use foldhash::HashSet;
@@ -59,7 +59,9 @@ impl BeamAccounting {
         for queue in QUEUES {
             let earlier = samples.len();
             let is_whole = messages::walk(memory, header, queue, |message| {
-                samples.extend(Some(message).filter(&mut chosen));
+                if chosen(&message) && samples.len() < 2 * SAMPLES as usize {
+                    samples.push(message);
+                }
                 left.checked_sub(1).map(|rest| left = rest).is_some()
             });
             samples.truncate(if is_whole { samples.len() } else { earlier });
@@ -83,23 +85,24 @@ impl BeamAccounting {
             let printer = Printer { memory, has_bitstrings: self.form.has_bitstrings, with_contents, atom };
             if queued.is_encoded() { ENCODED.into() } else { beamsight_profile::printable(&printer.text(queued.term)) }
         };
-        let (bytes, binary_bytes, is_cut) = if queued.terms.is_empty() {
+        let (bytes, binary_share, is_cut) = if queued.terms.is_empty() && !queued.is_encoded() {
             (!header.is_collecting()).then_some(())?;
             let mut marks = Marks::new(memory, self.form, header.used_heaps().into(), words);
             let bytes = marks.mark([queued.term]);
             (MESSAGE_BYTES + bytes, marks.binary_shares(), marks.is_cut())
         } else {
-            let held = references::of_list(memory, self.form, queued.off_heap, queued.terms.clone())?;
-            (queued.bytes(), held.share, false)
+            let mut tally = Tally::new(memory, self.form, 1);
+            queued.references(memory, self.form, |reference| tally.add(0, 0, reference)).then_some(())?;
+            (queued.bytes(), tally.finish()[0].share, false)
         };
-        Some(Message { shape: text(false), contents: with_contents.then(|| text(true)), bytes, binary_bytes, is_cut })
+        Some(Message { shape: text(false), contents: with_contents.then(|| text(true)), bytes, binary_share, is_cut })
     }
 }
 
 /// Chooses one message from each of [`SAMPLES`] equal stretches of the queue. Its place in the stretch is random, since
-/// messages may come in a fixed pattern.
+/// messages may come in a fixed pattern. Of a queue that cannot be counted it chooses none.
 fn chooser(live: &dyn Memory, header: Header) -> impl FnMut(&Queued) -> bool + use<> {
-    let count = messages::count(&CachedMemory::small(live), header).unwrap_or(0);
+    let count = messages::count(&CachedMemory::small(live), header).unwrap_or(u64::MAX);
     let stretch = count.div_ceil(SAMPLES).max(1);
     let mut random = fastrand::Rng::with_seed(count);
     let (mut index, mut place) = (0, 0);

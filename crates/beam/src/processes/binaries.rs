@@ -10,11 +10,16 @@ use crate::references::{BinaryForm, CycleCheck, Reference, Tally};
 use beamsight_process::Memory;
 use beamsight_runtime::accounting::HeldBinaries;
 
-/// Each process has three accounts.
+/// Each process has four accounts.
 const YOUNG: usize = 0;
 const OLD: usize = 1;
 const QUEUED: usize = 2;
-const ACCOUNTS: usize = 3;
+const SCANNED: usize = 3;
+const ACCOUNTS: usize = 4;
+
+/// How much of an old heap is read at a time, and at most.
+const SCAN_WORDS: u64 = 8192;
+const MAX_SCANNED_BYTES: u64 = 256 << 20;
 
 /// How far a process's lists could be followed.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -25,6 +30,8 @@ pub(crate) enum Reach {
     Unbounded,
     /// To their ends, and never out of its two heaps.
     WithinHeaps,
+    /// Not for sure, but its old heap has been searched for references.
+    Scanned,
 }
 
 /// Calls `take` with each reference in a process's heaps and heap fragments.
@@ -73,10 +80,35 @@ impl<'a> Count<'a> {
         });
     }
 
+    /// For a process that is collected more often than its list can be followed: finds the references in its old heap by
+    /// their headers. All of those are on the list until the next full collection.
+    pub fn scan_if_needed(&mut self, index: usize, memory: &dyn Memory, process: Header) {
+        let [_, old] = process.used_heaps();
+        let is_in_doubt = self.reaches[index] == Reach::Broken
+            || self.reaches[index] == Reach::Unbounded && !process.is_state_saved();
+        if !is_in_doubt
+            || process.is_collecting()
+            || !(1..=MAX_SCANNED_BYTES).contains(&old.end.wrapping_sub(old.start))
+        {
+            return;
+        }
+        let account = ACCOUNTS * index + SCANNED;
+        for start in old.clone().step_by(8 * SCAN_WORDS as usize) {
+            let Some(words) = memory.words(start, SCAN_WORDS.min((old.end - start) / 8) as usize) else { return };
+            let headers = (start..).step_by(8).zip(words).filter(|&(_, word)| word == self.form.reference_header());
+            // Raw data may have the same word, but is next to never followed by a link of the list.
+            let is_linked =
+                |&address: &u64| memory.word(address, 16).is_some_and(|next| next == 0 || old.contains(&next));
+            for address in headers.map(|(address, _)| address).filter(is_linked) {
+                self.form.reference_at(memory, address).into_iter().for_each(|it| self.tally.add(account, account, it));
+            }
+        }
+        self.reaches[index] = Reach::Scanned;
+    }
+
     pub fn add_message(&mut self, index: usize, memory: &dyn Memory, message: &Message) {
         let account = ACCOUNTS * index + QUEUED;
-        let within = |address| message.terms.contains(&address);
-        self.form.follow(memory, message.off_heap, true, within, |it| self.tally.add(account, account, it));
+        message.references(memory, self.form, |reference| self.tally.add(account, account, reference));
     }
 
     /// Reads the binaries. The headers must be read again after this, to prove the result.
@@ -97,6 +129,10 @@ impl Counted {
         let is_old_heap_kept = !before.old_heap().is_empty() && before.old_heap() == after.old_heap();
         match self.reaches[index] {
             Reach::Broken => None,
+            Reach::Scanned => {
+                let scanned = HeldBinaries { is_estimate: true, ..self.accounts[ACCOUNTS * index + SCANNED] };
+                (is_old_heap_kept && !after.is_collecting()).then_some(scanned)
+            }
             _ if !before.was_collected_by(after) => {
                 young.add(&old);
                 Some(young)

@@ -201,6 +201,15 @@ impl Header<'_> {
         if start != 0 && start <= end { start..end } else { 0..0 }
     }
 
+    /// The size of its terms that have survived a collection. `None` during one.
+    pub fn surviving_bytes(self) -> Option<u64> {
+        let high_water =
+            self.word_at(self.layout.get(Field::ProcessOldHeapEnd)?.checked_sub(HIGH_WATER_BEFORE_OLD_END)?)?;
+        let [young, old] = self.used_heaps();
+        (!self.is_collecting() && (young.start..=self.block().end).contains(&high_water)).then_some(())?;
+        (high_water - young.start).checked_add(old.end.checked_sub(old.start)?)
+    }
+
     /// Whether it may have been collected between this header and a `later` one.
     pub fn was_collected_by(self, later: Header) -> bool {
         let counters = |it: Header| {

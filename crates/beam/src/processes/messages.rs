@@ -4,7 +4,7 @@
 //! count, since a process that is stuck never does.
 
 use super::header::Header;
-use crate::references::CycleCheck;
+use crate::references::{BinaryForm, CycleCheck, Reference};
 use beamsight_offsets::Field;
 use beamsight_process::Memory;
 use std::ops::Range;
@@ -32,6 +32,11 @@ const MIDDLE_OTHER_SIGNALS: u32 = 16;
 /// Oldest first.
 pub(crate) const QUEUES: [Field; 3] = [Field::QueueInner, Field::QueueMiddle, Field::QueueIncoming];
 
+/// The size of an `ErtsDistExternalData`, and a bound on that of an `ErtsDistExternal`.
+const ENCODED_PART_BYTES: u64 = 40;
+const MAX_EXTERNAL_BYTES: u64 = 4096;
+/// A part has up to 64 KiB.
+const MAX_ENCODED_PARTS: u64 = 1 << 18;
 /// A larger fragment is taken to be garbage.
 const MAX_FRAGMENT_WORDS: u64 = 1 << 32;
 
@@ -55,6 +60,28 @@ impl Message {
     pub fn is_encoded(&self) -> bool {
         self.term & 3 == 0
     }
+
+    /// Calls `take` with each reference to a large binary that it has outside the process's heap. Returns false if some could
+    /// not be read.
+    pub fn references(&self, memory: &dyn Memory, form: BinaryForm, mut take: impl FnMut(Reference)) -> bool {
+        form.follow(memory, self.off_heap, true, |address| self.terms.contains(&address), &mut take)
+            && (!self.is_encoded() || encoded_parts(memory, self.terms.end, take).is_some())
+    }
+}
+
+/// Calls `take` with each binary that has a part of an encoded message (external.h). `external` is the address of its
+/// `ErtsDistExternal`, in which releases have the pointer to the parts at different places. The parts follow it closely.
+fn encoded_parts(memory: &dyn Memory, external: u64, mut take: impl FnMut(Reference)) -> Option<()> {
+    let is_near = |word: &u64| (1..MAX_EXTERNAL_BYTES).contains(&word.wrapping_sub(external));
+    let parts = memory.array::<4>(external)?.into_iter().find(is_near)?;
+    // The first part has their number.
+    for index in 0..memory.word(parts, 8).filter(|&count| count <= MAX_ENCODED_PARTS)? {
+        let address = parts.wrapping_add(ENCODED_PART_BYTES * index);
+        let [_, _, start, end, binary] = memory.array(address)?;
+        (binary < start && start <= end).then_some(())?;
+        take(Reference { address, binary, piece_bytes: None });
+    }
+    Some(())
 }
 
 /// The address of the fragment that is a part of the message at `address`, if it has one.

@@ -51,6 +51,7 @@ impl Document<'_> {
             row["trend"] = json!(history.growth(subject.clone(), figure).map(|growth| match growth.trend {
                 Trend::Flat => "flat",
                 Trend::Sawtooth => "sawtooth",
+                Trend::Filling => "filling",
                 Trend::Rising => "rising",
                 Trend::Falling => "falling",
             }));
@@ -217,7 +218,7 @@ impl Document<'_> {
                 "shape": it.shape,
                 "count": it.count,
                 "bytes": it.bytes,
-                "binary_bytes": it.binary_bytes,
+                "binary_share": it.binary_share,
                 "is_estimate": it.is_estimate,
                 "example": it.example,
             })

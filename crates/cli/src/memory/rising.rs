@@ -15,7 +15,7 @@ pub(super) struct Rising {
     pub unit: &'static str,
 }
 
-/// Holders come first, by the bytes that they gain. Then counts, and then the parts of the resident size that have no holders.
+/// What gains the most bytes comes first, then what is counted, and then what merely follows from those.
 pub(super) fn all(survey: &Survey, history: &History) -> Vec<Rising> {
     let rate = |subject, figure| match history.growth(subject, figure) {
         Some(Growth { trend: Trend::Rising, rate }) => Some(rate),
@@ -64,23 +64,44 @@ pub(super) fn all(survey: &Survey, history: &History) -> Vec<Rising> {
         rate(Subject::PersistentTerms, Figure::Bytes).map(|it| bytes("persistent_term", "all terms".into(), it)),
     );
 
-    let held: f64 = sizes.iter().map(|rising| rising.rate).sum();
-    for &(part, _) in survey.resident.iter().flat_map(|resident| &resident.parts) {
-        // A class that grows no faster than the holders do is explained by them, and so is the room that grows along with it.
-        let is_news = |&rate: &f64| part == Part::Malloc && survey.totals.classes.is_ok() || rate > 2.0 * held;
-        let rate = rate(Subject::Part(part), Figure::Bytes).filter(is_news).filter(|_| part != Part::NotResident);
-        sizes.extend(rate.map(|rate| bytes(part.name(), part_text(part).into(), rate)));
-    }
+    // A part that grows not much faster than the holders in it do says nothing new.
+    let explained = |part| {
+        let is_in_it = |kind: &str| match part {
+            Part::Processes => ["heap", "mailbox", "binary", "group"].contains(&kind),
+            Part::Ets => kind.starts_with("ets"),
+            Part::OtherSystem => kind == "persistent_term",
+            Part::Binary | Part::Unused | Part::Allocated => true,
+            Part::Malloc => survey.totals.classes.is_err(),
+            _ => false,
+        };
+        let of_holders: f64 = sizes.iter().filter(|rising| is_in_it(rising.kind)).map(|rising| rising.rate).sum();
+        let in_binaries =
+            survey.binaries.named().into_iter().filter_map(|(name, _)| rate(Subject::Binaries(name), Figure::Bytes));
+        if part == Part::Binary { of_holders.min(in_binaries.sum()) } else { of_holders }
+    };
+    let parts =
+        survey.resident.iter().flat_map(|resident| &resident.parts).filter(|(part, _)| *part != Part::NotResident);
+    let parts = Vec::from_iter(parts.filter_map(|&(part, _)| {
+        let rate = rate(Subject::Part(part), Figure::Bytes).filter(|&rate| rate > 2.0 * explained(part))?;
+        Some(bytes(part.name(), part_text(part).into(), rate))
+    }));
+    sizes.extend(parts);
     for unit in ["atoms", "processes", "ports", "tables"] {
-        let pattern =
-            survey.newest_atoms.first().filter(|_| unit == "atoms").map(|it| format!("mostly {}", it.pattern));
+        let pattern = survey
+            .newest_atoms
+            .first()
+            .filter(|it| unit == "atoms" && 2 * it.count > it.among)
+            .map(|it| format!("mostly {}", it.pattern));
         let subject = pattern.unwrap_or_else(|| format!("all {unit}"));
         counts.extend(rate(Subject::Count(unit), Figure::Count).map(|rate| Rising { kind: unit, subject, rate, unit }));
     }
     sizes.sort_by(|one, other| other.rate.total_cmp(&one.rate));
-    // What grows with no holder, while atoms do, is mostly those atoms.
-    let is_unheld =
-        |rising: &Rising| [Part::OtherSystem, Part::Atom, Part::Unused].map(Part::name).contains(&rising.kind);
+    // Room that is unused is a symptom. So is the memory that new atoms take.
+    let has_atoms = counts.iter().any(|rising| rising.kind == "atoms");
+    let is_unheld = |rising: &Rising| {
+        rising.kind == Part::Unused.name()
+            || has_atoms && [Part::OtherSystem, Part::Atom].map(Part::name).contains(&rising.kind)
+    };
     let unheld = Vec::from_iter(sizes.extract_if(.., |rising| is_unheld(rising)));
     sizes.into_iter().chain(counts).chain(unheld).collect()
 }

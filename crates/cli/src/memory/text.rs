@@ -120,6 +120,7 @@ impl Screen<'_> {
         history.growth(subject, figure).map_or("?".into(), |growth| match growth.trend {
             Trend::Flat => String::new(),
             Trend::Sawtooth => "varies".into(),
+            Trend::Filling => "filling".into(),
             Trend::Rising | Trend::Falling => {
                 rate_text(growth.rate, if figure == Figure::Count { "" } else { "bytes" })
             }
@@ -141,19 +142,30 @@ impl Screen<'_> {
     }
 
     fn rising(&mut self) -> io::Result<()> {
-        let Some(history) = self.survey.history.as_ref().filter(|history| history.is_long_enough()) else {
-            return Ok(());
-        };
+        let Some(history) = &self.survey.history else { return Ok(()) };
         let (all, seconds) = (rising::all(self.survey, history), history.duration().as_secs_f64());
-        if all.is_empty() {
-            return writeln!(self.out, "\nNothing grew steadily in {seconds:.1} s");
-        }
-        writeln!(self.out, "\nWhat grew steadily in {seconds:.1} s")?;
+        let title = match all[..] {
+            _ if !history.is_long_enough() => "The watching ended too soon to tell what grows,",
+            [] => "Nothing grew steadily",
+            _ => "What grew steadily",
+        };
+        writeln!(self.out, "\n{title} in {seconds:.1} s")?;
         let mut table = Table::new(["GROWTH", "KIND", "WHAT"]);
         for rising in all.into_iter().take(self.top.saturating_mul(2)) {
             table.row([rate_text(rising.rate, rising.unit), rising.kind.into(), rising.subject]);
         }
-        table.write(self.out)
+        table.write(self.out)?;
+        for row in self.survey.processes.iter().filter(|_| history.is_long_enough()) {
+            let doubt = match history.growth(Subject::Process(row.holder.at.id), Figure::Bytes) {
+                None => "could too seldom be read to tell whether it grows",
+                Some(growth) if growth.trend == Trend::Filling => {
+                    "is filling its heap: watch for longer to tell a leak from garbage"
+                }
+                Some(_) => continue,
+            };
+            writeln!(self.out, "  {} {doubt}", process_name(self.survey, row))?;
+        }
+        Ok(())
     }
 
     fn resident(&mut self) -> io::Result<()> {
@@ -204,6 +216,10 @@ impl Screen<'_> {
                 )
             }));
         }
+        table.write(self.out)?;
+
+        let mut table =
+            Table::new(["TOTAL", "GROWTH", "HEAP", "STACK", "MAILBOX", "DICT", "BINARIES", "PROCESSES TOGETHER"]);
         // A group of one is among the processes above.
         for group in survey.groups.iter().filter(|group| group.count > 1).take(self.top) {
             let memory = group.memory;
@@ -244,12 +260,27 @@ impl Screen<'_> {
             table.row([share, growth, size(held.bytes), count(held.references), process_name(survey, row)]);
             let trace = row.trace.unwrap_or_default();
             table.remarks((trace.garbage >= NOTABLE_BYTES).then(|| {
-                format!("{} is garbage: it has had no full collection since it dropped that", size(trace.garbage))
+                format!(
+                    "{} is garbage: it has had no full collection since it dropped that",
+                    size(trace.garbage.min(held.share))
+                )
             }));
             table.remarks(
                 (trace.pinned >= NOTABLE_BYTES).then(|| pin_text("its heap", trace.pinned_used, trace.pinned)),
             );
             table.remarks(pins(row.holder.queued_binaries, "its mailbox"));
+        }
+        // What many processes share, or each have a little of, shows only in their group.
+        let listed = |group: &Group| {
+            let own = survey.binary_holders.iter().filter(|row| group_name(row) == Some(&group.name));
+            own.map(|row| row.holder.binaries.map_or(0, |held| held.share) + row.holder.queued_binaries.share)
+                .sum::<u64>()
+        };
+        let mut groups = Vec::from_iter(survey.groups.iter().map(|it| (it.binaries + it.queued_binaries, it)));
+        groups.retain(|&(share, group)| group.count > 1 && share >= NOTABLE_BYTES && share > 2 * listed(group));
+        groups.sort_by_key(|&(share, _)| std::cmp::Reverse(share));
+        for (share, group) in groups.into_iter().take(self.top) {
+            table.row([size(share), String::new(), String::new(), String::new(), members(group)]);
         }
         table.write(self.out)
     }
@@ -300,15 +331,19 @@ impl Screen<'_> {
                 String::new(),
                 process_name(survey, &mailbox.process),
             ]);
-            table.remarks(
-                mailbox.shapes.is_empty().then(|| "none of its messages could be read before it took them".into()),
-            );
-            for shape in mailbox.shapes.iter().take(SHAPES_OF_EACH_MAILBOX.max(self.top / 2)) {
+            table.remarks(mailbox.is_elusive.then(|| "none of its messages could be read before it took them".into()));
+            let (shown, others) =
+                mailbox.shapes.split_at(mailbox.shapes.len().min(SHAPES_OF_EACH_MAILBOX.max(self.top / 2)));
+            for shape in shown {
                 let [messages, bytes, binaries] =
-                    [count(shape.count), size(shape.bytes), size_unless_zero(shape.binary_bytes)]
+                    [count(shape.count), size(shape.bytes), size_unless_zero(shape.binary_share)]
                         .map(|it| about(shape.is_estimate, it));
                 table.row([messages, String::new(), bytes, binaries, format!("  {}", shape.shape)]);
                 table.remarks(shape.example.as_ref().map(|example| format!("  such as {example}")));
+            }
+            if let rest @ 1.. = others.iter().map(|shape| shape.count).sum() {
+                let rest = about(others[0].is_estimate, count(rest));
+                table.row([rest, String::new(), String::new(), String::new(), "  of other shapes".into()]);
             }
         }
         table.write(self.out)
@@ -333,7 +368,7 @@ impl Screen<'_> {
                 bytes.trim_end()
             )?;
         }
-        let modules = &survey.modules;
+        let modules @ [_, ..] = &survey.modules[..] else { return Ok(()) };
         let code = size(modules.iter().map(|module| module.code).sum());
         let literals = modules.iter().map(|module| module.literals).sum::<Option<u64>>().map_or("?".into(), size);
         let largest =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// A pattern needs this many atoms, and a twentieth of those that are looked at. Fewer could give away one user's data.
+/// A pattern needs this many atoms, and a tenth of those that are looked at. Fewer could give away one user's data.
 const LEAST_ATOMS: usize = 20;
 /// Atoms are of one family if they start, or else end, with this many equal characters.
 const KEY_CHARACTERS: usize = 3;
@@ -23,7 +23,7 @@ pub struct AtomPattern {
 
 /// `atoms` are oldest first. The commonest pattern comes first.
 pub(super) fn patterns(atoms: &[String], with_examples: bool) -> Vec<AtomPattern> {
-    let least = LEAST_ATOMS.max(atoms.len() / 20);
+    let least = LEAST_ATOMS.max(atoms.len() / 10);
     let no_digits = |key: String| Some(key).filter(|key| !key.contains(|it: char| it.is_ascii_digit()));
     let keys: [FamilyKey; 3] = [
         &|atom| no_digits(atom.chars().take(KEY_CHARACTERS).collect()),
@@ -33,7 +33,9 @@ pub(super) fn patterns(atoms: &[String], with_examples: bool) -> Vec<AtomPattern
             Some(atom.len()).filter(|_| atom.contains(|it: char| it.is_ascii_digit())).map(|length| length.to_string())
         },
     ];
-    let mut rest = Vec::from_iter(atoms.iter().map(String::as_str));
+    // Loading a module makes many atoms such as `-map/2-fun-0-`, which the compiler has named.
+    let mut rest =
+        Vec::from_iter(atoms.iter().map(String::as_str).filter(|atom| !atom.starts_with('-') || !atom.ends_with('-')));
     let mut patterns = Vec::new();
     for key in keys {
         let mut families = BTreeMap::<_, Vec<&str>>::new();

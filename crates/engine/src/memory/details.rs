@@ -23,6 +23,8 @@ pub struct Mailbox {
     pub length: u64,
     /// How many of its messages have been read. If that is fewer than all, the shapes' figures are estimates.
     pub sampled: u64,
+    /// Whether none could be read, although that was tried, because the process took them first.
+    pub is_elusive: bool,
     /// The commonest first.
     pub shapes: Vec<Shape>,
 }
@@ -33,7 +35,7 @@ pub struct Shape {
     pub shape: String,
     pub count: u64,
     pub bytes: u64,
-    pub binary_bytes: u64,
+    pub binary_share: u64,
     pub is_estimate: bool,
     /// The start of the oldest, if contents were asked for.
     pub example: Option<String>,
@@ -55,7 +57,7 @@ pub(super) fn survey(
 ) -> Survey {
     let Options { top, with_contents, .. } = options;
     let rise = |subject, figure| history.as_ref().map_or(0, |history| history.rise(subject, figure));
-    let missing = missing(&sweep, history.as_ref());
+    let mut missing = missing(&sweep, history.as_ref());
 
     let mut details = HashMap::default();
     let mut rows = |holders: Vec<Holder>, figure, size: fn(&Holder) -> u64| {
@@ -90,9 +92,15 @@ pub(super) fn survey(
     let mailbox = |(index, process): (usize, ProcessRow)| {
         let length = process.holder.message_queue_len.unwrap_or(0);
         // A short queue is as quick to read as its process.
-        let is_read = index < DETAILED || length <= 100;
+        let is_read = (index < DETAILED || length <= 100) && !memory.is_gone();
         let messages = if is_read { accounting.messages(memory, process.holder.at, with_contents) } else { Vec::new() };
-        Mailbox { process, length, sampled: messages.len() as u64, shapes: shapes(messages, length) }
+        Mailbox {
+            process,
+            length,
+            is_elusive: is_read && messages.is_empty(),
+            sampled: messages.len() as u64,
+            shapes: shapes(messages, length),
+        }
     };
     let mailboxes = Vec::from_iter(queues.into_iter().enumerate().map(mailbox));
 
@@ -114,6 +122,12 @@ pub(super) fn survey(
     let first = at_start.filter(|_| rise(Subject::Count("atoms"), Figure::Count) > 0).unwrap_or(0) as u64;
     let newest_atoms =
         atoms::patterns(&accounting.atoms(memory, first.max(count.saturating_sub(NEWEST_ATOMS))..count), with_contents);
+
+    if memory.is_gone() {
+        missing.push(("shapes, stacks and modules", "the VM has exited".into()));
+    } else if modules.is_empty() {
+        missing.push(("modules", "code kept being loaded".into()));
+    }
 
     let rows = processes.iter().chain(&binary_holders).chain(mailboxes.iter().map(|mailbox| &mailbox.process));
     let ids = HashSet::from_iter(rows.map(|row| row.holder.at.id).chain(tables.iter().map(|table| table.owner.id)));
@@ -164,9 +178,9 @@ fn trace(reader: &Reader<impl Target>, holder: &Holder) -> Option<HeapTrace> {
 fn shapes(messages: Vec<Message>, length: u64) -> Vec<Shape> {
     let sampled = messages.len() as u64;
     let mut by_shape = indexmap::IndexMap::<_, Shape, foldhash::fast::RandomState>::default();
-    for Message { shape, contents, bytes, binary_bytes, is_cut } in messages {
+    for Message { shape, contents, bytes, binary_share, is_cut } in messages {
         let sum = by_shape.entry(shape.clone()).or_insert(Shape { shape, example: contents, ..Shape::default() });
-        sum.add(&Shape { count: 1, bytes, binary_bytes, is_estimate: is_cut, ..Shape::default() });
+        sum.add(&Shape { count: 1, bytes, binary_share, is_estimate: is_cut, ..Shape::default() });
     }
     let mut shapes = ranked(by_shape.into_values(), usize::MAX, |shape| (shape.count, shape.bytes));
     if shapes.len() > MAX_SHAPES + 1 {
@@ -175,7 +189,7 @@ fn shapes(messages: Vec<Message>, length: u64) -> Vec<Shape> {
         shapes.push(others);
     }
     for shape in shapes.iter_mut().filter(|_| sampled != length) {
-        for sum in [&mut shape.count, &mut shape.bytes, &mut shape.binary_bytes] {
+        for sum in [&mut shape.count, &mut shape.bytes, &mut shape.binary_share] {
             *sum = (*sum as f64 * length as f64 / sampled as f64).round() as u64;
         }
         shape.is_estimate = true;
@@ -187,7 +201,7 @@ impl Shape {
     fn add(&mut self, other: &Self) {
         self.count += other.count;
         self.bytes = self.bytes.saturating_add(other.bytes);
-        self.binary_bytes = self.binary_bytes.saturating_add(other.binary_bytes);
+        self.binary_share = self.binary_share.saturating_add(other.binary_share);
         self.is_estimate |= other.is_estimate;
     }
 }
@@ -207,7 +221,10 @@ fn missing(sweep: &Sweep, history: Option<&History>) -> Vec<(&'static str, Strin
         ("persistent terms", sweep.persistent_terms.as_ref().err().map(|&why| why.into())),
         (
             "some processes",
-            changing(sweep.unread_processes.len(), "kept changing, so their memory or binaries are left out"),
+            changing(
+                sweep.unread_processes.len(),
+                "kept changing, or came after the limit on reads. Their memory or binaries are left out",
+            ),
         ),
         (
             "some tables",

@@ -2,7 +2,7 @@
 
 use super::resident::Part;
 use super::sweep::{Sweep, binary_share, weight};
-use super::trend::{self, Growth};
+use super::trend::{self, Growth, Trend};
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,6 +36,8 @@ pub enum Figure {
     BinaryBytes,
     /// Of messages, rows or members.
     Count,
+    /// Of a process: what has survived a collection, with its share of binaries.
+    Surviving,
 }
 
 struct Round {
@@ -44,7 +46,8 @@ struct Round {
     /// Bounds on the three figures of a process that is not in `values`, and on the bytes of such a table.
     process_cutoffs: [u64; 3],
     table_cutoff: u64,
-    unread_processes: HashSet<u64>,
+    /// The processes and tables whose size is not known.
+    unread: HashSet<Subject>,
     has_all_tables: bool,
 }
 
@@ -75,9 +78,29 @@ impl History {
 
     /// `None` if it is known from too few sweeps.
     pub fn growth(&self, subject: Subject, figure: Figure) -> Option<Growth> {
+        let own = self.judge(subject.clone(), figure)?;
+        let is_heap = matches!(subject, Subject::Process(_)) && figure == Figure::Bytes;
+        if !is_heap || matches!(own.trend, Trend::Rising | Trend::Falling) {
+            return Some(own);
+        }
+        // The older a leak, the rarer are the steps in which its heap grows. One is enough if what survives rises steadily.
+        let Some(surviving) = self.judge(subject.clone(), Figure::Surviving).filter(|it| it.trend == Trend::Rising)
+        else {
+            return Some(own);
+        };
+        let key = (subject, figure);
+        let sizes = Vec::from_iter(self.rounds.iter().filter_map(|round| round.value(&key)));
+        let has_grown = sizes.last()? - sizes.first()? >= least_change(&key) && sizes.iter().min() == sizes.first();
+        Some(if has_grown { surviving } else { Growth { trend: Trend::Filling, rate: 0.0 } })
+    }
+
+    fn judge(&self, subject: Subject, figure: Figure) -> Option<Growth> {
         let key = (subject, figure);
         let samples = Vec::from_iter(self.rounds.iter().filter_map(|round| Some((round.seconds, round.value(&key)?))));
+        // The bounds that stand in for a small holder can rise by themselves, so most of its values must be its own.
+        let is_bound = |round: &&Round| !round.values.contains_key(&key) && round.value(&key) > Some(0);
         trend::judge(&samples, least_change(&key))
+            .filter(|_| 2 * self.rounds.iter().filter(is_bound).count() < samples.len())
     }
 
     /// How fast it rises, or 0.
@@ -113,14 +136,22 @@ impl History {
                 put(subject.clone(), Bytes, weight(holder));
                 put(subject.clone(), BinaryBytes, binary_share(holder));
             }
+            holder
+                .surviving
+                .zip(holder.binaries)
+                .map(|(bytes, _)| put(subject.clone(), Surviving, bytes + binary_share(holder)));
             holder.message_queue_len.map(|length| put(subject, Count, length));
         }
         for (name, group) in &sweep.groups {
             put(Subject::Group(name.clone()), Bytes, group.weight());
             put(Subject::Group(name.clone()), Count, group.count);
         }
+        let mut unread = HashSet::from_iter(sweep.unread_processes.iter().map(|&id| Subject::Process(id)));
         for owned in &sweep.tables.0 {
-            put(Subject::Table(owned.table.serial), Bytes, owned.weight());
+            match owned.binaries {
+                Some(_) => _ = put(Subject::Table(owned.table.serial), Bytes, owned.weight()),
+                None => _ = unread.insert(Subject::Table(owned.table.serial)),
+            }
             put(Subject::Table(owned.table.serial), Count, owned.table.rows);
         }
         for (name, group) in sweep.table_groups.iter().filter(|(_, group)| group.count > 1) {
@@ -136,19 +167,19 @@ impl History {
             values,
             process_cutoffs: [sweep.heaviest.1, sweep.binary_holders.1, sweep.longest_queues.1],
             table_cutoff: sweep.tables.1,
-            unread_processes: sweep.unread_processes.clone(),
+            unread,
             has_all_tables: sweep.unread_owners.is_empty(),
         });
     }
 }
 
 impl Round {
-    /// A process or a table that was too small to be kept is taken to have been as large as it can have been. So its growth may
-    /// be underrated, and is never made up.
+    /// A process or a table that was too small to be kept is taken to have been as large as it can have been.
     fn value(&self, key: &(Subject, Figure)) -> Option<i64> {
         self.values.get(key).copied().or_else(|| {
             let bound = match key {
-                (Subject::Process(id), _) if self.unread_processes.contains(id) => return None,
+                (subject, _) if self.unread.contains(subject) => return None,
+                (_, Figure::Surviving) => return None,
                 (Subject::Process(_), figure) => self.process_cutoffs[*figure as usize],
                 (Subject::Table(_), _) if !self.has_all_tables => return None,
                 (Subject::Table(_), Figure::Count) if self.table_cutoff > 0 => return None,
@@ -169,5 +200,40 @@ fn least_change((subject, figure): &(Subject, Figure)) -> i64 {
         (Subject::Process(_) | Subject::Group(_) | Subject::Binaries(_), _) => 400 << 10,
         (Subject::Table(_) | Subject::TableGroup(_) | Subject::PersistentTerms, _) => 32 << 10,
         _ => 1 << 20,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The trend and the rate of a process, from its size and what survives of it at each second, in MiB.
+    fn judged(figures: impl Fn(i64) -> Option<[i64; 2]>, cutoff: impl Fn(u64) -> u64) -> Option<(Trend, f64)> {
+        let round = |second: i64| {
+            let keys = [Figure::Bytes, Figure::Surviving].map(|figure| (Subject::Process(1), figure));
+            Round {
+                seconds: second as f64,
+                values: keys.into_iter().zip(figures(second).into_iter().flatten().map(|it| it << 20)).collect(),
+                process_cutoffs: [cutoff(second as u64) << 20; 3],
+                table_cutoff: 0,
+                unread: HashSet::default(),
+                has_all_tables: true,
+            }
+        };
+        let growth = History { rounds: (0..32).map(round).collect() }.growth(Subject::Process(1), Figure::Bytes)?;
+        Some((growth.trend, growth.rate / f64::from(1 << 20)))
+    }
+
+    #[test]
+    fn one_step_of_a_heap_is_a_rise_only_if_what_survives_rises() {
+        let stepped = |second| if second < 20 { 50 } else { 80 };
+        assert_eq!(judged(|second| Some([stepped(second), 10 + second]), |_| 0), Some((Trend::Rising, 1.0)));
+        assert_eq!(judged(|second| Some([stepped(second), 10]), |_| 0), Some((Trend::Sawtooth, 0.0)));
+        assert_eq!(judged(|second| Some([50, 10 + second]), |_| 0), Some((Trend::Filling, 0.0)));
+    }
+
+    #[test]
+    fn a_newcomer_does_not_rise_with_the_cutoff() {
+        assert_eq!(judged(|second| (second == 31).then_some([40, 1]), |second| second), None);
     }
 }

@@ -7,8 +7,8 @@
 use beamsight_process::{Mappings, PrivatePages, Residency, Target};
 use beamsight_runtime::accounting::{Accounting, Carrier, Totals};
 
-/// A carrier with many blocks starts at a multiple of this.
-const CARRIER_ALIGNMENT: u64 = 1 << 18;
+/// A carrier with many blocks starts at a multiple of this (erl_mmap.h).
+const CARRIER_ALIGNMENT: u64 = 1 << 14;
 const MAX_REMEMBERED: usize = 1 << 18;
 
 /// One part of the resident size.

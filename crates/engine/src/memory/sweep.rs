@@ -12,7 +12,7 @@ use beamsight_runtime::accounting::{
 use foldhash::{HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const BATCH: usize = 128;
 /// The budget for all queues, lists and trees. It allows for about 200 million messages.
@@ -20,8 +20,12 @@ const MAX_READS: u64 = 1 << 29;
 /// Past this many names, a process or a table is summed under [`OTHERS`].
 const MAX_GROUPS: usize = 4096;
 const OTHERS: &str = "(others)";
-/// A process that could not be read whole, mostly because it was being collected, is read again after each of these pauses.
-const RETRY_PAUSES_MS: [u64; 7] = [0, 0, 1, 3, 10, 30, 100];
+/// A process that could not be read whole, mostly because it was being collected, is read again for this long. One that is
+/// collected all the time takes dozens of attempts.
+const RETRY_TIME: Duration = Duration::from_millis(150);
+const RETRY_PAUSE: Duration = Duration::from_micros(500);
+/// How many further attempts go to making an estimate exact.
+const ATTEMPTS_FOR_EXACTNESS: u32 = 2;
 const MAX_RETRIED: usize = 512;
 /// How often the tables of one owner are listed, if it makes or deletes one meanwhile.
 const TABLE_ATTEMPTS: usize = 4;
@@ -32,6 +36,9 @@ const ALL_SAMPLED_ROWS: u64 = 300_000;
 const FEWEST_SAMPLED_ROWS: u64 = 32;
 /// Tables are searched whole if their samples leave more binaries than this without a holder, and more than a tenth of all.
 const UNHELD_BYTES: u64 = 8 << 20;
+
+/// What binaries that could not be read add to a sum.
+const UNREAD: HeldBinaries = HeldBinaries { references: 0, bytes: 0, share: 0, used: 0, is_estimate: true };
 
 /// How much of the large tables is searched for binaries.
 #[derive(Clone, Copy, PartialEq)]
@@ -197,7 +204,10 @@ impl Sweep {
             return;
         }
         for owned in self.tables.0.iter_mut().filter(|owned| owned.table.rows > FEWEST_SAMPLED_ROWS) {
-            let Some(sampled) = owned.binaries.filter(|held| held.is_estimate) else { continue };
+            let sampled = owned.binaries.unwrap_or(UNREAD);
+            if !sampled.is_estimate {
+                continue;
+            }
             let Some(whole) = reader.accounting.binaries_in(&reader.vm.target, &owned.table, u64::MAX) else {
                 continue;
             };
@@ -213,14 +223,15 @@ impl Sweep {
     }
 }
 
+fn is_whole(holder: &Holder) -> bool {
+    holder.memory.is_some()
+        && holder.binaries.is_some_and(|held| !held.is_estimate)
+        && holder.names.initial_call.is_some()
+}
+
 impl Collector {
     fn read_processes(&mut self, reader: &mut Reader<impl Target>) -> Result<()> {
         let budget = &ReadBudget::new(MAX_READS);
-        let is_whole = |holder: &Holder| {
-            holder.memory.is_some()
-                && holder.binaries.is_some_and(|held| !held.is_estimate)
-                && holder.names.initial_call.is_some()
-        };
         let mut retried = Vec::new();
         let pages = reader.processes.table.page_count();
         for first in (0..pages).step_by(PAGES_PER_STEP as usize) {
@@ -235,20 +246,24 @@ impl Collector {
                 }
             }
         }
-        for pause_ms in RETRY_PAUSES_MS {
-            // A long queue takes long to walk, and an estimate is worth no waiting.
-            let is_worth_it = |holder: &Holder| match holder.binaries {
-                _ if is_whole(holder) => false,
-                Some(_) if holder.memory.is_some() => pause_ms == 0 && holder.message_queue_len < Some(10_000),
-                _ => true,
-            };
-            std::mem::take(&mut retried)
-                .into_iter()
-                .for_each(|it| if is_worth_it(&it) { retried.push(it) } else { self.add(it, reader) });
-            if retried.is_empty() || reader.vm.target.residency().is_none() {
+        self.retry(retried, reader, budget);
+        Ok(())
+    }
+
+    fn retry(&mut self, mut retried: Vec<Holder>, reader: &mut Reader<impl Target>, budget: &ReadBudget) {
+        let start = Instant::now();
+        for attempt in 0.. {
+            // A long queue takes long to walk.
+            let may_improve =
+                |holder: &Holder| attempt < ATTEMPTS_FOR_EXACTNESS && holder.message_queue_len < Some(10_000);
+            let is_done =
+                |it: &mut Holder| is_whole(it) || it.memory.is_some() && it.binaries.is_some() && !may_improve(it);
+            retried.extract_if(.., is_done).for_each(|holder| self.add(holder, reader));
+            // A snapshot has no residency, and never changes.
+            if retried.is_empty() || start.elapsed() > RETRY_TIME || self.sweep.resident.is_none() {
                 break;
             }
-            std::thread::sleep(Duration::from_millis(pause_ms));
+            std::thread::sleep(RETRY_PAUSE);
             retried.retain_mut(|holder| {
                 let again = reader.accounting.holders(&reader.vm.target, &[holder.at.address], budget).pop().flatten();
                 let Some(mut again) = again.filter(|again| again.at == holder.at) else { return false };
@@ -263,7 +278,6 @@ impl Collector {
             });
         }
         retried.into_iter().for_each(|holder| self.add(holder, reader));
-        Ok(())
     }
 
     fn add(&mut self, holder: Holder, reader: &Reader<impl Target>) {
@@ -271,7 +285,7 @@ impl Collector {
         if holder.memory.is_none() || holder.binaries.is_none() {
             sweep.unread_processes.extend((sweep.unread_processes.len() < MAX_GROUPS).then_some(holder.at.id));
         }
-        let held = holder.binaries.unwrap_or(HeldBinaries { is_estimate: true, ..HeldBinaries::default() });
+        let held = holder.binaries.unwrap_or(UNREAD);
         sweep.binaries.processes.add(&held);
         sweep.binaries.mailboxes.add(&holder.queued_binaries);
 
@@ -319,7 +333,7 @@ impl Collector {
             0 => Some(HeldBinaries::default()),
             _ => reader.accounting.binaries_in(&reader.vm.target, &table, sample),
         };
-        let held = binaries.unwrap_or(HeldBinaries { is_estimate: true, ..HeldBinaries::default() });
+        let held = binaries.unwrap_or(UNREAD);
         self.sweep.binaries.tables.add(&held);
         self.sweep.table_count += 1;
         let (name, group) = group(&mut self.sweep.table_groups, &table.name);

@@ -20,6 +20,9 @@ pub enum Trend {
     Flat,
     /// It went up and down, or took a single step.
     Sawtooth,
+    /// Of a heap: more and more of it survives collections, but it has not had to grow yet. Until its next full collection that
+    /// may be a leak or garbage.
+    Filling,
     Rising,
     Falling,
 }

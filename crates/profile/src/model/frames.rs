@@ -156,14 +156,15 @@ impl Frames {
     }
 }
 
-/// Makes text from the target safe to show. Each character that could end a line, steer a terminal or break XML is
-/// written as `\x{..}`.
+/// Makes text from the target safe to show. Each character that could end a line, steer a terminal, reorder the text
+/// after it or break XML is written as `\x{..}`.
 pub fn printable(text: &str) -> String {
     let mut result = String::with_capacity(text.len());
     for character in text.chars() {
         let separator = matches!(character, '\u{2028}' | '\u{2029}');
         let noncharacter = matches!(character, '\u{fdd0}'..='\u{fdef}' | '\u{fffe}' | '\u{ffff}');
-        if character.is_control() || separator || noncharacter {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders || separator || noncharacter {
             let _ = write!(result, "\\x{{{:X}}}", u32::from(character));
         } else {
             result.push(character);

@@ -96,6 +96,7 @@ fn tables(ours: &Value, mut truth: Vec<Vec<&str>>) -> Vec<String> {
         // The workload gives each row a binary of its own.
         let expected = match &*fields[0] {
             name if name.starts_with("table_") => Some(96 * number(&row["size"])),
+            "one_key" => Some(96),
             "split" => Some(50 * KIB),
             "pinning" => Some(20 * 64 * KIB),
             _ => None,
@@ -159,7 +160,7 @@ fn insides(ours: &Value) -> Vec<String> {
         expect(&shapes[0], "count", 200..=200);
         expect(calls, "bytes", 200 * 150..=200 * 250);
         expect(events, "count", 100..=100);
-        expect(events, "binary_bytes", 400 * KIB..=400 * KIB);
+        expect(events, "binary_share", 400 * KIB..=400 * KIB);
     }
     // Three holders have references to one binary of 500 KiB.
     let held: u64 =
