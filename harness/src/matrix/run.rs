@@ -59,7 +59,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             trace,
             // These checks run the real binary, which no fault reaches.
             wall: wall && options.fault.is_none(),
-            memory: memory && options.fault.is_none(),
+            memory,
             machine,
             fault: options.fault,
         })

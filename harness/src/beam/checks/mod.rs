@@ -38,7 +38,34 @@ pub struct Vm {
 
 type Job = crate::checks::Job<Vm>;
 
+/// Runs only the checks that are meant to notice `fault`.
+fn run_with_fault(job: &Job, fault: Fault, outcome: &mut Outcome) -> Result<()> {
+    type Group = fn(&mut Session) -> Result<Vec<Check>>;
+    let groups: &[Group] = match fault {
+        Fault::WrongOffset => &[call_trees::check, whole_stacks::check, in_c::check, whole_stacks::compiler],
+        Fault::BrokenWalk => &[call_trees::check, whole_stacks::compiler],
+        Fault::StaleNames => &[hot_loading::check],
+    };
+    let mut session = Session::start(job)?;
+    session.attach()?;
+    outcome.identify(session.recorder()?);
+    for group in groups {
+        outcome.checks.extend(group(&mut session)?);
+    }
+    session.detach()?.finish(outcome);
+    if fault != Fault::StaleNames {
+        outcome.checks.push(stepping::check(&mut session)?);
+    }
+    if fault == Fault::WrongOffset {
+        outcome.checks.push(names::against_perf_map(job)?);
+    }
+    Ok(())
+}
+
 pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
+    if let Some(fault) = job.fault {
+        return run_with_fault(job, fault, outcome);
+    }
     let mut session = Session::start(job)?;
     outcome.checks.push(call_trees::through_command_line(&mut session)?);
     session.attach()?;
