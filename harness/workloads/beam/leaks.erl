@@ -10,9 +10,9 @@ start([Kind]) ->
     {Healthy, []} = start([]),
     {[Leaky | Healthy], []};
 start([]) ->
-    Cache = spawn(fun() -> ?MODULE:cache(full_table(), queue_of([large(20000) || _ <- lists:seq(1, 2000)])) end),
+    Cache = spawn(fun() -> ?MODULE:cache(full_table(), queue_of([large(20000) || _ <- lists:seq(1, 500)])) end),
     true = register(cache, Cache),
-    Large = spawn(fun() -> Held = lists:seq(1, 1500000), ?MODULE:every(60000, fun(Same) -> Same end, Held) end),
+    Large = spawn(fun() -> Held = [large(30000000) | lists:seq(1, 1500000)], ?MODULE:every(60000, fun(Same) -> Same end, Held) end),
     Clogged = spawn(timer, sleep, [infinity]),
     _ = [Clogged ! {old, N} || N <- lists:seq(1, 50000)],
     Cache ! {self(), <<>>},
@@ -39,7 +39,7 @@ full_table() ->
 -spec queue_of([binary()]) -> {[binary()], [binary()]}.
 queue_of(Binaries) -> {Binaries, []}.
 
-%% Each request replaces a row, and the oldest of its binaries.
+%% Each request replaces a row, and the oldest of its binaries. That takes a full collection a few times a second.
 -spec cache(ets:table(), {[binary()], [binary()]}) -> no_return().
 cache(Table, {[], Newest}) ->
     cache(Table, queue_of(lists:reverse(Newest)));

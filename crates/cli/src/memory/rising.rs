@@ -70,14 +70,12 @@ pub(super) fn all(survey: &Survey, history: &History) -> Vec<Rising> {
             Part::Processes => ["heap", "mailbox", "binary", "group"].contains(&kind),
             Part::Ets => kind.starts_with("ets"),
             Part::OtherSystem => kind == "persistent_term",
-            Part::Binary | Part::Unused | Part::Allocated => true,
+            Part::Binary => kind != "heap",
+            Part::Unused | Part::Allocated => true,
             Part::Malloc => survey.totals.classes.is_err(),
             _ => false,
         };
-        let of_holders: f64 = sizes.iter().filter(|rising| is_in_it(rising.kind)).map(|rising| rising.rate).sum();
-        let in_binaries =
-            survey.binaries.named().into_iter().filter_map(|(name, _)| rate(Subject::Binaries(name), Figure::Bytes));
-        if part == Part::Binary { of_holders.min(in_binaries.sum()) } else { of_holders }
+        sizes.iter().filter(|rising| is_in_it(rising.kind)).map(|rising| rising.rate).sum::<f64>()
     };
     let parts =
         survey.resident.iter().flat_map(|resident| &resident.parts).filter(|(part, _)| *part != Part::NotResident);
