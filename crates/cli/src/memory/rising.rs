@@ -79,11 +79,19 @@ pub(super) fn all(survey: &Survey, history: &History) -> Vec<Rising> {
     };
     let parts =
         survey.resident.iter().flat_map(|resident| &resident.parts).filter(|(part, _)| *part != Part::NotResident);
-    let parts = Vec::from_iter(parts.filter_map(|&(part, _)| {
-        let rate = rate(Subject::Part(part), Figure::Bytes).filter(|&rate| rate > 2.0 * explained(part))?;
-        Some(bytes(part.name(), part_text(part).into(), rate))
-    }));
-    sizes.extend(parts);
+    let has_atoms = rate(Subject::Count("atoms"), Figure::Count).is_some();
+    let (mut causes, mut symptoms) = (Vec::new(), Vec::new());
+    for &(part, _) in parts {
+        let explained = explained(part);
+        let Some(rate) = rate(Subject::Part(part), Figure::Bytes).filter(|&rate| rate > 2.0 * explained) else {
+            continue;
+        };
+        // Unused room follows from other growth, and so does the memory that new atoms take.
+        let follows =
+            explained > 0.0 || part == Part::Unused || has_atoms && matches!(part, Part::OtherSystem | Part::Atom);
+        if follows { &mut symptoms } else { &mut causes }.push(bytes(part.name(), part_text(part).into(), rate));
+    }
+    sizes.extend(causes);
     for unit in ["atoms", "processes", "ports", "tables"] {
         let pattern = survey
             .newest_atoms
@@ -94,12 +102,5 @@ pub(super) fn all(survey: &Survey, history: &History) -> Vec<Rising> {
         counts.extend(rate(Subject::Count(unit), Figure::Count).map(|rate| Rising { kind: unit, subject, rate, unit }));
     }
     sizes.sort_by(|one, other| other.rate.total_cmp(&one.rate));
-    // Room that is unused is a symptom. So is the memory that new atoms take.
-    let has_atoms = counts.iter().any(|rising| rising.kind == "atoms");
-    let is_unheld = |rising: &Rising| {
-        rising.kind == Part::Unused.name()
-            || has_atoms && [Part::OtherSystem, Part::Atom].map(Part::name).contains(&rising.kind)
-    };
-    let unheld = Vec::from_iter(sizes.extract_if(.., |rising| is_unheld(rising)));
-    sizes.into_iter().chain(counts).chain(unheld).collect()
+    sizes.into_iter().chain(counts).chain(symptoms).collect()
 }

@@ -21,9 +21,11 @@ const MAX_READS: u64 = 1 << 29;
 const MAX_GROUPS: usize = 4096;
 const OTHERS: &str = "(others)";
 /// A process that could not be read whole, mostly because it was being collected, is read again for this long. One that is
-/// collected all the time takes dozens of attempts.
+/// collected all the time takes dozens of attempts, and on a busy machine those may take longer.
 const RETRY_TIME: Duration = Duration::from_millis(150);
-const RETRY_PAUSE: Duration = Duration::from_micros(500);
+const LEAST_ATTEMPTS: u32 = 400;
+const LONGEST_RETRY_TIME: Duration = Duration::from_millis(600);
+const RETRY_PAUSE: Duration = Duration::from_micros(200);
 /// How many further attempts go to making an estimate exact.
 const ATTEMPTS_FOR_EXACTNESS: u32 = 2;
 const MAX_RETRIED: usize = 512;
@@ -259,8 +261,9 @@ impl Collector {
             let is_done =
                 |it: &mut Holder| is_whole(it) || it.memory.is_some() && it.binaries.is_some() && !may_improve(it);
             retried.extract_if(.., is_done).for_each(|holder| self.add(holder, reader));
+            let is_over = start.elapsed() > if attempt < LEAST_ATTEMPTS { LONGEST_RETRY_TIME } else { RETRY_TIME };
             // A snapshot has no residency, and never changes.
-            if retried.is_empty() || start.elapsed() > RETRY_TIME || self.sweep.resident.is_none() {
+            if retried.is_empty() || is_over || self.sweep.resident.is_none() {
                 break;
             }
             std::thread::sleep(RETRY_PAUSE);

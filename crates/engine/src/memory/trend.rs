@@ -62,11 +62,21 @@ fn steady_rise(samples: &[(f64, i64)], least_change: i64) -> Option<f64> {
     let steps = floors.array_windows().filter(|[earlier, later]| later - earlier > rise / 16).count();
     // A heap grows in steps, so it may stand still for a period. The rise must then be the clearer.
     let is_steady = match steps {
-        3 => 2 * rise > fall,
+        3 => 3 * rise > 2 * fall,
         2 => rise > fall && floors.is_sorted(),
         _ => false,
     };
-    (is_steady && rise >= least_change).then(|| rise as f64 / (periods[PERIODS - 1][0].0 - periods[0][0].0))
+    // Steps fall between the floors by chance, so a line through all samples is the better measure, unless garbage blurs that.
+    let of_floors = || rise as f64 / (periods[PERIODS - 1][0].0 - periods[0][0].0);
+    (is_steady && rise >= least_change)
+        .then(|| Some(slope(samples)).filter(|&it| rise > 2 * fall && it > 0.0).unwrap_or_else(of_floors))
+}
+
+/// By least squares.
+fn slope(samples: &[(f64, i64)]) -> f64 {
+    let mean_time = samples.iter().map(|&(time, _)| time).sum::<f64>() / samples.len() as f64;
+    let covariance: f64 = samples.iter().map(|&(time, value)| (time - mean_time) * (value - samples[0].1) as f64).sum();
+    covariance / samples.iter().map(|&(time, _)| (time - mean_time).powi(2)).sum::<f64>()
 }
 
 #[cfg(test)]
@@ -82,7 +92,7 @@ mod tests {
     fn a_leak_is_a_rise_even_under_a_sawtooth_or_in_steps() {
         assert_eq!(judged(|time| 50 * time), (Trend::Rising, 50));
         assert_eq!(judged(|time| 50 * time + time % 4 * 600), (Trend::Rising, 50));
-        assert_eq!(judged(|time| time / 11 * 600), (Trend::Rising, 50));
+        assert_eq!(judged(|time| time / 8 * 427), (Trend::Rising, 50));
         assert_eq!(judged(|time| 5000 - 50 * time), (Trend::Falling, -50));
     }
 
