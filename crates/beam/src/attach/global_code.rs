@@ -92,6 +92,8 @@ pub(crate) struct GlobalCode {
     pub fragments: Vec<Fragment>,
     /// By ascending address. They are named as functions are: `erts_beamasm:normal_exit/0`.
     pub stubs: Symbols,
+    /// The code after the last stub. On aarch64 it has the veneers through which the stubs call C.
+    pub stubs_footer: Range<u64>,
 }
 
 impl GlobalCode {
@@ -117,6 +119,8 @@ impl GlobalCode {
         for (name, _) in &mut stubs {
             name.truncate(name.trim_end_matches("-CodeInfoPrologue").len());
         }
+        let footer = stubs.iter().find(|(name, _)| name.ends_with("::codeFooter"));
+        let stubs_footer = footer.map_or(0..0, |(_, span)| span.clone());
         // A stub's name ends in its arity. The other symbols are the header and footer around the stubs.
         stubs.retain(|(name, span)| name.ends_with(|last: char| last.is_ascii_digit()) && !span.is_empty());
         stubs.sort_by_key(|(_, span)| span.start);
@@ -126,7 +130,7 @@ impl GlobalCode {
             |name: &str| fragments.iter().find(|fragment| fragment.name == name).map(|fragment| fragment.span.clone());
         let flavour = Flavour::detect(arch, memory, &span_of)?;
 
-        let mut code = Self { flavour, fragments, stubs };
+        let mut code = Self { flavour, fragments, stubs, stubs_footer };
         for index in 0..code.fragments.len() {
             // Which fragments return is known only after this, so for now all are taken to.
             let fragment_returns = &|address| code.fragment(address).map(|_| true);
@@ -154,9 +158,9 @@ impl GlobalCode {
         }
     }
 
-    /// Whether `address` is in a fragment or in a stub.
+    /// Whether `address` is in a fragment, in a stub or in the stubs' footer.
     pub fn contains(&self, address: u64) -> bool {
-        self.fragment(address).is_some() || self.stub(address).is_some()
+        self.fragment(address).is_some() || self.stub(address).is_some() || self.stubs_footer.contains(&address)
     }
 
     /// The fragment that holds `address`.
@@ -191,10 +195,10 @@ impl GlobalCode {
         self.fragments.iter().find(|fragment| fragment.name == name)
     }
 
-    /// From the first fragment's start to the last's end, and likewise for the stubs.
+    /// From the first fragment's start to the last's end, and likewise for the stubs with their footer.
     pub(super) fn extents(&self) -> Option<(Range<u64>, Range<u64>)> {
         let fragments = self.fragments.first()?.span.start..self.fragments.last()?.span.end;
-        Some((fragments, self.stubs.first()?.1.start..self.stubs.last()?.1.end))
+        Some((fragments, self.stubs.first()?.1.start..self.stubs.last()?.1.end.max(self.stubs_footer.end)))
     }
 
     /// The scheduler loop, with its entry points, which follow it as fragments of their own.
@@ -248,5 +252,14 @@ mod tests {
             code.map(|code| code.fragments.len())
         };
         assert_eq!([(1024, 4), (1025, 4), (2, 1 << 20)].map(analysed), [Some(1024), None, None]);
+    }
+
+    #[test]
+    fn the_veneers_after_the_last_stub_are_global_code_and_no_stub() {
+        let memory = Image { start: 0, bytes: vec![0; 64] };
+        let stubs = vec![("erts_beamasm:return_trace/0".into(), 16..32), ("erts_beamasm::codeFooter".into(), 32..48)];
+        let code = GlobalCode::analyse(&memory, Arch::Aarch64, vec![("f".into(), 0..4)], stubs).unwrap();
+        assert_eq!(code.extents(), Some((0..4, 16..48)));
+        assert_eq!([40, 48].map(|address| (code.contains(address), code.stub(address))), [(true, None), (false, None)]);
     }
 }

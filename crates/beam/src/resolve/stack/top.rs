@@ -90,16 +90,23 @@ impl StackWalk<'_, '_> {
         let memory = self.context.memory;
         let vm = self.vm;
         let pointer = site.pointer;
-        let Some(module) = self.module(pointer) else { return site };
-        let target = match module.function(pointer.address) {
-            Some(function) => {
-                module.analysis(memory, vm, function).and_then(|analysis| analysis.detour(pointer.address))
+        let flavour = vm.global_code.flavour;
+        let mut module = self.module(pointer);
+        let target = match module.as_deref_mut() {
+            Some(module) => match module.function(pointer.address) {
+                Some(function) => {
+                    module.analysis(memory, vm, function).and_then(|analysis| analysis.detour(pointer.address))
+                }
+                // The module's header and footer have veneers too.
+                None => module.with_code(memory, vm, |code| flavour.veneer_target(code, pointer.address)),
+            },
+            None if vm.global_code.stubs_footer.contains(&pointer.address) => {
+                flavour.veneer_target(memory, pointer.address)
             }
-            // The module's header and footer have veneers too.
-            None => module.with_code(memory, vm, |code| vm.global_code.flavour.veneer_target(code, pointer.address)),
+            None => None,
         };
         match target {
-            Some(address) if module.function(address).is_some() => {
+            Some(address) if module.is_some_and(|module| module.function(address).is_some()) => {
                 Site { pointer: Pointer { address, ..pointer }, ..site }
             }
             Some(address) if vm.global_code.fragment(address).is_some() => {

@@ -7,7 +7,7 @@ use crate::ets::Table;
 use crate::processes::dictionary::tuple;
 use crate::structures::{BOXED_TAG, Layout, NIL, atom_index};
 use beamsight_process::Memory;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// What an [`IndexTable`] has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,9 @@ pub(crate) struct NameTable {
 
 /// `DB_DEF_MAX_TABS`: the fewest buckets that the table of names has.
 const LEAST_BUCKETS: u64 = 8192;
+/// How far the limit lies from the table's mask, in bytes. They are declared in one file. Most builds put them side by
+/// side, and gcc on aarch64 puts the file's other variables between them.
+const MASK_DISTANCES: [u64; 2] = [4, 1024];
 /// The size of a bucket, before OTP 29 and from then on.
 const BUCKET_BYTES: [u64; 2] = [16, 32];
 /// A block is less than this much larger than what was asked for.
@@ -109,13 +112,25 @@ pub(super) fn name_table(
         let held = BUCKET_BYTES.map(|size| (tables.iter().filter(|table| holds(size, table)).count(), size));
         held.into_iter().max().filter(|&(count, _)| count > 0).map(|(_, size)| (bytes, bytes / size))
     }))?;
-    // The limit and the mask are declared together. The number of buckets is the limit, rounded up to a power of two.
-    let mut halves = view.globals.iter().flat_map(|(_, word)| [word & u64::from(u32::MAX), word >> 32]);
-    let neighbours = std::iter::successors(halves.next().zip(halves.next()), |&(_, last)| Some((last, halves.next()?)));
-    let limits = neighbours.flat_map(|(one, other)| [(one, other), (other, one)]);
-    let limits = limits.filter(|&(mask, limit)| mask == buckets - 1 && limit > buckets / 2 && limit <= buckets);
-    let limits = std::collections::BTreeSet::from_iter(limits.map(|(_, limit)| limit).filter(|&it| it != buckets - 1));
-    Some(NameTable { bytes, limit: only(limits.into_iter()) })
+    Some(NameTable { bytes, limit: table_limit(view.globals.iter(), buckets) })
+}
+
+/// `db_max_tabs`, found among the `globals` by the number of `buckets`, which is that limit rounded up to a power of
+/// two.
+fn table_limit(globals: impl Iterator<Item = (u64, u64)>, buckets: u64) -> Option<u64> {
+    if buckets == LEAST_BUCKETS {
+        return Some(LEAST_BUCKETS);
+    }
+    let halves = globals.flat_map(|(address, word)| [(address, word & u64::from(u32::MAX)), (address + 4, word >> 32)]);
+    let (masks, limits): (Vec<_>, Vec<_>) =
+        halves.filter(|&(_, value)| value > buckets / 2 && value <= buckets).partition(|it| it.1 == buckets - 1);
+    // A limit above the least was asked for, so `user_requested_db_max_tabs` has the same value.
+    let is_twice = |limit: u64| limits.iter().filter(|it| it.1 == limit).count() > 1;
+    MASK_DISTANCES.into_iter().find_map(|distance| {
+        let is_near = |address: u64| masks.iter().any(|mask| mask.0.abs_diff(address) <= distance);
+        let near = limits.iter().filter(|&&(address, limit)| is_near(address) && is_twice(limit));
+        only(BTreeSet::from_iter(near.map(|it| it.1)).into_iter())
+    })
 }
 
 /// The global that points to the table of persistent terms (erl_bif_persistent.c), and the place of that table's slots.
@@ -135,4 +150,23 @@ pub(super) fn persistent_terms(memory: &dyn Memory, blocks: &BTreeMap<u64, u64>)
         })?;
         Some((global, 8 * first as u32))
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_of_tables_is_found_near_the_mask_or_is_unknown() {
+        let limit = |globals: &[(u64, u64)], buckets| table_limit(globals.iter().copied(), buckets);
+        let (mask, requested) = (16383, (0x9000, 10_000));
+        assert_eq!(limit(&[], 8192), Some(8192));
+        assert_eq!(
+            limit(&[(0x1000, 10_000 << 32 | mask), (0x1100, 16384), (0x1108, 16384), requested], 16384),
+            Some(10_000)
+        );
+        assert_eq!(limit(&[(0x1000, mask), (0x1100, 9000), (0x1260, 10_000), requested], 16384), Some(10_000));
+        assert_eq!(limit(&[(0x1000, mask), (0x1100, 9000 << 32 | 9000), (0x1260, 10_000), requested], 16384), None);
+        assert_eq!(limit(&[(0x1000, mask), (0x2000, 10_000), requested], 16384), None);
+    }
 }
