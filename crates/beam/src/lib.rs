@@ -10,7 +10,7 @@
 //! | `record`, `resolve` | Unpack a record, decide which of its pointers are frames, and name those. |
 //! | [`code`] | Analyses JIT code, to know the size of a frame at each instruction. |
 //! | `structures`, `terms`, `label`, `names` | Read the VM's terms, and print them as Erlang and Elixir do. |
-//! | `processes` | Lists the processes, and reads their queues, links and monitors. |
+//! | `process_table`, `processes`, `monitors` | List the processes, and read their queues, links and monitors. |
 //! | `allocators`, `segment_caches`, `ets`, `references` | Read the VM's allocators, its tables, and who refers to its large binaries. |
 //! | `accounting` | Tells from all those who holds the memory. |
 //! | `probes`, `call_state`, `spellings` | Place probes and follow calls, for `trace`. |
@@ -27,8 +27,10 @@ mod error;
 mod ets;
 mod info;
 mod label;
+mod monitors;
 mod names;
 mod probes;
+mod process_table;
 mod processes;
 mod record;
 mod references;

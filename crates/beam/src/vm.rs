@@ -2,7 +2,7 @@
 
 use crate::accounting::BeamAccounting;
 use crate::info::INFO;
-use crate::processes::ErlangProcesses;
+use crate::process_table::ErlangProcesses;
 use crate::record::Record;
 use crate::resolve::BeamVm;
 use crate::terms::Terms;

@@ -14,7 +14,7 @@ mod tables;
 mod totals;
 
 use crate::attach::{Attached, MemoryStructures};
-use crate::processes::ErlangProcesses;
+use crate::process_table::ErlangProcesses;
 use crate::processes::header::Header;
 use crate::references::BinaryForm;
 use crate::structures::{Atoms, CodeIndex, Mfa, atom_term};

@@ -1,8 +1,8 @@
 //! A process's messages and its memory, counted as `process_info` counts them.
 
 use super::header::Header;
+use super::link_nodes::{ring_nodes, tree_nodes};
 use super::messages::{self, MESSAGE_BYTES, Message, QUEUES};
-use super::monitors::{ring_nodes, tree_nodes};
 use beamsight_offsets::Field;
 use beamsight_process::{BudgetedMemory, Memory};
 use beamsight_runtime::accounting::ProcessMemory;

@@ -11,9 +11,10 @@
 //!   one purpose, so once it is shown for a slot of that `receive`'s frame, it holds for every process that waits there.
 
 use super::loops::is_loop;
+use crate::monitors::{self, Reference};
+use crate::process_table::ErlangProcesses;
 use crate::processes::header::Header;
-use crate::processes::monitors::{self, Reference};
-use crate::processes::{ErlangProcesses, messages};
+use crate::processes::messages;
 use crate::structures::PRIMARY_TAG_MASK;
 use crate::terms::Terms;
 use beamsight_process::{CachedMemory, Memory};

@@ -8,8 +8,10 @@
 
 use super::BeamVm;
 use super::calls::Site;
+use crate::monitors;
+use crate::process_table::ErlangProcesses;
 use crate::processes::header::Header;
-use crate::processes::{ErlangProcesses, binaries, dictionary, monitors, sizes};
+use crate::processes::{binaries, dictionary, sizes};
 use crate::record::Record;
 use crate::structures::{Mfa, PRIMARY_TAG_MASK};
 use crate::terms::Terms;

@@ -4,20 +4,18 @@
 //! one block: the *origin* half is in the tree of the process that asked for it, and the *target* half is with the
 //! process that is monitored. A monitor's key is its reference.
 
-use super::header::Header;
+use crate::processes::header::Header;
+use crate::processes::link_nodes::{CHILDREN, ring_nodes, tree_nodes};
 use crate::structures::{BOXED_TAG, NODE_NAME, PRIMARY_TAG_MASK, atom_index, is_atom, is_pid, is_port};
 use crate::terms::Terms;
 use beamsight_offsets::Field;
 use beamsight_process::Memory;
 use beamsight_profile::printable;
 use beamsight_runtime::{Peer, Relations};
-use foldhash::HashSet;
 use std::cmp::Ordering;
 use std::sync::Arc;
 
 // These are the same in every release. offsets/src/beam/probe.c asserts that.
-/// `ErtsMonLnkTreeNode.right` and `left`, in that order.
-const CHILDREN: u64 = 8;
 /// The distances from `other`, `offset` and `key_offset` to the end of a node, whose size is [`Field::LinkSize`]. `offset` is
 /// the node's distance from the start of its block, which is 0 in an origin half. `key_offset` is that from it to its key.
 const OTHER_FROM_END: u32 = 16;
@@ -34,8 +32,6 @@ const ORDINARY_MARKER: u32 = u32::MAX;
 /// The low six bits in the header of another node's pid.
 const EXTERNAL_PID_TAG: u64 = 0x30;
 
-/// Of a tree or a ring, only this many nodes are read.
-const MAX_NODES: usize = 1 << 20;
 /// A red-black tree is at most twice as deep as a balanced one.
 const MAX_DEPTH: usize = 64;
 
@@ -55,36 +51,6 @@ impl Reference {
     pub fn bytes(self) -> [[u8; 8]; 2] {
         self.0.map(u64::to_le_bytes)
     }
-}
-
-/// The addresses of the nodes of a tree.
-pub(super) fn tree_nodes(memory: &dyn Memory, root: u64) -> impl Iterator<Item = u64> {
-    let mut first = (root != 0).then_some(root);
-    let mut pending = Vec::new();
-    let nodes = std::iter::from_fn(move || {
-        let node = first.take().or_else(|| pending.pop())?;
-        let children = memory.array::<2>(node.wrapping_add(CHILDREN));
-        pending.extend(children.into_iter().flatten().filter(|&child| child != 0));
-        Some(node)
-    });
-    until_repeated(nodes)
-}
-
-/// The addresses of the nodes of a ring.
-pub(super) fn ring_nodes(memory: &dyn Memory, first: u64) -> impl Iterator<Item = u64> {
-    let next = move |&node: &u64| memory.word(node, 0).filter(|&next| next != first && next != 0);
-    until_repeated(std::iter::successors((first != 0).then_some(first), next))
-}
-
-/// A ring whose first node is taken out while it is read never comes back to that node, and a tree that is being
-/// balanced can have a cycle. The first node is not remembered, since most trees and rings have no other.
-fn until_repeated(nodes: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
-    let mut seen = HashSet::default();
-    nodes
-        .enumerate()
-        .take_while(move |&(index, node)| index == 0 || seen.insert(node))
-        .map(|(_, it)| it)
-        .take(MAX_NODES)
 }
 
 /// Reads the fields of nodes.
