@@ -3,6 +3,8 @@
 %% `hoard fill' starts the holders, which stay until `hoard drop'. `hoard record' prints lines of tab-separated fields.
 -module(hoard).
 -export([start/1, hold/2]).
+%% The tag of a call is `[alias | Reference]'.
+-dialyzer(no_improper_lists).
 
 -define(HOLDERS, [tables, owner, sharer, slicer, appender, littered, dictionary, on_heap, off_heap]).
 -define(KIB, 1024).
