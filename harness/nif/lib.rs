@@ -48,6 +48,8 @@ const FUNCTIONS: &[Function] = &[
     Function { name: c"sleep".as_ptr(), arity: 1, code: harness_sleep, flags: 0 },
     Function { name: c"io_sleep".as_ptr(), arity: 1, code: harness_sleep, flags: DIRTY_IO },
     Function { name: c"leak".as_ptr(), arity: 1, code: leak, flags: 0 },
+    Function { name: c"crash".as_ptr(), arity: 1, code: harness_crash, flags: 0 },
+    Function { name: c"dirty_crash".as_ptr(), arity: 1, code: harness_crash, flags: DIRTY },
 ];
 
 /// Version 2.16 is that of OTP 24.
@@ -110,6 +112,19 @@ extern "C" fn leak(_environment: *mut c_void, _count: c_int, bytes: &Term) -> Te
         unsafe { block.add(offset).write_volatile(1) };
     }
     *bytes
+}
+
+/// Its argument is an address at which nothing is mapped.
+#[unsafe(no_mangle)]
+extern "C" fn harness_crash(_environment: *mut c_void, _count: c_int, address: &Term) -> Term {
+    black_box(harness_fault(address >> 4))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn harness_fault(address: u64) -> u64 {
+    // SAFETY: a volatile read outside any allocation may trap, and this one is meant to.
+    unsafe { core::ptr::without_provenance::<u64>(address as usize).read_volatile() }
 }
 
 #[panic_handler]

@@ -43,6 +43,13 @@ impl Node {
         bail!("the VM exited, saying: {}", lines.join(" "))
     }
 
+    /// Waits for it to end by itself.
+    pub fn wait(&mut self) -> Result<std::process::ExitStatus> {
+        // `Child::wait` closes the input, at which the driver would halt.
+        let _input = self.child.stdin.take();
+        Ok(self.child.wait()?)
+    }
+
     /// Where it writes its perf map, if it was told to.
     pub fn perf_map(&self) -> PathBuf {
         format!("/tmp/perf-{}.map", self.pid()).into()

@@ -175,6 +175,10 @@ impl Symbolize for FaultyVm {
         self.vm.process(raw, memory)
     }
 
+    fn package(&mut self, name: &str, memory: &dyn Memory) -> Option<beamsight_profile::Package> {
+        self.vm.package(name, memory)
+    }
+
     fn longest_wait(&self, age: Duration) -> Duration {
         self.vm.longest_wait(age)
     }
@@ -229,6 +233,10 @@ impl Inspect for FaultyVm {
 
     fn accounting(&mut self, target: &dyn Target) -> Option<Result<Box<dyn Accounting>>> {
         self.vm.accounting(target)
+    }
+
+    fn turns(&self, memory: &dyn Memory) -> Vec<Option<beamsight_runtime::Turn>> {
+        self.vm.turns(memory)
     }
 
     fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {

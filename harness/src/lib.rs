@@ -5,6 +5,7 @@
 
 pub mod beam;
 pub mod bench;
+pub mod cgroup;
 pub mod checks;
 pub mod driven;
 pub mod endurance;
@@ -12,6 +13,7 @@ mod faults;
 pub mod folded;
 pub mod footprint;
 pub mod fuzz;
+pub mod incidents;
 pub mod inspector;
 pub mod matrix;
 pub mod messages;

@@ -39,7 +39,8 @@ pub fn record<T>(
     let mut summary = String::new();
     errors.read_to_string(&mut summary)?;
     ensure!(child.wait()?.success(), "beamsight failed: {summary}");
-    let (profile, _) = capture::read(&std::fs::read(file.path())?[..], 0, true)?;
+    let selection = capture::Selection { keeps_timeline: true, ..Default::default() };
+    let profile = capture::read(&std::fs::read(file.path())?[..], 0, selection)?.profiles.remove(0);
     let mut view = View::default();
     (view.group_by, view.vm_frames_only) = (Some(GroupBy::Process), true);
     Ok((result?, WallClock { stacks: fold(&profile, view)?, profile, summary }))

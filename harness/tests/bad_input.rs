@@ -144,6 +144,31 @@ fn an_unknown_release_whose_stacks_cannot_be_proved_is_refused() {
     assert!(line.contains("tables for OTP 24, 25, 26, 27, 28, 29") && line.contains("cargo xtask offsets"), "{line}");
 }
 
+/// These offsets are tested only when they are needed, and are then inferred if they do not fit.
+#[test]
+#[ignore = "needs root and downloads"]
+fn no_wrong_offset_for_memory_gives_a_wrong_figure() {
+    let (node, folder) = (node("stripped-29", "hoard fill"), tempfile::tempdir().unwrap());
+    succeeds(Command::new("kill").args(["-STOP", &node.pid().to_string()]));
+    let table = Table::built_in().into_iter().find(|table| table.name() == "otp-29-x86_64").unwrap();
+    let path = folder.path().join("table.json");
+    let figures = |table: &Table| {
+        fs::write(&path, table.to_json()).unwrap();
+        let (json, _) =
+            succeeds(&mut beamsight(&format!("memory --json --pid {} --offsets {}", node.pid(), path.display())));
+        let all: serde_json::Value = serde_json::from_str(&json).unwrap();
+        ["classes", "binaries", "ets", "modules"].map(|part| all[part].clone())
+    };
+    let right = figures(&table);
+    for (&field, &offset) in table.offsets.iter().filter(|(field, _)| field.is_for_memory()) {
+        for wrong in [offset - 8, offset + 8] {
+            let mut table = table.clone();
+            table.offsets.insert(field, wrong);
+            assert!(figures(&table) == right, "{field} = {wrong}");
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs root and downloads"]
 fn each_wrong_offset_is_caught_at_attach() {
@@ -156,7 +181,7 @@ fn each_wrong_offset_is_caught_at_attach() {
     };
     succeeds(&mut dump(&table));
     let mut missed = Vec::new();
-    for (&field, &offset) in &table.offsets {
+    for (&field, &offset) in table.offsets.iter().filter(|(field, _)| !field.is_for_memory()) {
         for wrong in [offset.checked_sub(8), Some(offset + 8)].into_iter().flatten() {
             let mut table = table.clone();
             table.offsets.insert(field, wrong);

@@ -3,7 +3,7 @@
 mod support;
 
 use beamsight_harness::folded::Folded;
-use beamsight_harness::supply::{cached, host};
+use beamsight_harness::supply::npm;
 use beamsight_offsets::Arch;
 use serde_json::Value;
 use std::fs;
@@ -67,10 +67,7 @@ fn go_tool_pprof_reads_functions_lines_and_labels() {
 fn speedscopes_own_schema_accepts_it() {
     let (folder, packages) = (tempfile::tempdir().unwrap(), ["speedscope@1.22.2", "ajv@8.17.1"]);
     let (path, [heavy, _]) = reported(folder.path(), "out.speedscope.json");
-    let modules = cached(&format!("npm/{}", packages.join("+")), |into| {
-        let (shell, npm) = (xshell::Shell::new()?, host::require("npm", "npm")?);
-        host::quietly(xshell::cmd!(shell, "{npm} install --ignore-scripts --prefix {into} {packages...}")).map(drop)
-    });
+    let modules = npm::installed(&packages);
     let script = "const ajv = new (require('ajv'))({strict: false}), read = path => JSON.parse(fs.readFileSync(path));
         const schema = require('speedscope/dist/release/file-format-schema.json');
         console.log(ajv.validate(schema, read(process.argv[1])) ? 'valid' : ajv.errorsText())";

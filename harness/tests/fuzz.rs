@@ -103,6 +103,17 @@ fn elf() {
 
 #[test]
 #[ignore = "needs root and downloads"]
+fn cores() {
+    let parts =
+        ["sh 7 Some(Crash { signal: 11, thread: Some(8), address: Some(16) })", "9000: [Some(abc), None, Some(def)]"];
+    assert_has(
+        &read_seeds("cores", 300)[0],
+        &[&parts[..], &["8 at 9008", "2000: [Some(", "1 segments of code", "is not an"]].concat(),
+    );
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
 fn code() {
     let found = read_seeds("code", 200);
     assert_has(&found[0], &["Some(2)", "x86_64 exits at [1015] and loads Some(103b)"]);

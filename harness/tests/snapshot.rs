@@ -24,7 +24,7 @@ fn a_snapshot_gives_the_dump_that_its_stopped_vm_gave() {
         drop(node);
         assert!(LiveProcess::open(pid).is_err());
 
-        let of_snapshot = rows(&dump::of_snapshot(snapshot, &beamsight::runtimes()).unwrap());
+        let of_snapshot = rows(&dump::of_snapshot(snapshot, &beamsight::runtimes(), None).unwrap());
         assert!(of_snapshot.iter().any(|row| row.contains(frame)), "{of_snapshot:#?}");
         assert_eq!(of_snapshot, of_live);
     }

@@ -395,10 +395,19 @@ fn what_cannot_be_traced_is_named() {
 #[ignore = "needs root and downloads"]
 fn a_hundred_kills_leave_the_vm_right_and_no_probe_behind() {
     let _turn = TURN.lock();
-    let mut node = node("conda-27", "events");
+    // Most of a round is a wait for the kernel to take the probes out, so four VMs share the rounds.
+    std::thread::scope(|scope| {
+        for (first, runtime) in ["conda-27", "stripped-26", "stripped-28", "stripped-29"].into_iter().enumerate() {
+            scope.spawn(move || kill_traces(runtime, (first..100).step_by(4)));
+        }
+    });
+}
+
+fn kill_traces(runtime: &str, rounds: impl Iterator<Item = usize>) {
+    let mut node = node(runtime, "events");
     let code = machine_code(node.pid());
     let probes = ["sends", "calls events:send_large/2", "gc --min-duration 0", "copies", "syscalls futex"];
-    for round in 0..100 {
+    for round in rounds {
         let mut tracing = start(&node, probes[round % probes.len()]);
         let printed = std::thread::scope(|scope| {
             let running = scope.spawn(|| node.run("events sends").unwrap());

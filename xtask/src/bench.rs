@@ -26,6 +26,8 @@ enum Benchmark {
     Wall,
     /// `memory`, beside recon and on large VMs
     Memory,
+    /// `serve`, with and without the flight recorder
+    Flight,
     /// The throughput that each probe leaves to its worst case. It fails below 85%
     Budget,
     /// The walk, naming and table building, with criterion
@@ -34,6 +36,10 @@ enum Benchmark {
     Attaches,
     /// 1,000 runs of `memory` on a VM that frees everything at once. Only by name
     Turnover,
+    /// `diagnose`, ten times on each staged incident and each healthy load. Only by name
+    Incidents,
+    /// `report --base`, on a staged regression and on one build twice. Only by name
+    Differences,
     /// 30 minutes of `serve`, which must not grow. Only by name
     Soak,
 }
@@ -62,6 +68,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
         (Benchmark::Wall, Some(profiler)) => bench::wall::run(profiler),
         (Benchmark::Memory, Some(profiler)) => bench::memory::run(profiler),
+        (Benchmark::Flight, Some(profiler)) => bench::diagnosis::flight_recorder(profiler),
+        (Benchmark::Incidents, Some(profiler)) => bench::diagnosis::incidents(profiler),
+        (Benchmark::Differences, Some(profiler)) => bench::diagnosis::differences(profiler),
         (Benchmark::Budget, Some(profiler)) => bench::budget::run(profiler),
         (Benchmark::Attaches, Some(profiler)) => endurance::attaches::run(profiler, 1000),
         (Benchmark::Turnover, Some(profiler)) => bench::memory::under_churn(profiler),

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use xshell::cmd;
 
 /// The crates that serve every runtime.
-const SHARED: [&str; 6] = ["cli", "engine", "native", "process", "profile", "runtime"];
+const SHARED: [&str; 7] = ["cli", "diagnosis", "engine", "native", "process", "profile", "runtime"];
 /// The other folders of the product.
 const OTHERS: [&str; 5] = ["crates/beam", "crates/ruby", "offsets", "profiler", "unwinder"];
 /// No identifier in shared code has one of these words. Its text for users may.

@@ -12,7 +12,7 @@ use beamsight_harness::checks::Verdict;
 use beamsight_harness::matrix::{Cell, Options, prefetch, run as run_cells};
 use beamsight_harness::supply::debian::MIRROR_VARIABLE;
 use beamsight_harness::supply::host::{self, quietly};
-use beamsight_harness::supply::{cached, conda, digest, programs, root, scratch};
+use beamsight_harness::supply::{cached, conda, digest, npm, programs, root, scratch};
 use beamsight_offsets::Arch;
 use clap::Parser;
 use std::sync::Mutex;
@@ -41,6 +41,8 @@ const FAULTS: [(&str, &str, &[&str]); 6] = [
     ("host-ruby-40-yjit", "broken-walk", &["lines: of a loop"]),
     ("host-ruby-40-yjit", "stale-names", &["churn: none misnamed"]),
 ];
+
+const SCRIPT_LINTERS: [&str; 3] = ["eslint@9.39.1", "globals@16.5.0", "typescript@5.9.3"];
 
 const CHECKED_ERLANG: &str = "erlang=27.3.4";
 /// What the workloads call, beside `erts`. Dialyzer takes minutes over all of `kernel` and `stdlib`.
@@ -151,6 +153,8 @@ fn lint() -> Result<()> {
     cmd!(shell, "{rubocop} --lint --cache false --config harness/workloads/rubocop.yml harness/workloads/ruby")
         .run()?;
 
+    lint_scripts()?;
+
     let environment = conda::environment(&[CHECKED_ERLANG])?;
     let (dialyzer, modules) =
         (environment.join("bin/dialyzer"), workloads::compiled(&Erlang(environment.join("lib/erlang")))?);
@@ -162,6 +166,15 @@ fn lint() -> Result<()> {
             .map(drop)
     })?;
     Ok(cmd!(shell, "{dialyzer} --quiet --no_check_plt --plt {table}/otp.plt -Wno_unknown {modules}").run()?)
+}
+
+/// The scripts of the page and of the flame graph, whose types are in their comments, and the test that drives those.
+fn lint_scripts() -> Result<()> {
+    let (shell, modules) = (crate::shell()?, npm::installed(&SCRIPT_LINTERS)?.join("node_modules"));
+    cmd!(shell, "{modules}/.bin/tsc --project harness/browser").run()?;
+    let eslint =
+        cmd!(shell, "{modules}/.bin/eslint --config harness/browser/eslint.cjs crates/profile harness/browser");
+    Ok(eslint.args(["--max-warnings", "0"]).env("NODE_PATH", modules).run()?)
 }
 
 /// A check that cannot fail proves nothing.

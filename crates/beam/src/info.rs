@@ -19,6 +19,9 @@ pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
     is_multithreaded: true,
     forks_workers: false,
     names_are_constants: true,
+    anonymous_call: Some("erlang:apply/2"),
+    has_global_lock: false,
+    guess_package: crate::packages::guess,
     is_own_perf_map_entry: Some(is_own_perf_map_entry),
 };
 

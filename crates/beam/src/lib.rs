@@ -10,6 +10,7 @@
 //! | `record`, `resolve` | Unpack a record, decide which of its pointers are frames, and name those. |
 //! | [`code`] | Analyses JIT code, to know the size of a frame at each instruction. |
 //! | `structures`, `terms`, `label`, `names` | Read the VM's terms, and print them as Erlang and Elixir do. |
+//! | `packages` | Tells the user's applications from libraries and from OTP. |
 //! | `process_table`, `processes`, `monitors` | List the processes, and read their queues, links and monitors. |
 //! | `allocators`, `segment_caches`, `ets`, `references` | Read the VM's allocators, its tables, and who refers to its large binaries. |
 //! | `accounting` | Tells from all those who holds the memory. |
@@ -29,6 +30,7 @@ mod info;
 mod label;
 mod monitors;
 mod names;
+mod packages;
 mod probes;
 mod process_table;
 mod processes;

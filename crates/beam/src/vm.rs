@@ -7,13 +7,13 @@ use crate::record::Record;
 use crate::resolve::BeamVm;
 use crate::terms::Terms;
 use beamsight_native::NativeCode;
-use beamsight_offsets::Table;
+use beamsight_offsets::{Field, Table};
 use beamsight_process::{BlockedThread, Mappings, Memory, ReadBudget, Result, Target};
-use beamsight_profile::{FrameId, Process, printable};
+use beamsight_profile::{FrameId, Package, Process, printable};
 use beamsight_runtime::accounting::Accounting;
 use beamsight_runtime::{
     CallState, Callee, Caller, Context, Describe, Inspect, Probe, ProbeTarget, ProcessTable, RawSample, Reading,
-    Relations, RuntimeInfo, Symbolize, Trace, Uprobe, VmDetails, VmStack, Walker,
+    Relations, RuntimeInfo, Symbolize, Trace, Turn, Uprobe, VmDetails, VmStack, Walker,
 };
 use beamsight_unwinder::beam::record::flag;
 use beamsight_unwinder::probe::Pending;
@@ -111,6 +111,11 @@ impl Symbolize for BeamVm {
 
     fn tidy(&mut self, memory: &dyn Memory) {
         self.forget_purged_modules(memory);
+        self.follow_applications(memory);
+    }
+
+    fn package(&mut self, name: &str, memory: &dyn Memory) -> Option<Package> {
+        self.package_of(name, memory)
     }
 
     fn forget_frames(&mut self) {
@@ -143,6 +148,20 @@ impl Inspect for BeamVm {
 
     fn accounting(&mut self, target: &dyn Target) -> Option<Result<Box<dyn Accounting>>> {
         Some(BeamAccounting::new(&self.vm, self.initial_call_key(), target).map(|it| Box::new(it) as _))
+    }
+
+    /// A process's reductions are added up only when it is scheduled out.
+    fn turns(&self, memory: &dyn Memory) -> Vec<Option<Turn>> {
+        let validated = &self.vm.validated;
+        let known = validated.layout.get(Field::ProcessReductions).zip(validated.layout.get(Field::SchedulerProcess));
+        let Some((reductions, _)) = known else { return Vec::new() };
+        let turn = |current_process: u64| {
+            let address = memory.word(current_process, 0).filter(|&address| address != 0)?;
+            let turn = Turn { id: memory.word(address, 0)?, address, serial: memory.word(address, reductions)? };
+            (memory.word(current_process, 0) == Some(address)).then_some(turn)
+        };
+        let normal = validated.schedulers.iter().filter(|scheduler| scheduler.registers != 0);
+        normal.map(|scheduler| turn(scheduler.current_process)).collect()
     }
 
     fn slot_if_running(&self, raw: &RawSample) -> Option<u64> {

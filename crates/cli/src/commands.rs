@@ -1,7 +1,7 @@
 //! The commands, and running the one that the arguments name.
 
 use crate::console::say;
-use crate::{dump, info, logging, memory, offsets, pids, record, report, serve, top, trace};
+use crate::{diagnose, dump, info, logging, memory, offsets, pids, record, report, serve, top, trace};
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::verifier_log;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -20,9 +20,11 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start here: watch a VM for ten seconds and say what is wrong, or say why it died
+    Diagnose(diagnose::Arguments),
     /// Sample VMs and write their profile
     Record(record::Arguments),
-    /// Write a capture in another format or view
+    /// Write a capture in another format or view, or show what has changed since another
     Report(report::Arguments),
     /// Watch the hottest functions and processes, live
     Top(top::Arguments),
@@ -62,8 +64,9 @@ pub fn main(registry: Registry) -> ExitCode {
             Err("beamsight must not be setuid or setgid, since it runs commands and writes files: use sudo or setcap"
                 .into())
         }
+        Command::Diagnose(arguments) => diagnose::run(arguments, &registry).map(done),
         Command::Record(arguments) => record::run(arguments, &registry),
-        Command::Report(arguments) => report::run(arguments).map(done),
+        Command::Report(arguments) => report::run(arguments, &registry).map(done),
         Command::Top(arguments) => top::run(arguments, &registry),
         Command::Trace(arguments) => trace::run(arguments, &registry),
         Command::Serve(arguments) => serve::run(arguments, &registry),

@@ -123,6 +123,18 @@ impl Destination {
     }
 }
 
+/// Fails if writing `output` would destroy `input`.
+pub(crate) fn refuse_to_replace(input: &Path, output: &Path) -> Result<(), String> {
+    let identity = |path: &Path| {
+        let metadata = as_user(|| path.metadata()).ok()?;
+        metadata.is_file().then(|| (metadata.dev(), metadata.ino()))
+    };
+    match identity(input).is_some_and(|input| Some(input) == identity(output)) {
+        true => Err(format!("{} is the input itself: give another name with --output", output.display())),
+        false => Ok(()),
+    }
+}
+
 fn write_error(path: &Path, error: &io::Error) -> String {
     format!("cannot write {}: {}", path.display(), io_cause(error))
 }

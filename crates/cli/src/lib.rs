@@ -3,9 +3,12 @@
 //! `commands` parses the arguments, and calls `run` in the module that is named after the command. The commands that
 //! sample (`record`, `top`, `trace` and `serve`) each drive a `session::Session`.
 
+mod captures;
+mod changes;
 mod commands;
 mod console;
 mod destination;
+mod diagnose;
 mod dump;
 mod info;
 mod interrupts;
@@ -14,6 +17,7 @@ mod launch;
 mod logging;
 mod memory;
 mod offsets;
+mod one_vm;
 mod output_file;
 mod output_options;
 mod overhead;

@@ -22,6 +22,9 @@ pub(crate) struct Output {
     /// Put a frame at the root of each stack that says whose it is
     #[arg(short, long, value_name = "WHAT", ignore_case = true)]
     group_by: Option<GroupBy>,
+    /// In a flame graph, draw each level of a recursion, and do not fold them into one bar
+    #[arg(long)]
+    keep_recursion: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -65,6 +68,7 @@ impl Output {
         view.lines = self.lines;
         view.vm_frames_only = self.frames == Frames::Vm;
         view.group_by = self.group_by;
+        view.keeps_recursion = self.keep_recursion;
         view
     }
 }
@@ -90,9 +94,10 @@ mod tests {
             (Some(Format::Firefox), &["a.json.gz"]),
             (Some(Format::Speedscope), &["a.speedscope.json"]),
             (Some(Format::Capture), &["a.beamsight"]),
+            (Some(Format::Html), &["a.html", "a.HTM"]),
             (Some(Format::Folded), &["a.txt", "a.collapsed"]),
             (Some(Format::Svg), &["a.svg", "-", "a", "a.4242", "/dev/null", "out.d/a"]),
-            (None, &["a.json", "a.png", "a.PDF", "a.html", "a.svg.gz", "a.pb", "perf.data"]),
+            (None, &["a.json", "a.png", "a.PDF", "a.svg.gz", "a.pb", "perf.data"]),
         ] {
             names.iter().for_each(|name| assert_eq!(format_of(Path::new(name)), format, "{name}"));
         }

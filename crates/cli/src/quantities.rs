@@ -1,6 +1,7 @@
 //! Times, sizes and frequencies, read as people type them. Each function is the `value_parser` of an option.
 
-use std::time::Duration;
+use beamsight_profile::formats::capture::Moment;
+use std::time::{Duration, UNIX_EPOCH};
 
 /// How long to record. A bare number is seconds, as in py-spy and rbspy.
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
@@ -17,6 +18,16 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
 pub(crate) fn threshold(text: &str) -> Result<Duration, String> {
     let parsed = if text.trim().parse() == Ok(0.0) { Some(Duration::ZERO) } else { time_with_unit(text) };
     parsed.ok_or_else(|| "expected a time with its unit, such as 500us or 20ms".into())
+}
+
+/// A time after the start of a capture, where a bare number is seconds, or a date and time in UTC.
+pub(crate) fn moment(text: &str) -> Result<Moment, String> {
+    let after_start = duration(text).or_else(|_| threshold(text)).ok().map(Moment::AfterStart);
+    let date =
+        || humantime::parse_rfc3339_weak(text.trim()).ok()?.duration_since(UNIX_EPOCH).ok().map(Moment::AfterUnixEpoch);
+    after_start
+        .or_else(date)
+        .ok_or_else(|| "expected a time after the start, such as 30s or 2m, or one such as 2025-01-31T12:00:00Z".into())
 }
 
 /// Units may be in either case. That makes `5M` five minutes, where `humantime` alone reads five months.

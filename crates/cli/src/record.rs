@@ -7,8 +7,8 @@ use crate::output_options::Output;
 use crate::overhead::Overhead;
 use crate::quantities::duration;
 use crate::session::Session;
-use crate::summary;
 use crate::targets::{Rate, Targets};
+use crate::{captures, summary};
 use beamsight_engine::recorder::{Mode, Recorder, WallOptions};
 use beamsight_engine::registry::Registry;
 use beamsight_profile::formats::capture::Writer;
@@ -137,7 +137,10 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
             if wall { "--idle shows what its processes wait in" } else { "samples are taken only while it uses a CPU" };
         say(format!("The VM was idle: {why}"));
     }
-    let content = |out: &mut dyn Write| profile.write(format, view, out);
+    let content = |out: &mut dyn Write| match format {
+        Format::Html => captures::page_of(&profile, registry).write(view, out),
+        _ => profile.write(format, view, out),
+    };
     let written = match capture.and_then(|capture| capture.finish(&profile, &mut destination)) {
         Some(result) => {
             if finished.has_failed {

@@ -1,55 +1,118 @@
-//! `beamsight report`: reads a capture, and writes it in another format or view.
+//! `beamsight report`: reads a capture, and writes it in another format or view, or against an older one.
 
-use crate::console::{Outcome, say};
-use crate::destination::Destination;
+use crate::console::{Outcome, say, wrong_usage};
+use crate::destination::{Destination, refuse_to_replace};
 use crate::output_options::Output;
-use crate::summary;
-use beamsight_process::user_rights::as_user;
-use beamsight_profile::formats::capture;
-use std::fs::File;
-use std::io::BufReader;
-use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
+use crate::{captures, changes, quantities, summary};
+use beamsight_diagnosis::Case;
+use beamsight_diagnosis::facts::Source;
+use beamsight_engine::diagnosis::Recording;
+use beamsight_engine::registry::Registry;
+use beamsight_profile::formats::capture::{Moment, Selection};
+use beamsight_profile::formats::html::Page;
+use beamsight_profile::{Difference, Format, Measure, Profile, View};
+use regex_lite::Regex;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Arguments {
-    /// What `record -o NAME.beamsight` wrote, or - for standard input
+    /// A .beamsight file, or - for standard input
     capture: PathBuf,
+    /// Show what has changed since this older capture
+    #[arg(long, value_name = "CAPTURE")]
+    base: Option<PathBuf>,
+    /// Leave out what is before this: a time after the start, such as 30s, or a date and time in UTC
+    #[arg(long, value_name = "TIME", value_parser = quantities::moment)]
+    from: Option<Moment>,
+    /// Leave out what is after this
+    #[arg(long, value_name = "TIME", value_parser = quantities::moment)]
+    to: Option<Moment>,
+    /// Keep only the samples in which a frame or the process matches this
+    #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
+    focus: Option<Regex>,
+    /// Take the wall-clock profile of a capture that has two
+    #[arg(short, long)]
+    wall: bool,
     #[command(flatten)]
     output: Output,
 }
 
-pub(crate) fn run(Arguments { capture, output }: Arguments) -> Outcome {
-    let is_piped = capture == Path::new("-");
-    let source = if is_piped { Path::new("/dev/stdin") } else { &capture };
-    let format = output.format();
-    let target = output.path(&source.file_stem().unwrap_or_default().to_string_lossy());
-    if is_same_file(&target.path, source) {
-        let path = target.path.display();
-        return Err(format!("{path} is the capture itself: give another name with --output").into());
+pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
+    let Arguments { capture, base, from, to, focus, wall, output } = arguments;
+    let (format, view) = (output.format(), output.view());
+    if base.is_some() && !matches!(format, Format::Svg | Format::Html) {
+        wrong_usage("--base gives a flame graph or a page: end the file's name in .svg or .html");
     }
+    let target = output.path(&captures::source(&capture).file_stem().unwrap_or_default().to_string_lossy());
+    base.iter().chain([&capture]).try_for_each(|input| refuse_to_replace(captures::source(input), &target.path))?;
     let destination = Destination::check(target)?;
 
-    let read = || {
-        // Standard input is not opened again by its name: the user may have the descriptor, and no right to the file.
-        let file = if is_piped { std::io::stdin().as_fd().try_clone_to_owned()?.into() } else { File::open(source)? };
-        capture::read(BufReader::new(&file), file.metadata()?.len(), format.shows_time())
-    };
-    let (profile, is_whole) = as_user(read).map_err(|error| format!("cannot read {}: {error}", capture.display()))?;
-    if !is_whole {
-        say("note: the capture was cut off, or is still being written; this is what it has");
+    // A name as it is printed matches too, though `[gc]` or `Cart.valid?/1` mean something else as expressions.
+    let matches = focus.as_ref().map(|regex| {
+        let is_marker = regex.as_str().starts_with('[') && regex.as_str().ends_with(']');
+        move |name: &str| name.contains(regex.as_str()) || !is_marker && regex.is_match(name)
+    });
+    let focus = matches.as_ref().map(|matches| matches as &dyn Fn(&str) -> bool);
+    let selection = Selection { keeps_timeline: format.shows_time() || base.is_some(), from, to, focus };
+    let recording = &captures::read(&capture, selection, registry)?;
+    let has_facts = recording.facts.source != Source::Profile;
+    if has_facts && base.is_none() && matches!(format, Format::Html | Format::Capture) {
+        let case = &Case::new(&recording.facts, &recording.profiles);
+        let page = || beamsight_diagnosis::page(case, &beamsight_diagnosis::findings(case));
+        let write = |out: &mut dyn Write| {
+            if format == Format::Html { page().write(view, out) } else { recording.write_capture(out) }
+        };
+        return Ok(destination.write(&write)?);
     }
-    summary::lines(&profile).iter().for_each(say);
-    Ok(destination.write(&|out| profile.write(format, output.view(), out))?)
+
+    let profile = chosen(recording, wall, &capture)?;
+    if focus.is_some() && profile.samples == 0 {
+        say("note: no frame and no process matches --focus");
+    }
+    match base {
+        Some(base) => compare(
+            chosen(&captures::read(&base, selection, registry)?, wall, &base)?,
+            profile,
+            (format, view),
+            destination,
+        ),
+        None => {
+            summary::lines(profile).iter().for_each(say);
+            let write = |out: &mut dyn Write| match format {
+                Format::Html => captures::page_of(profile, registry).write(view, out),
+                _ => profile.write(format, view, out),
+            };
+            Ok(destination.write(&write)?)
+        }
+    }
 }
 
-/// Whether both paths lead to the same regular file.
-fn is_same_file(first: &Path, second: &Path) -> bool {
-    let identity = |path: &Path| {
-        let metadata = as_user(|| path.metadata()).ok()?;
-        metadata.is_file().then(|| (metadata.dev(), metadata.ino()))
+fn chosen<'a>(recording: &'a Recording, wall: bool, path: &Path) -> Result<&'a Profile, String> {
+    let profile = recording.profiles.iter().find(|profile| !wall || profile.heading.measure == Measure::Wall);
+    profile.ok_or_else(|| format!("{} has no {}profile", path.display(), if wall { "wall-clock " } else { "" }))
+}
+
+fn compare(old: &Profile, new: &Profile, (format, view): (Format, View), destination: Destination) -> Outcome {
+    let [was, is] = [old, new].map(|profile| profile.heading.measure);
+    if was != is {
+        return Err(format!("the two captures measure different things: {} and {}", is.words(), was.words()).into());
+    }
+    if old.duration.is_zero() || new.duration.is_zero() {
+        return Err("one of the two captures covers no time, so it has no rates".into());
+    }
+    let difference = &Difference::between(old, new);
+    changes::lines(difference, old, new).iter().for_each(say);
+    let page = || Page {
+        verdict: Some(changes::verdict(difference, is)),
+        base: Some((old, difference)),
+        tables: vec![changes::table(difference, is)],
+        ..Page::of(new)
     };
-    identity(first).is_some_and(|first| Some(first) == identity(second))
+    let write = |out: &mut dyn Write| match format {
+        Format::Html => page().write(view, out),
+        _ => new.write_differential(old, difference, view, out),
+    };
+    Ok(destination.write(&write)?)
 }

@@ -273,7 +273,7 @@ fn mention_workers(vm: &AttachedVm, registry: &Registry, chosen: &[u32]) {
 }
 
 /// Raises the soft limit on open files to the hard limit. Each VM takes three descriptors, and each probe takes one.
-fn raise_open_file_limit() {
+pub(crate) fn raise_open_file_limit() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }

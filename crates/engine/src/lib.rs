@@ -11,6 +11,7 @@
 //! - [`trace`] places probes, and makes their hits into events.
 //! - [`recorder`] drives all of these, and collects a profile.
 //! - [`dump`] lists every process of a VM at one moment, and [`memory`] tells who holds its memory.
+//! - [`diagnosis`] records from all of these the facts that rules find faults in.
 //!
 //! Two words come up in all of them. A VM's *config* ([`WalkConfig`](beamsight_unwinder::WalkConfig)) tells eBPF where
 //! its structures and its code are. Its *serial number* identifies it in the kernel's maps and records, since a pid can
@@ -18,6 +19,7 @@
 
 pub mod attached;
 pub mod census;
+pub mod diagnosis;
 pub mod discovery;
 pub mod dump;
 pub mod memory;

@@ -22,6 +22,9 @@ pub(crate) fn read_budget() -> ReadBudget {
     ReadBudget::new(MAX_READS)
 }
 
+/// Called between two batches of a long sweep, for work that cannot wait until its end.
+pub(crate) type Meanwhile<'a, T> = &'a mut dyn FnMut(&mut AttachedVm<T>, &mut ProcessReader, &mut Frames);
+
 /// What it takes to read one VM's processes.
 pub(crate) struct ProcessReader {
     pub table: Box<dyn ProcessTable>,

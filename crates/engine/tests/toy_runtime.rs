@@ -35,6 +35,9 @@ static INFO: RuntimeInfo = RuntimeInfo {
     is_multithreaded: false,
     forks_workers: false,
     names_are_constants: true,
+    anonymous_call: None,
+    has_global_lock: false,
+    guess_package: |_| None,
     is_own_perf_map_entry: None,
 };
 
@@ -174,7 +177,7 @@ fn it_is_sampled_and_its_frames_survive_a_capture() {
     }
     let mut capture = Vec::new();
     recorder.into_parts().0.write(Format::Capture, View::default(), &mut capture).unwrap();
-    let (profile, _) = beamsight_profile::formats::capture::read(&capture[..], 0, false).unwrap();
+    let profile = &beamsight_profile::formats::capture::read(&capture[..], 0, Default::default()).unwrap().profiles[0];
     let stacks = Vec::from_iter(profile.sums().iter().map(|sum| Vec::from_iter(profile.stack(sum.place))));
     assert!(profile.samples >= 50 && stacks.iter().all(|stack| stack[0].kind == INFO.function_kind));
     assert!(stacks.iter().flatten().any(|frame| frame.name.ends_with("Recorder::poll")), "{stacks:?}");

@@ -82,19 +82,23 @@ pub struct Mappings(pub Vec<Region>);
 impl Mappings {
     /// Parses the text of `/proc/PID/maps`, and skips any line that makes no sense. `None` if it cannot be read.
     pub fn read(maps: impl BufRead) -> Option<Self> {
-        let mut regions: Vec<Region> = Vec::new();
+        let mut mappings = Self::default();
         for line in maps.take(MAX_BYTES).split(b'\n') {
             let line = line.inspect_err(|error| tracing::debug!(%error, "cannot read the mappings")).ok()?;
-            let Some(region) = Region::parse(&line) else { continue };
-            // `[vsyscall]` is in the kernel's half of the address space.
-            let is_user_space = region.end >> 63 == 0;
-            // The kernel makes the file as it is read, so a mapping that changes meanwhile can come twice.
-            let is_in_order = regions.last().is_none_or(|last| last.end <= region.start);
-            if is_user_space && region.start < region.end && is_in_order {
-                regions.push(region);
-            }
+            Region::parse(&line).into_iter().for_each(|region| mappings.push(region));
         }
-        Some(Self(regions))
+        Some(mappings)
+    }
+
+    /// Adds a region above all others, and skips any other.
+    pub(crate) fn push(&mut self, region: Region) {
+        // `[vsyscall]` is in the kernel's half of the address space.
+        let is_user_space = region.end >> 63 == 0;
+        // The kernel makes its list as that is read, so a mapping that changes meanwhile can come twice.
+        let is_in_order = self.0.last().is_none_or(|last| last.end <= region.start);
+        if is_user_space && region.start < region.end && is_in_order {
+            self.0.push(region);
+        }
     }
 
     /// The region that contains `address`.

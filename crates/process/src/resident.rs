@@ -22,6 +22,8 @@ pub struct CgroupMemory {
     pub limit: u64,
     /// By all of its processes, and with the page cache.
     pub usage: u64,
+    /// The part of that which is page cache, and so is given up before any process is killed.
+    pub reclaimable: u64,
 }
 
 /// The resident pages that a process shares with no file and no other process. Each can be [taken](Self::take) once, so

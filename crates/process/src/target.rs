@@ -1,4 +1,4 @@
-//! What beamsight can ask of a process, whether that is running or is a snapshot.
+//! What beamsight can ask of a process, whether that is running, or is a core file or a snapshot.
 
 use crate::error::Result;
 use crate::mappings::{Mappings, Region};
@@ -47,6 +47,16 @@ pub trait Target: Memory {
         None
     }
 
+    /// The signal that has ended it. Only a core file has one.
+    fn crash(&self) -> Option<Crash> {
+        None
+    }
+
+    /// Whether it had memory at `address` that has been left out of this copy of it.
+    fn has_left_out(&self, _address: u64) -> bool {
+        false
+    }
+
     /// Opens the file that `region` maps. Where the kernel allows, that works even if the file has been deleted or
     /// replaced.
     fn open_mapped(&self, region: &Region) -> Option<File>;
@@ -65,10 +75,25 @@ pub struct BlockedThread {
     /// Its id in beamsight's PID namespace.
     pub id: u32,
     pub name: String,
-    /// Only the program counter and the stack pointer are known, until the thread's runtime recovers more.
+    /// Of a running process only the program counter and the stack pointer are known, until its runtime recovers more.
     pub registers: Registers,
     /// The base of its thread-local storage. 0 until its runtime has recovered it.
     pub thread_pointer: u64,
     /// Its [time awake](crate::LiveProcess::time_awake) when it was listed.
     pub awake: Duration,
+}
+
+/// The signal for which a core file was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Crash {
+    pub signal: i32,
+    /// The [thread](BlockedThread::id) that caused it. `None` if another process sent it.
+    pub thread: Option<u32>,
+    /// The address at which a fault occurred.
+    pub address: Option<u64>,
+}
+
+/// Such as `SIGSEGV`.
+pub fn signal_name(signal: i32) -> String {
+    signal_hook::low_level::signal_name(signal).map_or_else(|| format!("signal {signal}"), String::from)
 }

@@ -20,5 +20,8 @@ pub(crate) static INFO: RuntimeInfo = RuntimeInfo {
     is_multithreaded: false,
     forks_workers: true,
     names_are_constants: false,
+    anonymous_call: None,
+    has_global_lock: true,
+    guess_package: crate::gems::package_of,
     is_own_perf_map_entry: None,
 };

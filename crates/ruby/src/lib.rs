@@ -24,6 +24,7 @@ mod code;
 mod error;
 mod fibers;
 mod forks;
+mod gems;
 mod identity;
 mod info;
 mod lines;

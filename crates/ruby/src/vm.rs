@@ -130,7 +130,7 @@ impl Inspect for RubyVm {
     /// that thread's `pthread_t` gives the thread pointer.
     fn recover_registers(&self, threads: &mut [BlockedThread], mappings: &Mappings, memory: &dyn Memory) {
         let pthreads = self.vm.threads.pthreads_by_stack_top(memory);
-        for thread in threads {
+        for thread in threads.iter_mut().filter(|thread| thread.thread_pointer == 0) {
             let sp = thread.registers.sp;
             let mapping_end = mappings.find(sp).map_or(0, |region| region.end);
             let nearest = pthreads.range(sp..).next().filter(|&(&top, _)| top <= mapping_end);

@@ -1,7 +1,7 @@
 //! The facts about a runtime that hold for all of its VMs.
 
 use beamsight_process::Target;
-use beamsight_profile::Kind;
+use beamsight_profile::{Frame, Kind, Package};
 use beamsight_unwinder::WalkKind;
 use std::time::Duration;
 
@@ -30,6 +30,12 @@ pub struct RuntimeInfo {
 
     /// See [`beamsight_profile::OsProcess::names_are_constants`].
     pub names_are_constants: bool,
+    /// The initial call that says nothing of a process, as when that was started with a closure.
+    pub anonymous_call: Option<&'static str>,
+    /// Whether its processes take turns under one lock, which a collection holds too.
+    pub has_global_lock: bool,
+    /// Whose code a function is, as far as its name and its file tell. See [`crate::Symbolize::package`].
+    pub guess_package: fn(&Frame) -> Option<Package>,
     /// Recognises, by name, the entries that the VM itself writes to a perf map or a jitdump. Such entries outlive the
     /// code that they name, so they are never used. `None` if the VM writes none.
     pub is_own_perf_map_entry: Option<fn(&str) -> bool>,

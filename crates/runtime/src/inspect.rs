@@ -45,6 +45,11 @@ pub trait Inspect {
         None
     }
 
+    /// The turn that each normal scheduler is giving a process now, if any. Empty if the runtime has no schedulers.
+    fn turns(&self, _memory: &dyn Memory) -> Vec<Option<Turn>> {
+        Vec::new()
+    }
+
     /// The stacks, root first, that belong to a process and are not its current one, as those of Ruby's parked fibers.
     /// Each comes with the id of its process.
     fn parked_stacks(&mut self, _walker: &mut Walker, _context: &mut Context) -> Vec<(u64, Vec<FrameId>)> {
@@ -88,6 +93,11 @@ pub trait ProcessTable {
     /// How a process with this [`Vitals::id`] is printed.
     fn pid(&self, id: u64) -> Option<Arc<str>>;
 
+    /// The slot that a process with this id has, if the id alone tells that.
+    fn slot_of(&self, _id: u64) -> Option<u64> {
+        None
+    }
+
     fn page_count(&self) -> u64 {
         1
     }
@@ -128,6 +138,16 @@ pub trait ProcessTable {
 pub struct Entry {
     pub slot: u64,
     pub address: u64,
+}
+
+/// The time from scheduling a process in to scheduling it out. Two that are equal are the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Turn {
+    /// See [`Vitals::id`].
+    pub id: u64,
+    pub address: u64,
+    /// Changes with each turn of the process.
+    pub serial: u64,
 }
 
 /// See [`ProcessTable::births`].

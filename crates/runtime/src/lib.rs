@@ -31,7 +31,7 @@ mod walker;
 
 pub use describe::{Describe, VmDetails};
 pub use info::RuntimeInfo;
-pub use inspect::{Births, Entry, HiddenWait, Inspect, ProcessTable};
+pub use inspect::{Births, Entry, HiddenWait, Inspect, ProcessTable, Turn};
 pub use probe_target::{ProbeTarget, Uprobe};
 pub use raw_sample::RawSample;
 pub use reading::{Activity, Call, GvlUse, Idleness, Peer, Reading, Relations, Sizes, Vitals};

@@ -3,7 +3,7 @@
 use crate::RawSample;
 use beamsight_native::NativeCode;
 use beamsight_process::{LiveProcess, Mappings, Memory};
-use beamsight_profile::{FrameId, Frames, Process};
+use beamsight_profile::{FrameId, Frames, Package, Process};
 use beamsight_unwinder::Stop;
 use std::time::Duration;
 
@@ -15,6 +15,11 @@ pub trait Symbolize {
     /// Identifies the process that was running: an Erlang process, say, or a Ruby thread. The engine asks only if
     /// [`VmStack::in_process`] is set, or if `raw` is the saved state of a process.
     fn process(&mut self, raw: &RawSample, memory: &dyn Memory) -> Process;
+
+    /// The package of the function with this `name`, if the VM itself keeps that. The VM may have exited.
+    fn package(&mut self, _name: &str, _memory: &dyn Memory) -> Option<Package> {
+        None
+    }
 
     /// How long samples may sit in the kernel's buffer, for a VM of this age. Naming a sample reads the VM, so it must
     /// happen before the code is gone. A sample with new code wakes the recorder whatever this says.

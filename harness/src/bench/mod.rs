@@ -2,6 +2,7 @@
 
 pub mod budget;
 mod cost;
+pub mod diagnosis;
 mod floor;
 pub mod memory;
 pub mod recording;

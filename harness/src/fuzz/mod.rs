@@ -1,6 +1,7 @@
 //! The fuzz targets, and what they start from: seeds, and stopped VMs. `cargo xtask fuzz` and the seeded tests share them.
 
 mod code;
+mod cores;
 mod documents;
 mod edits;
 mod files;

@@ -13,6 +13,7 @@ pub fn seeds(target: &str) -> Result<Vec<Vec<u8>>> {
         "maps" => vec![MAPS.into(), PERF_MAP.into(), jitdump()],
         "tables" => AnyTable::built_in().iter().map(|it| it.to_json().into()).chain(BANNERS.map(Vec::from)).collect(),
         "captures" => captures()?,
+        "cores" => vec![super::cores::seed()?],
         // A scene, and an edit that adds 0.
         _ => (0..128).map(|scene| [&[scene, 0, 0, 0, 0, 0, 0, 1][..], &[0; 9]].concat()).collect(),
     })
@@ -97,10 +98,21 @@ const ENTRIES: &str = r#"{"heading":{"measure":"cpu","period_ns":1000,"start_uni
 "end"
 "#;
 
+/// Of a VM that ran out of memory.
+const FACTS: &str = r#"{"facts":{"seconds":9,"resident":[[0,100],[9,9000]],"memory_limit":{"limit":9000,"used":8900},
+"cpu":{"cores":1,"quota":{"cores":1,"throttled_periods":0.5}},"counters":[{"name":"atoms","count":[[0,90],[9,99]],"limit":100}],
+"memory":{"processes":[{"who":{"name":"a"},"bytes":[[0,1],[9,8000]],"queue":[[0,1],[9,500]],"shapes":[["_",500]]}],
+"tables":[{"name":"t","bytes":[[0,0],[1,200000],[2,400000],[3,600000],[4,800000],[5,1000000],[6,1200000],[7,1400000]]}]},
+"calls":[{"runnable":90,"seen":[{"who":{"name":"b"},"callers":20,"waiters":30}],"edges":[["c","b",20]],
+"deadlocks":[{"members":[{"who":{"name":"d"}}],"size":1}]}],"schedulers":{"used":2,"holds":[{"total":5,"spans":[[0,5]]}]},
+"ending":{"oom_kill":true}}}"#;
+
 /// Each after the byte that chooses its view.
 fn captures() -> Result<Vec<Vec<u8>>> {
     let whole = std::fs::read(crate::repository().join("crates/profile/src/formats/capture/format-1.beamsight"))?;
     let blocks = ["cpu", "blocked", "duration", "bytes", "count"].map(|it| ENTRIES.replace("cpu", it).into_bytes());
-    let views = [0x00, 0x82, 0xa0, 0xc4, 0xe1, 0x00];
-    Ok(views.into_iter().zip(blocks.into_iter().chain([whole])).map(|(view, it)| [vec![view], it].concat()).collect())
+    let with_facts = format!("{}\n{ENTRIES}", FACTS.replace('\n', "")).into_bytes();
+    let views = [0x00, 0x82, 0xa0, 0xc4, 0xe1, 0x00, 0x08];
+    let all = blocks.into_iter().chain([whole, with_facts]);
+    Ok(views.into_iter().zip(all).map(|(view, it)| [vec![view], it].concat()).collect())
 }

@@ -1,17 +1,18 @@
 //! The ways in for a fuzzer. Each gives any bytes to some readers, and returns what they made of them.
 
-use super::{code, documents, files, scenes};
+use super::{code, cores, documents, files, scenes};
 
 /// It panics only if a reader does, or gives what cannot be right.
 pub type Entry = fn(&[u8]) -> Vec<String>;
 
 /// The last two differ in the scenes that are added first.
-pub const TARGETS: [(&str, Entry); 7] = [
+pub const TARGETS: [(&str, Entry); 8] = [
     ("elf", files::elf),
     ("code", code::code),
     ("maps", files::maps),
     ("tables", documents::table),
     ("captures", documents::capture),
+    ("cores", cores::core),
     ("beam", scenes::play),
     ("ruby", scenes::play),
 ];

@@ -9,7 +9,7 @@ use xshell::{Cmd, Shell, cmd};
 /// What `cargo xtask test` runs beyond the essential packages of Debian and Ubuntu: a program, and its package.
 ///
 /// What only fills the cache once (pip) or is optional (perf) is not here, but installed where it is used.
-const BASE_PROGRAMS: [(&str, &str); 12] = [
+const BASE_PROGRAMS: [(&str, &str); 14] = [
     // They build runtimes, NIFs and the probes for offset tables.
     ("gcc", "gcc"),
     ("g++", "g++"),
@@ -22,6 +22,8 @@ const BASE_PROGRAMS: [(&str, &str); 12] = [
     // It lints the Ruby workloads.
     ("rubocop", "rubocop"),
     // The end-to-end tests run these.
+    ("chromium", "chromium"),
+    ("gcore", "gdb"),
     ("kill", "procps"),
     ("mount", "mount"),
     ("node", "nodejs"),

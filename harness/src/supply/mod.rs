@@ -4,6 +4,7 @@ mod cache;
 pub mod conda;
 pub mod debian;
 pub mod host;
+pub mod npm;
 pub mod programs;
 
 pub use cache::{cached, digest, root, scratch};

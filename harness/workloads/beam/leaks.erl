@@ -1,7 +1,7 @@
 %% A busy, healthy node: servers with caches that are full, workers that come and go, and garbage of every kind. The
 %% arguments name the leaks that are added to it. Each is in a process called `leaky', and is smaller than what is healthy.
 -module(leaks).
--export([start/1, every/3, cache/2, client/0]).
+-export([start/1, every/3, cache/2, client/0, leak/1]).
 
 -spec start([string()]) -> driver:started().
 start([Kind]) ->

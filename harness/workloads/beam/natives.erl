@@ -1,6 +1,6 @@
 %% Spends its time in C, in one way at a time, always under `run' and `caller'.
 -module(natives).
--export([start/1, run/2, caller/2, spin/1, dirty_spin/1, io_spin/1, sleep/1, io_sleep/1, leak/1]).
+-export([start/1, run/2, caller/2, spin/1, dirty_spin/1, io_spin/1, sleep/1, io_sleep/1, leak/1, crash/1, dirty_crash/1]).
 
 -type kind() :: bif | match | nif | dirty_nif | io_nif | gc | dirty_gc.
 
@@ -58,3 +58,9 @@ io_sleep(_) -> erlang:nif_error(not_loaded).
 
 -spec leak(pos_integer()) -> pos_integer().
 leak(_) -> erlang:nif_error(not_loaded).
+
+-spec crash(pos_integer()) -> pos_integer().
+crash(_) -> erlang:nif_error(not_loaded).
+
+-spec dirty_crash(pos_integer()) -> pos_integer().
+dirty_crash(_) -> erlang:nif_error(not_loaded).

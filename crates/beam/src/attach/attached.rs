@@ -93,7 +93,7 @@ impl Attached {
     /// scheduler's registers. Here the scheduler is told by the stack pointer, which is in its C stack or in the heap
     /// block of its current process.
     pub(crate) fn recover_registers(&self, registers: &mut Registers, memory: &dyn Memory) {
-        if !self.global_code.flavour.uses_native_stack() {
+        if !self.global_code.flavour.uses_native_stack() || registers.tracked[SPARE_A] != 0 {
             return;
         }
         let sp = registers.sp;

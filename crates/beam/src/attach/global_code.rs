@@ -98,7 +98,26 @@ pub(crate) struct GlobalCode {
 
 impl GlobalCode {
     /// Detects the flavour and analyses each fragment. `None` if that fails, or the symbols exceed the limits.
-    pub(super) fn analyse(memory: &dyn Memory, arch: Arch, symbols: Symbols, mut stubs: Symbols) -> Option<Self> {
+    pub(super) fn analyse(memory: &dyn Memory, arch: Arch, symbols: Symbols, stubs: Symbols) -> Option<Self> {
+        let mut code = Self::unread(arch, symbols, stubs)?;
+        let memory = &CachedMemory::new(memory);
+        let flavour = Flavour::detect(arch, memory, &|name| code.named(name).map(|fragment| fragment.span.clone()))?;
+        code.flavour = flavour;
+        for index in 0..code.fragments.len() {
+            // Which fragments return is known only after this, so for now all are taken to.
+            let fragment_returns = &|address| code.fragment(address).map(|_| true);
+            let span = code.fragments[index].span.clone();
+            let unit =
+                Unit { flavour, code: memory, span, fragment_returns, raises: &|_, _| false, fetches_message: None };
+            code.fragments[index].analysis = Analysis::new(&unit)?;
+        }
+        code.mark_returning_fragments();
+        Some(code)
+    }
+
+    /// Has only the names and the addresses, which is all that a core without the JIT's code gives. With no analysis no stack
+    /// is walked through it, so its flavour does not matter.
+    pub(super) fn unread(arch: Arch, symbols: Symbols, mut stubs: Symbols) -> Option<Self> {
         let bytes = ReadBudget::new(MAX_FRAGMENT_BYTES);
         for (_, span) in &symbols {
             bytes.spend(span.end.saturating_sub(span.start))?;
@@ -125,22 +144,8 @@ impl GlobalCode {
         stubs.retain(|(name, span)| name.ends_with(|last: char| last.is_ascii_digit()) && !span.is_empty());
         stubs.sort_by_key(|(_, span)| span.start);
 
-        let memory = &CachedMemory::new(memory);
-        let span_of =
-            |name: &str| fragments.iter().find(|fragment| fragment.name == name).map(|fragment| fragment.span.clone());
-        let flavour = Flavour::detect(arch, memory, &span_of)?;
-
-        let mut code = Self { flavour, fragments, stubs, stubs_footer };
-        for index in 0..code.fragments.len() {
-            // Which fragments return is known only after this, so for now all are taken to.
-            let fragment_returns = &|address| code.fragment(address).map(|_| true);
-            let span = code.fragments[index].span.clone();
-            let unit =
-                Unit { flavour, code: memory, span, fragment_returns, raises: &|_, _| false, fetches_message: None };
-            code.fragments[index].analysis = Analysis::new(&unit)?;
-        }
-        code.mark_returning_fragments();
-        Some(code)
+        let flavour = if arch == Arch::Aarch64 { Flavour::Aarch64 } else { Flavour::Separate };
+        Some(Self { flavour, fragments, stubs, stubs_footer })
     }
 
     /// A fragment returns if any of its exits does. An exit may be a jump to another fragment, so this goes on until it

@@ -41,6 +41,9 @@ const MIN_AGE_TO_INFER: Duration = Duration::from_secs(1);
 /// The budget for all the searches of one attempt. The longest list that an attempt follows takes a sixteenth of it.
 const MAX_READS: u64 = 1 << 26;
 
+const NO_CODE: &str = "the core lacks the JIT's code, which is shared memory, since bit 1 of /proc/PID/coredump_filter was off. \
+    So it has no Erlang functions, and no calls or deadlocks. Processes, queues, memory, tables and C stacks are all there";
+
 /// What a cooperating VM has reported about itself, so that more fields can be inferred.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Hints {
@@ -115,9 +118,12 @@ fn try_strategies(
     // The list for GDB may be long and is read only once, so it gets a small cache of its own.
     let symbols =
         gdb::global_symbols(&BudgetedMemory { memory: &CachedMemory::small(target), ..*memory }, globals, mappings);
-    let Some(mut global_code) =
-        symbols.and_then(|symbols| GlobalCode::analyse(memory, Arch::HOST, symbols.fragments, symbols.stubs))
-    else {
+    let first_fragment = symbols.as_ref().and_then(|symbols| symbols.fragments.first());
+    let has_code = first_fragment.is_none_or(|(_, span)| !target.has_left_out(span.start));
+    let Some(mut global_code) = symbols.and_then(|symbols| match has_code {
+        true => GlobalCode::analyse(memory, Arch::HOST, symbols.fragments, symbols.stubs),
+        false => GlobalCode::unread(Arch::HOST, symbols.fragments, symbols.stubs),
+    }) else {
         return Ok(Err(Failure::NoGlobalCode));
     };
     tracing::debug!(
@@ -126,7 +132,8 @@ fn try_strategies(
         "found the JIT's own code"
     );
 
-    let view = VmView { memory, live: target, mappings, executable, globals, global_code: &global_code, hints };
+    let view =
+        VmView { memory, live: target, mappings, executable, globals, global_code: &global_code, has_code, hints };
     let mut result = Err(ValidationError("the layout of so young a VM".into()));
     for &strategy in strategies {
         result = validate::validate(&view, strategy).map(|validated| (strategy, validated));
@@ -148,7 +155,9 @@ fn try_strategies(
         global_code.name_normal_exit(validated.normal_exit);
         let banner = executable.banner.clone();
         let table = if strategy.infer { None } else { strategy.table.cloned() };
-        let notices = if strategy.infer { inference_notices(&banner, strategy.table, &validated) } else { Vec::new() };
+        let mut notices =
+            if strategy.infer { inference_notices(&banner, strategy.table, &validated) } else { Vec::new() };
+        notices.extend((!has_code).then(|| NO_CODE.into()));
         let schedule_function = global_code.schedule_function(memory);
         let this_node = ThisNode::find(memory, globals, mappings, &validated.atoms);
         Attached { banner, table, notices, global_code, validated, schedule_function, this_node }

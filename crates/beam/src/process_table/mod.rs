@@ -68,6 +68,10 @@ impl ProcessTable for ErlangProcesses {
         self.pids.pid_text(id).map(Arc::from)
     }
 
+    fn slot_of(&self, id: u64) -> Option<u64> {
+        crate::structures::is_pid(id).then(|| self.pids.slot(id))
+    }
+
     fn page_count(&self) -> u64 {
         self.capacity / SLOTS_PER_PAGE
     }

@@ -9,8 +9,10 @@
 //!
 //! [`identities`] tells which process it was. [`callees`] goes the other way, from a name to addresses, for
 //! `trace calls`. [`readings`] takes processes that are not running through the same steps, and [`calls`] proves whom
-//! they wait on. [`registries`] has the names that the VM does not keep.
+//! they wait on. [`registries`] has the names that the VM does not keep, and [`applications`] whose each
+//! module is.
 
+mod applications;
 mod callees;
 mod calls;
 mod functions;
@@ -26,6 +28,7 @@ mod threads;
 
 use crate::attach::Attached;
 use crate::record::Record;
+use applications::Applications;
 use beamsight_process::{CachedMemory, Memory};
 use beamsight_profile::{FrameId, Process};
 use beamsight_runtime::{Context, RawSample};
@@ -47,6 +50,7 @@ pub struct BeamVm {
     identities: Identities,
     threads: Threads,
     readings: Readings,
+    applications: Applications,
     /// The state of the VM's code when a trace last asked whether it had changed.
     traced_version: Option<CodeVersion>,
 }
@@ -60,6 +64,7 @@ impl BeamVm {
             identities: Identities::default(),
             threads: Threads::default(),
             readings: Readings::default(),
+            applications: Applications::default(),
             traced_version: None,
         }
     }

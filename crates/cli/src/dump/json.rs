@@ -1,7 +1,8 @@
 //! `dump --json`. Each process is written as soon as it has been put into words, since there may be millions.
 
 use super::{Listing, Order};
-use beamsight_engine::dump::Row;
+use beamsight_engine::dump::{CrashSite, Row};
+use beamsight_process::signal_name;
 use beamsight_profile::{FrameId, Process};
 use beamsight_runtime::{GvlUse, Peer, Relations};
 use serde::{Serialize, Serializer};
@@ -17,7 +18,27 @@ struct Document<'a> {
     node: &'a Option<String>,
     /// The pids of each ring.
     deadlocks: Vec<Vec<Option<Arc<str>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    crash: Option<Crash<'a>>,
     processes: Entries<'a>,
+}
+
+/// The signal that a core was written for.
+#[derive(Serialize)]
+struct Crash<'a> {
+    signal: String,
+    address: Option<u64>,
+    thread: Option<u32>,
+    process: &'a Option<Process>,
+    stack: Vec<&'a str>,
+}
+
+impl<'a> Crash<'a> {
+    fn of(listing: &'a Listing) -> Option<Self> {
+        let CrashSite { crash, process, stack } = listing.dump.crash.as_ref()?;
+        let stack = stack.iter().map(|frame| &*listing.labels[frame.0 as usize]).collect();
+        Some(Self { signal: signal_name(crash.signal), address: crash.address, thread: crash.thread, process, stack })
+    }
 }
 
 /// The selected processes, or if there are none, all in this order.
@@ -140,6 +161,7 @@ pub(super) fn write(listing: &Listing, order: Order, out: &mut dyn Write) -> io:
         runtime: &dump.os_process.runtime,
         node: &dump.os_process.node,
         deadlocks: dump.deadlocks.iter().map(pids).collect(),
+        crash: Crash::of(listing),
         processes: Entries(listing, order),
     };
     // Small writes through `dyn` would take longer than reading the VM did.

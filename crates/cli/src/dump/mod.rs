@@ -8,18 +8,18 @@ mod overview;
 
 use crate::console::{Outcome, say};
 use crate::destination::Destination;
-use beamsight_engine::dump::{self, Dump, Row};
+use crate::one_vm::{OneVm, Source};
+use beamsight_engine::dump::{self, CrashSite, Dump, Row};
 use beamsight_engine::registry::Registry;
+use beamsight_process::signal_name;
 use beamsight_profile::Process;
 use std::cmp::Reverse;
 use std::io::Write;
-use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The VM's process id
-    #[arg(short, long, value_parser = crate::pids::one)]
-    pid: u32,
+    #[command(flatten)]
+    vm: OneVm,
     /// List every process, and do not group those with equal stacks
     #[arg(long)]
     each: bool,
@@ -35,9 +35,6 @@ pub(crate) struct Arguments {
     /// In JSON too, append the file and line to each frame
     #[arg(long)]
     lines: bool,
-    /// Use this offset table in place of the built-in ones
-    #[arg(long, value_name = "FILE")]
-    offsets: Option<PathBuf>,
 }
 
 // The value of `--sort`.
@@ -82,10 +79,16 @@ impl Listing<'_> {
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
-    let Arguments { pid, each, process, sort, json, lines, offsets } = arguments;
-    let select = process.as_deref().map(|typed| move |process: &Process| is_named(process, typed));
+    let Arguments { vm, each, process, sort, json, lines } = arguments;
+    let select = process.as_deref().map(|typed| move |process: &Process| process.is_named(typed));
     let select = select.as_ref().map(|select| select as &dyn Fn(&Process) -> bool);
-    let dump = &dump::of_process(pid, &registry.with_table_file(offsets.as_deref())?, select)?;
+    let dump = &match vm.open(registry)? {
+        (Source::Pid(pid), registry) => dump::of_process(pid, &registry, select)?,
+        (Source::Core(core), registry) => {
+            core.notices().iter().for_each(|notice| say(format!("note: {notice}")));
+            dump::of_snapshot(*core, &registry, select)?
+        }
+    };
     for notice in &dump.notices {
         say(format!("note: {notice}"));
     }
@@ -100,22 +103,22 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
         (.., Some(_)) => entries::write_selected(listing, out),
         _ => overview::write(listing, sort, out),
     };
-    Ok(Destination::StandardOutput.write(&write)?)
+    Ok(Destination::StandardOutput
+        .write(&|out| if json { write(out) } else { write_crash(listing, out).and_then(|()| write(out)) })?)
 }
 
-/// Whether `typed` is a process's pid, name, label or initial call, in any of the ways that its language writes those.
-fn is_named(process: &Process, typed: &str) -> bool {
-    fn bare(text: &str) -> &str {
-        let text = text.trim().trim_start_matches("#PID").trim_start_matches([':', '<']).trim_end_matches('>');
-        text.trim_matches(['\'', '"']).trim_start_matches("Elixir.")
-    }
-    let names = [&process.pid, &process.name, &process.label, &process.initial_call];
-    // A registry's name is `{REGISTRY,KEY}`.
-    let key =
-        process.name.as_ref().and_then(|name| Some(name.strip_prefix('{')?.strip_suffix('}')?.split_once(',')?.1));
-    // The module of an initial call is written `module:function/1` or `Module.function/1`.
-    let module = process.initial_call.as_ref().and_then(|call| Some(call.rsplit_once([':', '.'])?.0));
-    names.into_iter().flatten().map(|name| &**name).chain(key).chain(module).any(|name| bare(name) == bare(typed))
+/// For a core: the signal, and the whole stack of the thread that caused it.
+fn write_crash(listing: &Listing, out: &mut dyn Write) -> std::io::Result<()> {
+    let Some(CrashSite { crash, process, stack }) = &listing.dump.crash else { return Ok(()) };
+    let mut line = format!("Ended by {}", signal_name(crash.signal));
+    line.extend(crash.address.map(|address| format!(" at the address {address:#x}")));
+    line += &crash.thread.map_or(", which came from outside".into(), |thread| format!(", in thread {thread}"));
+    line.extend(
+        process.as_ref().map(|it| format!(", which ran {} {}", it.pid.as_deref().unwrap_or_default(), it.title())),
+    );
+    writeln!(out, "{line}")?;
+    listing.stack_lines(stack).try_for_each(|line| writeln!(out, "{line}"))?;
+    writeln!(out)
 }
 
 /// The error for a `--process` that names none, with the nearest registered name.
@@ -127,20 +130,4 @@ fn not_found(dump: &Dump, typed: &str) -> String {
         None => "`--each` lists them all".into(),
     };
     format!("none of the VM's {} is `{}`; {hint}", dump.noun(), beamsight_profile::printable(typed))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_process_is_found_as_erlang_and_elixir_write_it() {
-        let process =
-            |name: &str| Process { pid: Some("<0.84.0>".into()), name: Some(name.into()), ..Process::default() };
-        for typed in ["<0.84.0>", "0.84.0", "#PID<0.84.0>", " Shop.Cart ", "Elixir.Shop.Cart", "'Elixir.Shop.Cart'"] {
-            assert!(is_named(&process("Shop.Cart"), typed), "{typed}");
-        }
-        assert!(["my-pool", ":\"my-pool\"", "'my-pool'"].iter().all(|typed| is_named(&process("'my-pool'"), typed)));
-        assert!(["0.84", "<0.8.0>", "Cart", ""].iter().all(|typed| !is_named(&process("Shop.Cart"), typed)));
-    }
 }

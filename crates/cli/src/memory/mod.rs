@@ -6,8 +6,9 @@ mod table;
 mod text;
 
 use crate::console::{Outcome, say, wrong_usage};
-use crate::destination::Destination;
+use crate::destination::{Destination, refuse_to_replace};
 use crate::interrupts::Interrupts;
+use crate::one_vm::{OneVm, Source};
 use crate::output_options::{OutputPath, format_of};
 use crate::quantities;
 use beamsight_engine::memory::{self, Options};
@@ -26,11 +27,10 @@ const INTERRUPT_DELAY: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// The VM's process id
-    #[arg(short, long, value_parser = crate::pids::one)]
-    pid: u32,
+    #[command(flatten)]
+    vm: OneVm,
     /// Watch for this long, such as 30s, and put what grows first. Ctrl-C ends it sooner
-    #[arg(short, long, value_name = "TIME", value_parser = quantities::duration)]
+    #[arg(short, long, value_name = "TIME", value_parser = quantities::duration, conflicts_with = "core")]
     duration: Option<Duration>,
     /// How many rows of each ranking to give [default: 5, or 1000 in JSON]
     #[arg(short = 'n', long, value_name = "N")]
@@ -47,9 +47,6 @@ pub(crate) struct Arguments {
     /// The format of that file [default: by its name, or svg if that has no ending]
     #[arg(short, long, ignore_case = true, requires = "output")]
     format: Option<FileFormat>,
-    /// Use this offset table in place of the built-in ones
-    #[arg(long, value_name = "FILE")]
-    offsets: Option<PathBuf>,
 }
 
 // The value of `--format`. The other formats are of samples over time.
@@ -61,11 +58,12 @@ enum FileFormat {
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
-    let Arguments { pid, duration, top, contents, json, output, format, offsets } = arguments;
+    let Arguments { vm, duration, top, contents, json, output, format } = arguments;
     let takes_standard_output = output.as_deref() == Some(Path::new("-"));
     if takes_standard_output && json {
         wrong_usage("--json and `--output -` cannot both have standard output");
     }
+    vm.core().into_iter().zip(&output).try_for_each(|(core, path)| refuse_to_replace(core, path))?;
     let output = output.map(|path| OutputPath { format: file_format(&path, format), path });
     let output = output.map(|path| Ok::<_, String>((path.format, Destination::check(path)?))).transpose()?;
 
@@ -79,7 +77,10 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
     };
     let top = top.map_or(if json { TOP_OF_JSON } else { TOP_OF_TEXT }, NonZeroUsize::get);
     let options = Options { top, duration, with_contents: contents };
-    let survey = &memory::of_process(pid, &registry.with_table_file(offsets.as_deref())?, options, &pause)?;
+    let survey = &match vm.open(registry)? {
+        (Source::Pid(pid), registry) => memory::of_process(pid, &registry, options, &pause)?,
+        (Source::Core(core), registry) => memory::of_snapshot(*core, &registry, options)?,
+    };
     survey.notices.iter().for_each(|notice| say(format!("note: {notice}")));
 
     let write = |out: &mut dyn Write| if json { json::write(survey, top, out) } else { text::write(survey, top, out) };

@@ -169,7 +169,7 @@ impl Screen<'_> {
     }
 
     fn resident(&mut self) -> io::Result<()> {
-        let Some(resident) = &self.survey.resident else { return Ok(()) };
+        let Some(resident) = &self.survey.resident else { return self.classes() };
         writeln!(self.out, "\nWhere the resident size went")?;
         let mut table = Table::new(["SIZE", "SHARE", "GROWTH", "PART"]);
         for &(part, bytes) in resident.parts.iter().filter(|&&(part, bytes)| bytes != 0 || part == Part::Unexplained) {
@@ -185,6 +185,15 @@ impl Screen<'_> {
             let share = format!("{}%", (100.0 * bytes as f64 / resident.kernel.total.max(1) as f64).round() as i64);
             table.row([signed_size(bytes), share, self.growth(Subject::Part(part), Figure::Bytes), text]);
         }
+        table.write(self.out)
+    }
+
+    /// A core does not tell what was resident.
+    fn classes(&mut self) -> io::Result<()> {
+        let Ok(classes) = self.survey.totals.classes else { return Ok(()) };
+        writeln!(self.out, "\nWhat the VM had allocated")?;
+        let mut table = Table::new(["SIZE", "CLASS"]);
+        classes.named().into_iter().for_each(|(name, bytes)| table.row([size(bytes), name.into()]));
         table.write(self.out)
     }
 

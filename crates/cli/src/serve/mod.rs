@@ -4,6 +4,7 @@
 //! is under way. A second thread runs the server ([`http`] and [`routes`]), and sends the main thread [`requests`].
 
 mod address;
+mod flights;
 mod http;
 mod labels;
 mod memory;
@@ -19,14 +20,16 @@ use crate::session::Session;
 use crate::targets::{Rate, Targets};
 use address::{Address, is_loopback};
 use beamsight_engine::discovery::ScanPolicy;
-use beamsight_engine::recorder::{Mode, Recorder, WallOptions};
+use beamsight_engine::recorder::{Mode, WallOptions};
 use beamsight_engine::registry::Registry;
-use beamsight_profile::{Excerpt, Heading, Measure, Profile, printable};
+use beamsight_profile::{Excerpt, Heading, Measure, Origin, Profile, printable};
+use flights::Flights;
 use http::{Client, Request, Server, Timeouts};
 use labels::Labels;
 use metrics::Metrics;
 use requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest};
 use routes::Router;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
@@ -62,10 +65,18 @@ pub(crate) struct Arguments {
     /// The `host` label of profiles [default: the host's name]
     #[arg(long, value_name = "NAME")]
     host: Option<String>,
+    /// Keep each VM's last minutes, and save them in this folder when it dies or nears its memory limit, and on SIGUSR1
+    #[arg(long, value_name = "FOLDER")]
+    flight_recorder: Option<PathBuf>,
+    /// How far back the flight recorder's captures go
+    #[arg(long, value_name = "TIME", default_value = "10m", requires = "flight_recorder", value_parser = crate::quantities::duration)]
+    keep: Duration,
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
-    let Arguments { targets, rate, listen, labels, wall, idle, host } = arguments;
+    let Arguments { targets, rate, listen, labels, wall, idle, host, flight_recorder, keep } = arguments;
+    let with_offsets = registry.with_table_file(targets.offsets.as_deref())?;
+    let flights = flight_recorder.map(|folder| Flights::new(folder, keep, with_offsets)).transpose()?;
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
@@ -78,7 +89,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     if wall {
         session.recorder.start_wall(wall_options)?;
     }
-    let settings = Settings { labels, wall_options, is_wall_always_on: wall };
+    let settings = Settings { labels, wall_options, is_wall_always_on: wall, flights };
 
     let address = listener.local_addr()?;
     if !is_loopback(address.ip()) {
@@ -109,12 +120,13 @@ struct Settings {
     labels: Labels,
     wall_options: WallOptions,
     is_wall_always_on: bool,
+    flights: Option<Flights>,
 }
 
 /// Runs until the session ends. The profiles that are then still under way are left in `pending`.
 fn sample_and_answer(
     session: &mut Session,
-    Settings { labels, wall_options, is_wall_always_on }: Settings,
+    Settings { labels, wall_options, is_wall_always_on, mut flights }: Settings,
     requests: &Receiver<SamplerRequest>,
     pending: &mut Vec<PendingProfile>,
     server: &Server,
@@ -123,13 +135,27 @@ fn sample_and_answer(
     let mut frames_forgotten_at = Instant::now();
     let mut wall_wanted_at = Instant::now();
     loop {
-        let until_next_is_due = pending.iter().map(PendingProfile::time_left).min().unwrap_or(Duration::MAX);
+        let flight_is_due = flights.as_ref().map(|flights| flights.recorder.time_until_due());
+        let until_next_is_due =
+            pending.iter().map(PendingProfile::time_left).chain(flight_is_due).min().unwrap_or(Duration::MAX);
         let goes_on = session.poll(until_next_is_due);
         let recorder = &mut session.recorder;
         recorder.take_messages().into_iter().for_each(say);
 
         pending.retain(|profile| !profile.is_cancelled());
-        hand_out_samples(recorder, labels, pending);
+        recorder.hand_out_samples(|samples, measure| {
+            // A profile store starts a new series for each value of a label, so pids are left out.
+            for profile in pending.iter_mut().filter(|profile| profile.request.measure == measure) {
+                profile.excerpt.add(samples, |origin| Some(labels.apply(origin).without_pid()));
+            }
+            // Wall-clock samples that come and go with a client's requests would not cover a capture's time.
+            if let Some(flights) = flights.as_mut().filter(|_| measure == Measure::Cpu || is_wall_always_on) {
+                flights
+                    .recorder
+                    .add_samples(samples, measure, |origin| Origin { thread: origin.thread, ..labels.apply(origin) });
+            }
+        });
+        flights.iter_mut().for_each(|flights| flights.step(recorder));
         if is_wall_always_on || pending.iter().any(|profile| profile.request.measure == Measure::Wall) {
             wall_wanted_at = Instant::now();
         } else if wall_wanted_at.elapsed() >= WALL_LINGER {
@@ -144,8 +170,10 @@ fn sample_and_answer(
             metrics.leaf_only_samples += profile.excerpt.leaf_only_samples();
             profile.finish();
         }
-        if frames_forgotten_at.elapsed() >= FORGET_FRAMES_INTERVAL {
+        // A sweep of the flight recorder may have left samples to hand out.
+        if frames_forgotten_at.elapsed() >= FORGET_FRAMES_INTERVAL && recorder.profile.origins.is_empty() {
             recorder.forget_frames();
+            flights.iter_mut().for_each(|flights| flights.recorder.forget_frames());
             for profile in pending.iter_mut() {
                 profile.excerpt.forget_frames();
             }
@@ -157,6 +185,9 @@ fn sample_and_answer(
             match request {
                 SamplerRequest::Metrics(reply) => {
                     let _ = reply.send(metrics.text(recorder, pending.len(), server.refused()));
+                }
+                SamplerRequest::SaveFlights(reply) => {
+                    let _ = reply.send(flights.as_mut().map(|flights| flights.save_all(recorder)));
                 }
                 SamplerRequest::CountResampled => metrics.resampled += 1,
                 SamplerRequest::Profile(request) if pending.len() >= MAX_PROFILES => {
@@ -172,22 +203,6 @@ fn sample_and_answer(
             }
         }
     }
-}
-
-/// Copies the recorder's new samples into each profile of their kind, and has the recorder forget them.
-fn hand_out_samples(recorder: &mut Recorder, labels: Labels, pending: &mut [PendingProfile]) {
-    let mut hand_out = |samples: &mut Profile, measure| {
-        for profile in pending.iter_mut().filter(|profile| profile.request.measure == measure) {
-            profile.excerpt.add(samples, |origin| labels.apply(origin));
-        }
-        samples.forget_samples();
-    };
-    hand_out(&mut recorder.profile, Measure::Cpu);
-    // The metrics count the timer's samples, and those only once.
-    let counts = (recorder.profile.samples, recorder.profile.cut_short.clone());
-    recorder.add_wall_samples();
-    hand_out(&mut recorder.profile, Measure::Wall);
-    (recorder.profile.samples, recorder.profile.cut_short) = counts;
 }
 
 /// A profile that is being recorded for one client.

@@ -2,6 +2,7 @@
 
 use beamsight_engine::recorder::Waker;
 use beamsight_profile::{Measure, Profile};
+use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 use tokio::sync::oneshot;
@@ -13,6 +14,8 @@ pub(super) enum SamplerRequest {
     Profile(ProfileRequest),
     /// Asks for the text of `/metrics`.
     Metrics(oneshot::Sender<String>),
+    /// Asks the flight recorder for a capture of each VM. The reply is `None` if there is no flight recorder.
+    SaveFlights(oneshot::Sender<Option<Vec<Result<PathBuf, String>>>>),
     /// Reports, for the metrics, that a profile had to be resampled.
     CountResampled,
 }

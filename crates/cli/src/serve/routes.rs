@@ -10,7 +10,7 @@ use super::requests::{ProfileRequest, SamplerHandle, SamplerRequest};
 use super::stores::{self, Encoded, PYROSCOPE, RootFrames};
 use crate::quantities;
 use beamsight_profile::{Measure, Profile};
-use hyper::header::HOST;
+use hyper::header::{HOST, ORIGIN};
 use hyper::{Method, StatusCode};
 use std::borrow::Cow;
 use std::io;
@@ -24,7 +24,8 @@ const MAX_SECONDS: u64 = 300;
 
 const INDEX: &str = "/debug/pprof/profile?seconds=30  a CPU profile, in pprof's format
 /debug/pprof/wall?seconds=30     a wall-clock profile, also at /debug/fgprof
-/metrics                         samples, losses and the VMs' memory, for Prometheus";
+/metrics                         samples, losses and the VMs' memory, for Prometheus
+POST /flight-recorder            with --flight-recorder, saves a capture of each VM";
 
 const NOT_LOCAL: &str = "on loopback only a local Host is answered, such as localhost or 127.0.0.1";
 
@@ -43,6 +44,9 @@ impl Router {
     pub async fn answer(&self, request: &Request, client: &Client<'_>) -> Response {
         if !self.is_host_allowed(request) {
             return Response::text(StatusCode::FORBIDDEN, NOT_LOCAL);
+        }
+        if request.uri.path().trim_end_matches('/') == "/flight-recorder" {
+            return self.save_flights(request).await;
         }
         if request.method != Method::GET {
             return Response::text(StatusCode::METHOD_NOT_ALLOWED, "only GET is answered");
@@ -72,6 +76,27 @@ impl Router {
         self.sampler.send(SamplerRequest::Metrics(reply));
         match text.await {
             Ok(text) => Response { status: StatusCode::OK, headers: METRICS_HEADERS, body: text.into() },
+            Err(_) => stopping(),
+        }
+    }
+
+    /// A browser names the page that makes it post, and no page has any business here.
+    async fn save_flights(&self, request: &Request) -> Response {
+        if request.method != Method::POST || request.headers.contains_key(ORIGIN) {
+            return Response::text(
+                StatusCode::FORBIDDEN,
+                "this writes files, so it takes a POST that is not from a web page",
+            );
+        }
+        let (reply, results) = oneshot::channel();
+        self.sampler.send(SamplerRequest::SaveFlights(reply));
+        match results.await.map(|results| results.map(Result::<Vec<_>, _>::from_iter)) {
+            Ok(Some(Ok(paths))) if paths.is_empty() => Response::unavailable("no VM is being recorded yet"),
+            Ok(Some(Ok(paths))) => {
+                Response::text(StatusCode::OK, &Vec::from_iter(paths.iter().map(|it| it.to_string_lossy())).join("\n"))
+            }
+            Ok(Some(Err(why))) => Response::text(StatusCode::INTERNAL_SERVER_ERROR, &why),
+            Ok(None) => Response::text(StatusCode::NOT_FOUND, "serve was started without --flight-recorder"),
             Err(_) => stopping(),
         }
     }

@@ -1,6 +1,6 @@
 //! Prints a trace for `--json`: one object on a line for each event, and then objects for the totals.
 
-use super::Printer;
+use super::{Printer, Route};
 use beamsight_engine::trace::{CallerCount, Event, Message, Totals, Unfinished};
 use beamsight_profile::{Frames, Measure, Profile, View, length};
 use beamsight_runtime::Probe;
@@ -62,7 +62,7 @@ impl Printer for JsonLines {
         writeln!(out, "{}", serde_json::to_string(&line)?)
     }
 
-    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    fn end(&mut self, totals: &[Totals], routes: &[Route], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         for totals in totals.iter().filter(|_| self.probe.measure() == Measure::Duration) {
             let buckets = totals
                 .histogram()
@@ -85,6 +85,9 @@ impl Printer for JsonLines {
                 line["windows"] = windows(&totals.spans);
             }
             writeln!(out, "{line}")?;
+        }
+        if !routes.is_empty() {
+            writeln!(out, "{}", json!({ "kind": "routes", "routes": routes }))?;
         }
         if let Some(coverage) = &profile.coverage {
             let line = json!({

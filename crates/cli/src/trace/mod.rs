@@ -2,6 +2,7 @@
 
 mod background;
 mod json;
+mod routes;
 mod table;
 
 use crate::console::{Outcome, say, wrong_usage};
@@ -19,6 +20,7 @@ use beamsight_engine::sampler::Budget;
 use beamsight_engine::trace::{Event, Request, Totals, syscalls};
 use beamsight_profile::{Format, Frames, Measure, Profile};
 use beamsight_runtime::Probe;
+use routes::{Route, Routes};
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -44,6 +46,9 @@ pub(crate) enum Arguments {
         /// Leave out messages that neither copy this many bytes nor carry as many in large binaries
         #[arg(long, value_name = "SIZE", default_value_t = 0, value_parser = quantities::bytes)]
         min_bytes: u64,
+        /// Show only messages to this process. It may be given by its pid, name, label or initial call
+        #[arg(long, value_name = "NAME|PID")]
+        to: Option<String>,
         #[command(flatten)]
         common: Common,
     },
@@ -109,7 +114,7 @@ trait Printer {
     }
 
     /// Called once, when the trace has ended. `totals` has one entry for each traced function.
-    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()>;
+    fn end(&mut self, totals: &[Totals], routes: &[Route], profile: &Profile, out: &mut dyn Write) -> io::Result<()>;
 }
 
 impl Arguments {
@@ -121,16 +126,17 @@ impl Arguments {
                 if common.output.chosen_format() == Some(Format::Chrome) { Duration::ZERO } else { DEFAULT_THRESHOLD };
             (probe, min_duration.unwrap_or(default).as_nanos().try_into().unwrap_or(u64::MAX), common)
         };
+        let receiver = if let Self::Sends { to, .. } = &self { to.clone() } else { None };
         let (probe, least, common) = match self {
             Self::Calls { function, threshold, common } => timed(call_probe(function, registry), threshold, common),
             Self::Gc { threshold, common } => timed(Probe::Collections, threshold, common),
             Self::Schedules { threshold, common } => timed(Probe::Schedules, threshold, common),
-            Self::Sends { min_bytes, common } => (Probe::Sends, min_bytes, common),
+            Self::Sends { min_bytes, common, .. } => (Probe::Sends, min_bytes, common),
             Self::Copies(common) => (Probe::Copies, 1, common),
             Self::Syscalls { name, common } => (Probe::Syscalls(name), 0, common),
             Self::Allocations(common) => (Probe::Allocations, 1, common),
         };
-        (Request { probe, threshold: least, duration: common.duration }, common)
+        (Request { probe, threshold: least, receiver, duration: common.duration }, common)
     }
 }
 
@@ -148,7 +154,7 @@ fn call_probe(functions: Vec<String>, registry: &Registry) -> Probe {
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
     let (request, Common { targets, duration, json, overhead, output }) = arguments.into_parts(registry);
-    let probe = request.probe.clone();
+    let (probe, receiver) = (request.probe.clone(), request.receiver.clone());
     let format = output.chosen_format();
     let view = output.view();
     if format == Some(Format::Chrome) && probe.measure() != Measure::Duration {
@@ -177,6 +183,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     let mut goes_on = Ok(true);
     // The events that were skipped because the reader of standard output was too slow.
     let mut unprinted = 0;
+    let mut routes = Routes::default();
     while matches!(goes_on, Ok(true)) && !out.has_failed() {
         goes_on = session
             .poll(duration.saturating_sub(session.elapsed()).min(PRINT_INTERVAL))
@@ -186,6 +193,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
         }
         session.recorder.take_messages().into_iter().for_each(say);
         let events = session.recorder.take_events();
+        events.iter().for_each(|event| routes.add(event));
         if out.is_full() {
             unprinted += events.len() as u64;
         } else if let Some(printer) = &mut printer {
@@ -200,20 +208,23 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
         }
     }
 
-    let totals = session.recorder.take_totals();
+    let (totals, routes) = (session.recorder.take_totals(), routes.ranked());
     let (mut profile, finished) = session.finish();
     // In what is printed, the skipped events count as lost.
     profile.samples -= unprinted;
     profile.lost += unprinted;
     match &mut printer {
-        Some(printer) => printer.end(&totals, &profile, &mut out)?,
-        None => drop(table::Table::new(probe.clone()).end(&totals, &profile, &mut io::stderr())),
+        Some(printer) => printer.end(&totals, &routes, &profile, &mut out)?,
+        None => drop(table::Table::new(probe.clone()).end(&totals, &routes, &profile, &mut io::stderr())),
     }
     let printed = out.finish(|| finished.is_interrupted_again());
     if json && let Some(coverage) = &profile.coverage {
         coverage.describe(profile.duration).into_iter().for_each(say);
     }
     say(format!("{} events in {:.1} s, and {} lost", profile.samples, profile.duration.as_secs_f64(), profile.lost));
+    if let Some(receiver) = receiver.filter(|_| routes.is_empty()) {
+        say(format!("note: no message went to `{receiver}`: `beamsight dump --process` tells whether it is there"));
+    }
     // A file does have the skipped events.
     profile.samples += unprinted;
     profile.lost -= unprinted;

@@ -1,7 +1,7 @@
 //! Prints a trace as text: a row for each event, and histograms at the end. Copies and allocations are too many for a
 //! row each, so they are summed by call site, and printed as a top list.
 
-use super::Printer;
+use super::{Printer, Route};
 use beamsight_engine::trace::{CallerCount, Event, Message, Totals, Unfinished};
 use beamsight_profile::{Frames, Measure, Profile, UNKNOWN, spans_text};
 use beamsight_runtime::Probe;
@@ -140,8 +140,18 @@ impl Printer for Table {
         if self.top_list_printed_at.elapsed() >= TOP_INTERVAL { self.top_list(out) } else { Ok(()) }
     }
 
-    fn end(&mut self, totals: &[Totals], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    fn end(&mut self, totals: &[Totals], routes: &[Route], profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         self.top_list(out)?;
+        if !routes.is_empty() {
+            writeln!(out, "\n{:>12} {:>12} {:>10}  from and to", "bytes", "referenced", "count")?;
+        }
+        for Route { from, to, count, bytes, referenced_bytes } in routes.iter().take(TOP_ROWS) {
+            let [bytes, referenced] = [bytes, referenced_bytes].map(|&it| HumanBytes(it).to_string());
+            writeln!(out, "{bytes:>12} {referenced:>12} {count:>10}  {from} -> {to}")?;
+        }
+        if let more @ 1.. = routes.len().saturating_sub(TOP_ROWS) {
+            writeln!(out, "{:36}  and {more} more pairs, which --json has", "")?;
+        }
         if self.probe.measure() == Measure::Duration {
             // Of several functions, one that was traced throughout and never called gets no histogram.
             let is_only_function = totals.len() == 1;

@@ -5,7 +5,7 @@ mod unmapped_code;
 
 use beamsight_native::{KernelSymbols, Libraries};
 use beamsight_process::{BlockedThread, LiveProcess, Target};
-use beamsight_profile::{Frames, Origin, OsProcess, printable};
+use beamsight_profile::{Frames, Origin, OsProcess, Profile, printable};
 use beamsight_runtime::{ProbeTarget, RawSample, Stack, Symbolizer, Vm, Walker};
 use beamsight_unwinder::{Stop, WalkConfig};
 use forks::Forks;
@@ -102,7 +102,7 @@ impl<T: Target> AttachedVm<T> {
         }
     }
 
-    fn age(&self) -> Duration {
+    pub(crate) fn age(&self) -> Duration {
         self.age_when_attached + self.attached_at.elapsed()
     }
 
@@ -120,6 +120,13 @@ impl<T: Target> AttachedVm<T> {
         self.symbolizer.vm.forget_frames();
         self.symbolizer.native.forget_frames();
         self.thread_names.clear();
+    }
+
+    /// Gives the functions of `profile` the packages that this VM has for them.
+    pub(crate) fn assign_packages(&mut self, profile: &mut Profile) {
+        let vm = &mut self.symbolizer.vm;
+        let kind = vm.info().function_kind;
+        profile.assign_packages(|frame| (frame.kind == kind).then(|| vm.package(&frame.name, &self.target))?);
     }
 
     /// What the walk needs to know of this VM as it is now.

@@ -2,12 +2,17 @@
 //! VM takes no part, so it may be stuck or stopped.
 //!
 //! One sweep gives a [`Row`] for each process. [`running`] then finds the stacks that the VM has not saved, and
-//! [`deadlocks`] the rings among the calls.
+//! [`deadlocks`] the rings among the calls. [`calls`] is a cheaper sweep that finds only those, and [`crash`] tells where
+//! a core's VM ended.
 
+mod calls;
+mod crash;
 mod deadlocks;
 mod rows;
 mod running;
 
+pub(crate) use calls::Waiting;
+pub use crash::CrashSite;
 pub use rows::{Row, Rows};
 
 use crate::attached::AttachedVm;
@@ -38,6 +43,8 @@ pub struct Dump {
     pub parked_stacks: HashMap<u64, Vec<Vec<FrameId>>>,
     /// The index of each row that was asked for by name, with its links and monitors if those could be read.
     pub selected: Vec<(usize, Option<Relations>)>,
+    /// Only a core has one.
+    pub crash: Option<CrashSite>,
     /// What the user should know of how the dump was made.
     pub notices: Vec<String>,
     table: Box<dyn ProcessTable>,
@@ -56,10 +63,14 @@ pub fn of_process(pid: u32, registry: &Registry, select: Option<&dyn Fn(&Process
     Ok(dump)
 }
 
-/// Dumps a VM that does not run, such as a snapshot. This only reads memory.
-pub fn of_snapshot(target: impl Target, registry: &Registry) -> Result<Dump> {
+/// Dumps a VM that does not run: a core, or a snapshot. This only reads memory.
+pub fn of_snapshot(
+    target: impl Target,
+    registry: &Registry,
+    select: Option<&dyn Fn(&Process) -> bool>,
+) -> Result<Dump> {
     let attached = registry.attach_once(&target)?;
-    read(target, attached, None, |_| Ok(()))
+    read(target, attached, select, |_| Ok(()))
 }
 
 /// `sample_running` is called if some stacks are neither saved nor in the registers of a blocked thread.
@@ -111,8 +122,19 @@ fn read(
     if vm.target.is_gone() {
         return Err(ProcessError::Exited(vm.target.pid()).into());
     }
-    let os_process = vm.os_process.clone();
-    Ok(Dump { os_process, frames, rows, deadlocks, parked_stacks, selected, notices, table: reader.table, indices })
+    let (os_process, crash) = (vm.os_process.clone(), CrashSite::of(vm, &mut frames));
+    Ok(Dump {
+        os_process,
+        frames,
+        rows,
+        deadlocks,
+        parked_stacks,
+        selected,
+        crash,
+        notices,
+        table: reader.table,
+        indices,
+    })
 }
 
 /// Adds the newest of the processes that started during the sweep. One that lives for a millisecond has mostly exited before

@@ -1,7 +1,7 @@
 //! Ranks what a sweep has kept, and looks inside the first few: at their messages, their heaps and their labels.
 
 use super::history::{Figure, History, Subject};
-use super::sweep::{Sweep, binary_share, weight};
+use super::sweep::{Depth, Sweep, binary_share, weight};
 use super::{Options, PersistentTerms, ProcessRow, Reader, Survey, atoms};
 use beamsight_process::Target;
 use beamsight_runtime::accounting::{HeapTrace, Holder, Message};
@@ -49,15 +49,17 @@ fn ranked<T>(items: impl IntoIterator<Item = T>, top: usize, key: impl Fn(&T) ->
     items
 }
 
+/// The caller adds the history.
 pub(super) fn survey(
     reader: &mut Reader<impl Target>,
     sweep: Sweep,
-    history: Option<History>,
+    history: Option<&History>,
     options: Options,
 ) -> Survey {
     let Options { top, with_contents, .. } = options;
-    let rise = |subject, figure| history.as_ref().map_or(0, |history| history.rise(subject, figure));
-    let mut missing = missing(&sweep, history.as_ref());
+    let is_light = sweep.depth == Depth::Light;
+    let rise = |subject, figure| history.map_or(0, |history| history.rise(subject, figure));
+    let mut missing = missing(&sweep, history);
 
     let mut details = HashMap::default();
     let mut rows = |holders: Vec<Holder>, figure, size: fn(&Holder) -> u64| {
@@ -66,7 +68,7 @@ pub(super) fn survey(
             if index < DETAILED {
                 details.entry(holder.at.id).or_insert_with(|| {
                     let [label, function] = identify(reader, &holder, with_contents);
-                    (label, function, trace(reader, &holder))
+                    (label, function, (!is_light).then(|| trace(reader, &holder)).flatten())
                 });
             }
             let (label, function, trace) = details.get(&holder.at.id).cloned().unwrap_or_default();
@@ -114,18 +116,19 @@ pub(super) fn survey(
         let keyed = terms.into_iter().take(top).map(|term| (accounting.key_of(memory, &term, with_contents), term));
         PersistentTerms { count, memory: bytes, largest: keyed.collect() }
     });
-    let modules = ranked(accounting.modules(memory), usize::MAX, |it| (0, it.code + it.literals.unwrap_or(0)));
+    let modules = if is_light { Vec::new() } else { accounting.modules(memory) };
+    let modules = ranked(modules, usize::MAX, |it| (0, it.code + it.literals.unwrap_or(0)));
 
     // While atoms are being made, only those tell of the leak.
     let count = sweep.totals.atoms.map_or(0, |atoms| atoms.count);
-    let at_start = history.as_ref().and_then(|history| history.first(Subject::Count("atoms"), Figure::Count));
+    let at_start = history.and_then(|history| history.first(Subject::Count("atoms"), Figure::Count));
     let first = at_start.filter(|_| rise(Subject::Count("atoms"), Figure::Count) > 0).unwrap_or(0) as u64;
     let newest_atoms =
         atoms::patterns(&accounting.atoms(memory, first.max(count.saturating_sub(NEWEST_ATOMS))..count), with_contents);
 
     if memory.is_gone() {
         missing.push(("shapes, stacks and modules", "the VM has exited".into()));
-    } else if modules.is_empty() {
+    } else if modules.is_empty() && !is_light {
         missing.push(("modules", "code kept being loaded".into()));
     }
 
@@ -147,7 +150,7 @@ pub(super) fn survey(
         persistent_terms,
         modules,
         newest_atoms,
-        history,
+        history: None,
         missing,
         notices: Vec::new(),
     }

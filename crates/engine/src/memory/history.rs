@@ -2,7 +2,7 @@
 
 use super::resident::Part;
 use super::sweep::{Sweep, binary_share, weight};
-use super::trend::{self, Growth, Trend};
+use beamsight_diagnosis::trend::{self, Growth};
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -79,24 +79,41 @@ impl History {
     /// `None` if it is known from too few sweeps.
     pub fn growth(&self, subject: Subject, figure: Figure) -> Option<Growth> {
         let own = self.judge(subject.clone(), figure)?;
-        let is_heap = matches!(subject, Subject::Process(_)) && figure == Figure::Bytes;
-        if !is_heap || matches!(own.trend, Trend::Rising | Trend::Falling) {
+        if !matches!(subject, Subject::Process(_)) || figure != Figure::Bytes {
             return Some(own);
         }
-        // The older a leak, the rarer are the steps in which its heap grows. One is enough if what survives rises steadily.
-        let Some(surviving) = self.judge(subject.clone(), Figure::Surviving).filter(|it| it.trend == Trend::Rising)
-        else {
-            return Some(own);
-        };
+        let (surviving, key) = (self.judge(subject.clone(), Figure::Surviving), (subject, figure));
+        trend::judge_heap(&self.samples(&key), surviving, least_change(&key))
+    }
+
+    fn samples(&self, key: &(Subject, Figure)) -> Vec<(f64, i64)> {
+        self.rounds.iter().filter_map(|round| Some((round.seconds, round.value(key)?))).collect()
+    }
+
+    /// Its values over time. Of the bounds that stand in for it before its first own value, only the last is given.
+    pub(crate) fn series(&self, subject: Subject, figure: Figure) -> Vec<(f64, i64)> {
         let key = (subject, figure);
-        let sizes = Vec::from_iter(self.rounds.iter().filter_map(|round| round.value(&key)));
-        let has_grown = sizes.last()? - sizes.first()? >= least_change(&key) && sizes.iter().min() == sizes.first();
-        Some(if has_grown { surviving } else { Growth { trend: Trend::Filling, rate: 0.0 } })
+        let first = self.rounds.iter().find(|round| round.values.contains_key(&key) || round.value(&key) == Some(0));
+        let mut samples = self.samples(&key);
+        let before = samples.partition_point(|&(time, _)| first.is_none_or(|first| time < first.seconds));
+        samples.split_off(if first.is_some() { before.saturating_sub(1) } else { before })
+    }
+
+    /// Drops the sweeps from before `since`, and as many others as leaves `count`. Recent ones stay closer together.
+    pub(crate) fn thin_out(&mut self, since: Duration, count: usize) {
+        let now = self.duration().as_secs_f64();
+        self.rounds.retain(|round| round.seconds >= since.as_secs_f64().min(now));
+        while self.rounds.len() > count.max(2) {
+            let loss = |[before, own, after]: &[Round; 3]| (after.seconds - before.seconds) / (now - own.seconds + 1.0);
+            let least =
+                self.rounds.array_windows().map(loss).enumerate().min_by(|one, other| one.1.total_cmp(&other.1));
+            self.rounds.remove(least.map_or(0, |(index, _)| index + 1));
+        }
     }
 
     fn judge(&self, subject: Subject, figure: Figure) -> Option<Growth> {
         let key = (subject, figure);
-        let samples = Vec::from_iter(self.rounds.iter().filter_map(|round| Some((round.seconds, round.value(&key)?))));
+        let samples = self.samples(&key);
         // The bounds that stand in for a small holder can rise by themselves, so most of its values must be its own.
         let is_bound = |round: &&Round| !round.values.contains_key(&key) && round.value(&key) > Some(0);
         trend::judge(&samples, least_change(&key))
@@ -145,6 +162,9 @@ impl History {
         for (name, group) in &sweep.groups {
             put(Subject::Group(name.clone()), Bytes, group.weight());
             put(Subject::Group(name.clone()), Count, group.count);
+            if group.count > 1 {
+                put(Subject::Group(name.clone()), BinaryBytes, group.binaries.saturating_add(group.queued_binaries));
+            }
         }
         let mut unread = HashSet::from_iter(sweep.unread_processes.iter().map(|&id| Subject::Process(id)));
         for owned in &sweep.tables.0 {
@@ -206,6 +226,7 @@ fn least_change((subject, figure): &(Subject, Figure)) -> i64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use beamsight_diagnosis::trend::Trend;
 
     /// The trend and the rate of a process, from its size and what survives of it at each second, in MiB.
     fn judged(figures: impl Fn(i64) -> Option<[i64; 2]>, cutoff: impl Fn(u64) -> u64) -> Option<(Trend, f64)> {

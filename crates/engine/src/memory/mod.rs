@@ -2,7 +2,7 @@
 //!
 //! One [`sweep`] reads every process and table, and keeps the largest. [`resident`] sets the VM's own figures against the
 //! kernel's. [`details`] then looks inside the few processes that will be shown. For growth the sweep is repeated, and
-//! [`history`] has each figure over time, which [`trend`] judges.
+//! [`history`] has each figure over time, which [`trend`] judges. A [`watch`] keeps both.
 //!
 //! What is kept is bounded, however many processes, rows and messages the VM has.
 
@@ -13,18 +13,21 @@ mod largest;
 mod profile;
 mod resident;
 mod sweep;
-mod trend;
+mod watch;
 
 pub use atoms::AtomPattern;
+pub use beamsight_diagnosis::trend::{Growth, Trend};
 pub use details::{Mailbox, Shape};
 pub use history::{Figure, History, Subject};
 pub use resident::{Part, Resident};
+pub(crate) use sweep::Depth;
 pub use sweep::{Group, OwnedTable, TableGroup, weight};
-pub use trend::{Growth, Trend};
+pub(crate) use watch::Watch;
 
 use crate::attached::AttachedVm;
 use crate::registry::Registry;
-use crate::sweep::ProcessReader;
+use crate::sweep::{Meanwhile, ProcessReader};
+use beamsight_diagnosis::trend;
 use beamsight_process::{Error, ErrorKind, LiveProcess, ProcessError, Result, Target};
 use beamsight_profile::{Frames, OsProcess};
 use beamsight_runtime::Vm;
@@ -32,14 +35,14 @@ use beamsight_runtime::accounting::{Accounting, HeapTrace, HeldBinaries, Holder,
 use foldhash::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use sweep::{Depth, Sweep};
+use sweep::Sweep;
 
 /// However few rows are shown, this many are kept of each ranking, so that one that grows is seen before it is the largest.
-const LEAST_KEPT: usize = 1000;
+pub(crate) const LEAST_KEPT: usize = 1000;
 /// How many sweeps a duration is divided among. A VM that is slow to read gets fewer, but never fewer than a trend needs.
-const SWEEPS: u32 = 32;
+pub(crate) const SWEEPS: u32 = 32;
 /// The pause after a sweep is at least this many times as long as the sweep.
-const REST_FACTOR: u32 = 3;
+pub(crate) const REST_FACTOR: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -130,19 +133,20 @@ pub fn of_process(pid: u32, registry: &Registry, options: Options, pause: &dyn F
     Ok(survey)
 }
 
-/// Surveys a VM that does not run, such as a snapshot.
+/// Surveys a VM that does not run: a core, or a snapshot.
 pub fn of_snapshot(target: impl Target, registry: &Registry, options: Options) -> Result<Survey> {
     let attached = registry.attach_once(&target)?;
     read(target, attached, Options { duration: None, ..options }, &|_| false)
 }
 
 /// One VM, with what it takes to read it.
-struct Reader<T> {
-    vm: AttachedVm<T>,
-    processes: ProcessReader,
-    accounting: Box<dyn Accounting>,
+pub(crate) struct Reader<'a, T> {
+    pub vm: &'a mut AttachedVm<T>,
+    pub processes: &'a mut ProcessReader,
+    pub accounting: &'a mut dyn Accounting,
     /// Those of the few stacks that are read.
-    frames: Frames,
+    pub frames: &'a mut Frames,
+    pub meanwhile: Meanwhile<'a, T>,
 }
 
 fn read(
@@ -157,8 +161,14 @@ fn read(
         let (pid, runtime) = (vm.target.pid(), vm.os_process.runtime.clone());
         return Err(Error::new(ErrorKind::Other, NoAccounting { pid, runtime }));
     };
-    let (accounting, processes) = (accounting?, ProcessReader::new(&vm)?);
-    let reader = &mut Reader { vm, processes, accounting, frames: Frames::default() };
+    let (accounting, processes) = (&mut *accounting?, &mut ProcessReader::new(&vm)?);
+    let reader = &mut Reader {
+        vm: &mut vm,
+        processes,
+        accounting,
+        frames: &mut Frames::default(),
+        meanwhile: &mut |_, _, _| {},
+    };
 
     let kept = options.top.max(LEAST_KEPT);
     let (sweep, history) = match options.duration {
@@ -168,7 +178,8 @@ fn read(
             (sweep, Some(history))
         }
     };
-    let mut survey = details::survey(reader, sweep, history, options);
+    let mut survey = details::survey(reader, sweep, history.as_ref(), options);
+    survey.history = history;
     if survey.history.is_none() && reader.vm.target.is_gone() {
         return Err(ProcessError::Exited(reader.vm.target.pid()).into());
     }

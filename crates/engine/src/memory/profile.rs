@@ -37,7 +37,18 @@ impl Survey {
         let start_unix_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let mut profile = Profile::new(Heading { measure: Measure::Memory, period_ns: 0, start_unix_ns, host }, false);
         let origin = Origin { os_process: self.os_process.clone(), ..Origin::default() };
-        let mut parts = self.resident.as_ref().map_or(Vec::new(), |resident| resident.parts.clone());
+        // A core has only the VM's own classes.
+        let classes = self.totals.classes.iter().flat_map(|it| {
+            [
+                (Part::Processes, it.processes),
+                (Part::Binary, it.binary),
+                (Part::Ets, it.ets),
+                (Part::Code, it.code),
+                (Part::Atom, it.atom),
+            ]
+        });
+        let classes = classes.map(|(part, bytes)| (part, bytes as i64)).collect();
+        let mut parts = self.resident.as_ref().map_or(classes, |resident| resident.parts.clone());
         let mut holders = Vec::from_iter(parts.iter().map(|&(part, _)| self.holders_of(part)));
         // Without classes, what the holders have is a part of `malloc`.
         if self.totals.classes.is_err() {

@@ -37,6 +37,7 @@ pub enum Part {
     Unexplained,
 }
 
+#[derive(Clone)]
 pub struct Resident {
     pub kernel: Residency,
     /// They add up to the kernel's total.

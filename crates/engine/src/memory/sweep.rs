@@ -42,9 +42,16 @@ const UNHELD_BYTES: u64 = 8 << 20;
 /// What binaries that could not be read add to a sum.
 const UNREAD: HeldBinaries = HeldBinaries { references: 0, bytes: 0, share: 0, used: 0, is_estimate: true };
 
+/// For a light sweep: the rows of all tables, the attempts at a process, and the groups that are kept.
+const LIGHTLY_SAMPLED_ROWS: u64 = 4096;
+const LIGHT_ATTEMPTS: u32 = 8;
+const LIGHT_GROUPS: usize = 64;
+
 /// How much of the large tables is searched for binaries.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Depth {
+pub(crate) enum Depth {
+    /// Very little, and no pains are taken over anything else. This is for a VM that is watched all the time.
+    Light,
     Sampled,
     /// All of them, if the samples do not explain the binaries that the VM counts.
     Whole,
@@ -88,7 +95,9 @@ pub struct TableGroup {
 /// The largest of some kind, with a bound on the size of all others.
 pub(super) type Ranked<T> = (Vec<T>, u64);
 
+#[derive(Clone)]
 pub(super) struct Sweep {
+    pub depth: Depth,
     pub totals: Totals,
     pub resident: Option<Resident>,
     /// By [`weight`], by [`binary_share`], and by the length of their queues.
@@ -143,6 +152,13 @@ fn group<'a, T: Default>(groups: &'a mut HashMap<Arc<str>, T>, name: &Arc<str>) 
     (name.clone(), groups.entry(name).or_default())
 }
 
+/// Keeps [`LIGHT_GROUPS`] groups, and none that weighs 0.
+fn keep_largest<T>(groups: &mut HashMap<Arc<str>, T>, weight: impl Fn(&T) -> u64) {
+    let mut largest = Largest::new(LIGHT_GROUPS);
+    groups.drain().for_each(|entry| largest.offer(weight(&entry.1), || entry));
+    *groups = largest.finish().0.into_iter().collect();
+}
+
 /// A sweep that is under way.
 struct Collector {
     sweep: Sweep,
@@ -165,6 +181,7 @@ impl Sweep {
             terms.offer(term.memory + term.binaries.share, || term);
         });
         let sweep = Self {
+            depth,
             totals,
             resident,
             heaviest: Ranked::default(),
@@ -181,8 +198,8 @@ impl Sweep {
         };
         let [heaviest, binary_holders, longest_queues] = std::array::from_fn(|_| Largest::new(kept));
         let tables = Largest::new(kept);
-        let mut collector =
-            Collector { sweep, heaviest, binary_holders, longest_queues, tables, rows_left: ALL_SAMPLED_ROWS };
+        let rows_left = if depth == Depth::Light { LIGHTLY_SAMPLED_ROWS } else { ALL_SAMPLED_ROWS };
+        let mut collector = Collector { sweep, heaviest, binary_holders, longest_queues, tables, rows_left };
         collector.read_processes(reader)?;
         let Collector { sweep, heaviest, binary_holders, longest_queues, tables, .. } = collector;
         let mut sweep = Self {
@@ -192,8 +209,13 @@ impl Sweep {
             tables: tables.finish(),
             ..sweep
         };
-        if depth == Depth::Whole {
-            sweep.read_tables_whole(reader);
+        match depth {
+            Depth::Light => {
+                keep_largest(&mut sweep.groups, |group| if group.count > 1 { group.weight() } else { 0 });
+                keep_largest(&mut sweep.table_groups, |group| if group.count > 1 { group.weight() } else { 0 });
+            }
+            Depth::Sampled => {}
+            Depth::Whole => sweep.read_tables_whole(reader),
         }
         Ok(sweep)
     }
@@ -246,6 +268,7 @@ impl Collector {
                         false => retried.push(holder),
                     }
                 }
+                (reader.meanwhile)(reader.vm, reader.processes, reader.frames);
             }
         }
         self.retry(retried, reader, budget);
@@ -262,11 +285,13 @@ impl Collector {
                 |it: &mut Holder| is_whole(it) || it.memory.is_some() && it.binaries.is_some() && !may_improve(it);
             retried.extract_if(.., is_done).for_each(|holder| self.add(holder, reader));
             let is_over = start.elapsed() > if attempt < LEAST_ATTEMPTS { LONGEST_RETRY_TIME } else { RETRY_TIME };
+            let is_over = is_over || self.sweep.depth == Depth::Light && attempt >= LIGHT_ATTEMPTS;
             // A snapshot has no residency, and never changes.
             if retried.is_empty() || is_over || self.sweep.resident.is_none() {
                 break;
             }
             std::thread::sleep(RETRY_PAUSE);
+            (reader.meanwhile)(reader.vm, reader.processes, reader.frames);
             retried.retain_mut(|holder| {
                 let again = reader.accounting.holders(&reader.vm.target, &[holder.at.address], budget).pop().flatten();
                 let Some(mut again) = again.filter(|again| again.at == holder.at) else { return false };

@@ -143,6 +143,7 @@ impl Recorder {
             wall.remove(&mut vm, &self.libraries, &mut self.profile.frames);
         }
         self.blocks.forget(&vm);
+        vm.assign_packages(&mut self.profile);
         if let Some(tracer) = &mut self.tracer {
             tracer.disarm(vm.serial, &mut self.sampler);
         }

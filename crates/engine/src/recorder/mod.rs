@@ -204,6 +204,7 @@ impl Recorder {
         self.wall.iter_mut().for_each(WallSampler::forget_frames);
         self.profile.forget_samples();
         self.profile.frames = Default::default();
+        self.profile.packages = Default::default();
     }
 
     /// Updates the profile's account of what it lacks: lost samples, and time that was not traced.
@@ -218,10 +219,20 @@ impl Recorder {
         self.messages.drain(..).chain(notices.map(|notice| format!("note: {notice}"))).collect()
     }
 
+    /// Tells whose code the functions of `profile` are, which has samples of this recording.
+    pub fn assign_packages(&mut self, profile: &mut Profile) {
+        // These are from the VMs that have exited.
+        profile.assign_packages(|frame| self.profile.packages.get(&frame.name).cloned());
+        self.vms.iter_mut().for_each(|vm| vm.assign_packages(profile));
+        self.registry.guess_packages(profile);
+    }
+
     /// Stops sampling. Returns all that was recorded, and the VMs that are still running.
     pub fn into_parts(mut self) -> (Profile, Vec<LiveProcess>) {
         self.stop_sampler();
-        (self.profile, self.vms.into_iter().map(|vm| vm.target).collect())
+        let mut profile = std::mem::take(&mut self.profile);
+        self.assign_packages(&mut profile);
+        (profile, self.vms.into_iter().map(|vm| vm.target).collect())
     }
 }
 

@@ -5,7 +5,7 @@ use super::members::Admission;
 use super::{Recorder, add_sample};
 use crate::wall::{RealTime, WallOptions, WallSample, WallSampler};
 use beamsight_process::Result;
-use beamsight_profile::Measure;
+use beamsight_profile::{Measure, Profile};
 
 impl Recorder {
     /// Starts wall-clock sampling, unless that is under way. It first looks at each process of each VM.
@@ -46,9 +46,20 @@ impl Recorder {
         self.wall = None;
     }
 
-    /// Moves the wall-clock samples so far into the profile. A wall-clock recording does this by itself. Beside the
-    /// sampling of CPU time, the caller does, when it has taken the other samples out.
-    pub fn add_wall_samples(&mut self) {
+    /// Beside the sampling of CPU time: shows `take` the new samples of each measure, and then forgets them.
+    pub fn hand_out_samples(&mut self, mut take: impl FnMut(&Profile, Measure)) {
+        take(&self.profile, Measure::Cpu);
+        self.profile.forget_samples();
+        // The profile's counts are of the timer's samples.
+        let counts = (self.profile.samples, self.profile.cut_short.clone());
+        self.add_wall_samples();
+        take(&self.profile, Measure::Wall);
+        self.profile.forget_samples();
+        (self.profile.samples, self.profile.cut_short) = counts;
+    }
+
+    /// Moves the wall-clock samples so far into the profile.
+    fn add_wall_samples(&mut self) {
         let Some(wall) = &mut self.wall else { return };
         for WallSample { stack, origin, time_ns, weight } in wall.finished.drain(..) {
             add_sample(&mut self.profile, stack, origin, time_ns.saturating_sub(self.start_ns), 1, weight);

@@ -11,6 +11,7 @@ pub(crate) use attach::Retries;
 use beamsight_offsets::MAX_TABLE_BYTES;
 use beamsight_process::user_rights::as_user;
 use beamsight_process::{Error, ErrorKind, Result};
+use beamsight_profile::Profile;
 use beamsight_runtime::{Runtime, RuntimeInfo};
 use std::io::Read;
 use std::path::Path;
@@ -55,6 +56,13 @@ impl Registry {
 
     pub fn infos(&self) -> impl Iterator<Item = &'static RuntimeInfo> {
         self.runtimes.iter().map(|runtime| runtime.info())
+    }
+
+    /// Gives each function of `profile` that has no package the one that its name and its file suggest.
+    pub fn guess_packages(&self, profile: &mut Profile) {
+        profile.assign_packages(|frame| {
+            (self.infos().find(|info| info.function_kind == frame.kind)?.guess_package)(frame)
+        });
     }
 
     /// Like [`Self::with_table`], for the file that the user named. With no `path` it returns a copy of this registry.

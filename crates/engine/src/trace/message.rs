@@ -31,6 +31,9 @@ pub struct Message {
     /// The receiver, if it can be named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
+    /// Its registered name, else its label, else its initial call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_name: Option<String>,
     /// What caused the message: [`Self::PLAIN`], or a word such as `timer` or `monitor`.
     pub via: &'static str,
 }
@@ -59,6 +62,7 @@ impl Message {
                 _ => Some(Inexact::LowerBound),
             },
             to: text(event.other),
+            to_name: None,
             via: match details.via {
                 via::SEND => Self::PLAIN,
                 via::TIMER => "timer",
@@ -86,9 +90,10 @@ impl Message {
         [format!("{copied_mark}{}", self.bytes), format!("{referenced_mark}{}", self.referenced_bytes)]
     }
 
-    /// The receiver and the cause as text, such as `to <0.84.0>` or `by timer to logger`.
+    /// The receiver and the cause as text, such as `to <0.84.0> cart` or `by timer to logger`.
     pub fn route(&self) -> String {
-        let to = self.to.as_deref().unwrap_or(beamsight_profile::UNKNOWN);
+        let mut to = self.to.as_deref().unwrap_or(beamsight_profile::UNKNOWN).to_owned();
+        to.extend(self.to_name.as_ref().map(|name| format!(" {name}")));
         if self.via == Self::PLAIN { format!("to {to}") } else { format!("by {} to {to}", self.via) }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! - `tracer` sets the probes of a [`Request`] in each VM. C functions get uprobes. Functions of the VM's language get
 //!   hardware breakpoints, which `breakpoints` shares out and `calls` moves from turn to turn.
-//! - `records` turns each record that a probe sends into an [`Event`].
+//! - `records` turns each record that a probe sends into an [`Event`], and `receivers` names those of messages.
 //! - `open_calls` finds the calls whose end no probe sees, and `sweep_schedule` says how often it looks.
 //! - `totals` holds what the kernel counts without sending a record.
 //!
@@ -14,6 +14,7 @@ mod calls;
 mod event;
 mod message;
 mod open_calls;
+mod receivers;
 mod records;
 mod sweep_schedule;
 pub mod syscalls;
@@ -34,6 +35,8 @@ pub struct Request {
     pub probe: Probe,
     /// The threshold, in bytes or nanoseconds. A smaller event is counted in the totals, and not reported.
     pub threshold: u64,
+    /// Of messages, only those to this process are reported. See [`beamsight_profile::Process::is_named`].
+    pub receiver: Option<String>,
     /// How long the trace is to last, if that is known.
     pub duration: Option<Duration>,
 }

@@ -7,7 +7,7 @@ use crate::attached::AttachedVm;
 use crate::sampler::Sampler;
 use beamsight_native::Libraries;
 use beamsight_process::clock::own_cpu_ns;
-use beamsight_profile::{FrameId, Frames, Kind, Measure, Origin, TRUNCATED};
+use beamsight_profile::{FrameId, Frames, Kind, Measure, Origin, Process, TRUNCATED};
 use beamsight_runtime::{Caller, Probe, RawSample};
 use beamsight_unwinder::probe::{Pending, action};
 use std::time::{Duration, Instant};
@@ -19,7 +19,8 @@ impl Tracer {
     /// Turns the record of a probe into an event, whose leaf is the function that was called. `stack` and `origin` are
     /// what the record resolved to, and `start_ns` is the start of the trace.
     ///
-    /// Returns `None` for a record that only announces the first call from a new call site.
+    /// Returns `None` for a record that only announces the first call from a new call site, and for a message to
+    /// another receiver than was asked for.
     pub fn event(
         &mut self,
         raw: &RawSample,
@@ -66,7 +67,18 @@ impl Tracer {
         let began_ns = raw.header.time_ns.saturating_sub(duration_ns);
         self.open_calls.returned(began_ns, hit.function);
         let text = |term| vm.symbolizer.vm.receiver(term, &vm.target);
-        let message = (*probe == Probe::Sends).then(|| Message::new(&hit, &mut origin, text));
+        let mut message = (*probe == Probe::Sends).then(|| Message::new(&hit, &mut origin, text));
+        if let Some(message) = &mut message {
+            let names = self.receivers.names(hit.other, vm, frames);
+            message.to_name = names.as_ref().map(|names| names.title().into());
+            let receiver = || Process {
+                pid: message.to.as_deref().map(Into::into),
+                ..names.as_deref().cloned().unwrap_or_default()
+            };
+            if self.request.receiver.as_ref().is_some_and(|typed| !receiver().is_named(typed)) {
+                return None;
+            }
+        }
         let names_function = !matches!(probe, Probe::Sends | Probe::Copies | Probe::Collections | Probe::Schedules);
         self.events.push(Event {
             time_ns: began_ns.saturating_sub(start_ns),

@@ -2,6 +2,7 @@
 
 use super::calls::{Calls, SiteKey, Turn, turns};
 use super::open_calls::OpenCalls;
+use super::receivers::Receivers;
 use super::sweep_schedule::SweepSchedule;
 use super::totals::CallerCount;
 use super::{Event, Request, Totals};
@@ -44,6 +45,7 @@ pub struct Tracer {
     /// here.
     pub(super) totals: Vec<Totals>,
     pub(super) open_calls: OpenCalls,
+    pub(super) receivers: Receivers,
     pub(super) sweep_schedule: SweepSchedule,
     /// The events that the recorder has not yet handed over.
     pub events: Vec<Event>,
@@ -60,6 +62,7 @@ impl Tracer {
             has_probed: false,
             totals: Vec::new(),
             open_calls: OpenCalls::default(),
+            receivers: Receivers::default(),
             sweep_schedule: SweepSchedule::default(),
             events: Vec::new(),
         }
@@ -253,6 +256,7 @@ impl Tracer {
 
     /// Removes a VM's probes, and forgets its functions. A later [`Self::arm`] starts afresh.
     pub fn disarm(&mut self, serial: u64, sampler: &mut Sampler) {
+        self.receivers.forget(serial);
         self.end_turn(serial, sampler);
         self.armed_vms.remove(&serial);
     }

@@ -49,14 +49,27 @@ pub(super) fn open_mapped(process: &LiveProcess, region: &Region) -> Option<File
 }
 
 pub(super) fn open_in_root(process: &LiveProcess, path: &Path) -> Option<File> {
-    open_if_regular(resolve(handle(process, "root")?, path)?)
+    open_if_regular(handle_in_root(process, path)?)
 }
 
-/// The start of a file of the target's that must be on a cgroup file system, where reading is harmless.
-pub(super) fn read_cgroup_file(process: &LiveProcess, path: &Path) -> Option<String> {
-    let handle = resolve(handle(process, "root")?, path)?;
+pub(super) fn handle_in_root(process: &LiveProcess, path: &Path) -> Option<OwnedFd> {
+    resolve(handle(process, "root")?, path)
+}
+
+/// Opens a regular file by a path that is not trusted, as if `root` were the root folder.
+pub(crate) fn open_under(root: &Path, path: &Path) -> Option<File> {
+    open_if_regular(handle_under(root, path)?)
+}
+
+pub(super) fn handle_under(root: &Path, path: &Path) -> Option<OwnedFd> {
+    resolve(or_log(rustix::fs::open(root, HANDLE, Mode::empty()))?, path)
+}
+
+/// The start of a file in `folder` that must be on a cgroup file system, where reading is harmless.
+pub(super) fn read_cgroup_file(folder: &OwnedFd, name: &str) -> Option<String> {
+    let handle = openat(folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty()).ok()?;
     CGROUP_FILE_SYSTEMS.contains(&(or_log(fstatfs(&handle))?.f_type as u32)).then_some(())?;
-    or_log(std::io::read_to_string(std::io::Read::take(reopen(&handle)?, 64)))
+    or_log(std::io::read_to_string(std::io::Read::take(reopen(&handle)?, 8192)))
 }
 
 /// A handle for what the link `name`, in the process's folder of `/proc`, leads to.

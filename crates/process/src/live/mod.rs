@@ -1,11 +1,14 @@
 //! A running process, read through `/proc`.
 
+mod cgroups;
 mod container;
-mod files;
+pub(crate) mod files;
 mod ranges;
 mod resident;
 mod threads;
+mod usage;
 
+pub use cgroups::{Cgroups, CpuQuota};
 pub use threads::SchedulerTimes;
 
 use crate::clock::since;

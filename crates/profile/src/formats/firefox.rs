@@ -1,6 +1,5 @@
 //! Writes the Firefox Profiler's processed format, which has a timeline for each thread.
 
-use super::palette::{Hue, hue};
 use super::view::{View, Viewed};
 use crate::model::{Kind, Measure, Profile};
 use foldhash::HashMap;
@@ -84,13 +83,13 @@ fn category(kind: Kind) -> String {
 }
 
 fn colour(kind: Kind) -> CategoryColor {
-    match hue(kind) {
-        Hue::Green => CategoryColor::Green,
-        Hue::Red => CategoryColor::Red,
-        Hue::Teal => CategoryColor::LightBlue,
-        Hue::Yellow => CategoryColor::Yellow,
-        Hue::Orange => CategoryColor::Orange,
-        Hue::Purple => CategoryColor::Purple,
-        Hue::Grey | Hue::Blue => CategoryColor::Gray,
+    match kind {
+        Kind::Function(language) if language.name() == "ruby" => CategoryColor::Red,
+        Kind::Function(_) => CategoryColor::Green,
+        Kind::Fragment => CategoryColor::LightBlue,
+        Kind::Native => CategoryColor::Yellow,
+        Kind::Kernel => CategoryColor::Orange,
+        Kind::Collection => CategoryColor::Purple,
+        Kind::Marker | Kind::NativeMarker | Kind::Group => CategoryColor::Gray,
     }
 }

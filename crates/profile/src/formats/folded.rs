@@ -1,4 +1,4 @@
-//! Writes folded stacks, a line for each: `root;...;leaf COUNT`. The flame graph is drawn from the same lines.
+//! Writes folded stacks, a line for each: `root;...;leaf COUNT`.
 
 use super::view::{View, Viewed};
 use crate::model::{Measure, Profile, SampleKey};
@@ -11,7 +11,7 @@ const NS_PER_MICROSECOND: u64 = 1000;
 
 pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
     let viewed = Viewed::new(profile, view);
-    let folded = Folded::new(profile, &viewed, "\\x{3B}")?;
+    let folded = Folded::new(profile, &viewed)?;
     for sum in &folded.sums {
         writeln!(out, "{}", folded.line(folded.stack(sum.place), sum.value))?;
     }
@@ -20,28 +20,28 @@ pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::R
 
 /// The stacks of a profile, merged and sorted as their lines will be. The text of all lines is many times the size of
 /// the profile, so it is made one line at a time.
-pub(super) struct Folded<'a> {
+struct Folded<'a> {
     viewed: &'a Viewed<'a>,
     /// The labels of all frames, sorted.
     labels: Vec<String>,
     /// For each frame of `viewed`, the index of the first equal label in `labels`. Ranks compare as their labels do.
     ranks: Vec<usize>,
     /// A sum for each line, in the order of the lines.
-    pub sums: Vec<Sum>,
+    sums: Vec<Sum>,
 }
 
 /// All samples whose stacks look the same.
-pub(super) struct Sum {
+struct Sum {
     /// The place of one of those samples.
-    pub place: SampleKey,
+    place: SampleKey,
     /// The number at the end of the line: samples for a CPU profile, and otherwise microseconds, bytes or events.
-    pub value: u64,
+    value: u64,
 }
 
 impl<'a> Folded<'a> {
-    /// Each `;` in a name is replaced by `semicolon`, since that character separates frames.
-    pub fn new(profile: &Profile, viewed: &'a Viewed, semicolon: &str) -> io::Result<Self> {
-        let by_frame = Vec::from_iter(viewed.frames.0.iter().map(|frame| frame.label(true).replace(';', semicolon)));
+    /// Each `;` in a name is escaped, since that character separates frames.
+    fn new(profile: &Profile, viewed: &'a Viewed) -> io::Result<Self> {
+        let by_frame = Vec::from_iter(viewed.frames.0.iter().map(|frame| frame.label(true).replace(';', "\\x{3B}")));
         let mut labels = by_frame.clone();
         labels.sort_unstable();
         let ranks = Vec::from_iter(by_frame.iter().map(|label| labels.partition_point(|other| other < label)));
@@ -77,12 +77,12 @@ impl<'a> Folded<'a> {
     }
 
     /// The stack of a place, root first, as the ranks of its frames. Frames with the same label have the same rank.
-    pub fn stack(&self, place: SampleKey) -> impl Iterator<Item = usize> {
+    fn stack(&self, place: SampleKey) -> impl Iterator<Item = usize> {
         self.viewed.stack(place).map(|frame| self.ranks[frame])
     }
 
     /// The line for a stack of ranks, without a line feed.
-    pub fn line(&self, stack: impl Iterator<Item = usize>, value: u64) -> String {
+    fn line(&self, stack: impl Iterator<Item = usize>, value: u64) -> String {
         Vec::from_iter(stack.map(|rank| self.labels[rank].as_str())).join(";") + &format!(" {value}")
     }
 }

@@ -8,7 +8,8 @@ pub mod capture;
 mod chrome;
 mod firefox;
 mod folded;
-mod palette;
+pub mod html;
+mod picture;
 pub mod pprof;
 mod speedscope;
 mod svg;
@@ -16,7 +17,7 @@ mod view;
 
 pub use view::{GroupBy, View};
 
-use crate::model::Profile;
+use crate::model::{Difference, Profile};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use std::io::{self, BufWriter, Write};
@@ -44,13 +45,23 @@ pub enum Format {
     Capture,
     /// Chrome's trace events, for a trace of durations.
     Chrome,
+    /// One page that opens offline, with a timeline, flame graphs and tables.
+    Html,
 }
 
 impl Format {
     /// Every format.
     #[doc(hidden)]
-    pub const ALL: [Self; 7] =
-        [Self::Svg, Self::Folded, Self::Pprof, Self::Speedscope, Self::Firefox, Self::Capture, Self::Chrome];
+    pub const ALL: [Self; 8] = [
+        Self::Svg,
+        Self::Folded,
+        Self::Pprof,
+        Self::Speedscope,
+        Self::Firefox,
+        Self::Capture,
+        Self::Chrome,
+        Self::Html,
+    ];
 
     /// The endings of file names that choose this format. The first is the usual one.
     #[doc(hidden)]
@@ -63,6 +74,7 @@ impl Format {
             Format::Firefox => &[".json.gz"],
             Format::Chrome => &[".trace.json"],
             Format::Capture => &[".beamsight"],
+            Format::Html => &[".html", ".htm"],
         }
     }
 
@@ -70,7 +82,7 @@ impl Format {
     #[doc(hidden)]
     pub fn shows_time(self) -> bool {
         match self {
-            Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome => true,
+            Format::Speedscope | Format::Firefox | Format::Capture | Format::Chrome | Format::Html => true,
             Format::Svg | Format::Folded | Format::Pprof => false,
         }
     }
@@ -80,14 +92,15 @@ impl Profile {
     /// Writes the profile to `out`. A capture has everything, whatever the view.
     pub fn write(&self, format: Format, view: View, out: &mut dyn Write) -> io::Result<()> {
         let frames = || self.sums().iter().map(|sum| self.stacks[sum.place.stack as usize].len()).sum::<usize>();
-        // Folded text and flame graphs have a limit of their own, on bytes.
-        if !matches!(format, Format::Capture | Format::Folded | Format::Svg) && frames() > MAX_FRAMES {
+        // Folded text and pictures have limits of their own.
+        if !matches!(format, Format::Capture | Format::Folded | Format::Svg | Format::Html) && frames() > MAX_FRAMES {
             return Err(io::Error::other(
                 "its stacks have over 268 million frames, with their processes: choose svg, folded or capture",
             ));
         }
         match format {
-            Format::Svg => svg::write(self, view, out),
+            Format::Svg => svg::write(self, None, view, out),
+            Format::Html => html::Page::of(self).write(view, out),
             Format::Folded => folded::write(self, view, out),
             Format::Pprof => compressed(out, |out| pprof::write(self, view, out)),
             Format::Speedscope => speedscope::write(self, view, out),
@@ -95,6 +108,17 @@ impl Profile {
             Format::Chrome => chrome::write(self, out),
             Format::Capture => capture::Writer::start(out, self)?.finish(self, &self.in_order()).map(drop),
         }
+    }
+
+    /// Writes a flame graph of this profile, coloured by its `difference` from `old`.
+    pub fn write_differential(
+        &self,
+        old: &Self,
+        difference: &Difference,
+        view: View,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        svg::write(self, Some((old, difference)), view, out)
     }
 }
 

@@ -1,139 +1,225 @@
-//! Writes an interactive flame graph, coloured by the kind of frame. The crate inferno draws it from folded lines.
+//! Writes an interactive flame graph. `web/flame-svg.js` adds zooming and searching, and the picture is whole without it.
+//!
+//! It is drawn here, and not by a library, because those cut a name at one end, and know no legend.
 
-use super::folded::Folded;
-use super::palette::{Hue, LEGEND, hue};
-use super::view::{View, Viewed};
-use crate::model::{Frame, Measure, Profile};
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
-use inferno::flamegraph::{Direction, Options, TextTruncateDirection, from_lines};
+use super::picture::{Colour, FIT_SCRIPT, Picture, ROOT, fit};
+use super::view::View;
+use crate::model::{Difference, Measure, Profile};
+use html_escape::encode_text;
+use indicatif::HumanCount;
 use std::io::{self, Write};
 
-/// Replaces `;` in names while inferno splits stacks at that character. It is a Unicode noncharacter, which no frame's
-/// name has.
-const SEMICOLON: &str = "\u{fdd0}";
+const SCRIPT: &str = include_str!("web/flame-svg.js");
+const STYLE: &str = "text{font:12px monospace;fill:#111}#heading{font:16px sans-serif}#bars g,.control{cursor:pointer}\
+    #bars rect{stroke:#fafafa;stroke-width:.5}.control{fill:#0b57d0}.above{opacity:.5}.hidden{display:none}\
+    .match rect{fill:#e858e8}";
 
-/// A bar is left out if it is narrower than the whole graph divided by the resolution. The first resolution that keeps
-/// the folded lines within [`MAX_LINES_BYTES`] is used, or else the last, at which a bar is about a pixel.
+// In pixels. Widths are shares of the window, and names are first fitted for a window of this width.
+const WIDTH: f64 = 1200.0;
+const CHARACTER: f64 = 7.3;
+const ROW: usize = 17;
+const PADDING: f64 = 4.0;
+
+/// A bar is left out if it is narrower than the whole graph divided by the resolution. The first resolution that gives at
+/// most [`MAX_BARS`] is used, or else the last, at which a bar is about a pixel.
 const RESOLUTIONS: [u64; 4] = [10_000, 5000, 2500, 1250];
-const MAX_LINES_BYTES: usize = 8 << 20;
+const MAX_BARS: usize = 40_000;
+
+const UNCHANGED: Colour = [215, 215, 215];
+const MORE: Colour = [250, 95, 80];
+const LESS: Colour = [85, 150, 250];
 
 const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="80">
 <text x="20" y="45" font-family="sans-serif">No samples: no VM ran while this was recorded.</text>
 </svg>
 "#;
 
-pub(super) fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<()> {
+/// One node that is wide enough to be drawn.
+#[derive(Debug, PartialEq)]
+struct Bar {
+    node: u32,
+    depth: usize,
+    /// In the unit of the widths.
+    left: u64,
+}
+
+/// An older recording to colour the bars by.
+pub(super) type Base<'a> = (&'a Profile, &'a Difference);
+
+pub(super) fn write(profile: &Profile, base: Option<Base>, view: View, out: &mut dyn Write) -> io::Result<()> {
     if profile.samples == 0 {
         return out.write_all(EMPTY.as_bytes());
     }
-    let viewed = Viewed::new(profile, view);
-    let mut palette = PaletteMap::default();
-    for frame in &viewed.frames.0 {
-        palette.insert(frame.label(true).replace(';', SEMICOLON), colour(frame));
-    }
-    // The bar at the root.
-    palette.insert("", Color { r: 200, g: 200, b: 200 });
+    let mut picture = Picture::new(view);
+    let sums = sums(&mut picture, profile);
+    let comparison = base.map(|(old, difference)| Comparison::new(&mut picture, profile, old, difference));
+    let (measure, width) = (profile.heading.measure, |node: u32| sums.get(node as usize).map_or(0, |sum| sum.weight));
+    let whole = width(ROOT).max(1);
+    let [finer @ .., coarsest] = RESOLUTIONS.map(|resolution| whole.div_ceil(resolution));
+    let is_few = |least: &u64| sums.iter().filter(|sum| sum.weight >= *least).count() <= MAX_BARS;
+    let bars = lay_out(&picture, &sums, finer.into_iter().find(is_few).unwrap_or(coarsest));
 
-    let mut options = Options::default();
-    // Body recursion makes thin towers of a thousand frames. With the root at the bottom, they would fill the first
-    // screen.
-    options.direction = Direction::Inverted;
-    options.title = profile.title();
-    options.count_name = match profile.heading.measure {
-        Measure::Cpu => "samples",
-        Measure::Blocked | Measure::Wall | Measure::Duration => "µs",
-        Measure::Bytes | Measure::Memory => "bytes",
-        Measure::Count => "events",
-    }
-    .into();
-    options.subtitle = (profile.heading.measure != Measure::Memory).then(|| LEGEND.into());
-    options.bgcolors = Some(BackgroundColor::Grey);
-    options.text_truncate_direction = TextTruncateDirection::Right;
-    options.palette_map = Some(&mut palette);
-
-    let folded = Folded::new(profile, &viewed, SEMICOLON)?;
-    let total = folded.sums.iter().fold(0u64, |total, sum| total.saturating_add(sum.value));
-    let [finer @ .., coarsest] = RESOLUTIONS.map(|resolution| total.div_ceil(resolution));
-    let fitting = finer.into_iter().find_map(|min_width| wide_lines(&folded, min_width, MAX_LINES_BYTES));
-    let lines = fitting.or_else(|| wide_lines(&folded, coarsest, usize::MAX)).unwrap_or_default();
-    from_lines(&mut options, lines.lines(), RestoreSemicolons(out))
-}
-
-/// A bar of the graph whose width is still being summed.
-struct Bar {
-    /// As in [`Folded::stack`].
-    frame: usize,
-    width: u64,
-    /// The part of the width that is in no line yet: the frame's own, and that of its callees which are too narrow.
-    unwritten: u64,
-}
-
-/// The folded lines, without the bars that are narrower than `min_width`. The width of such a bar stays in its caller.
-/// A bar at the root is always kept. `None` if the lines take more than `max_bytes`.
-///
-/// The stacks are sorted, so all that pass through one bar are adjacent. A bar is complete at the first stack without
-/// it.
-fn wide_lines(folded: &Folded, min_width: u64, max_bytes: usize) -> Option<String> {
-    // The bars of the previous stack, root first.
-    let mut open = Vec::<Bar>::new();
-    let mut lines = String::new();
-    let stacks = folded.sums.iter().map(|sum| (Vec::from_iter(folded.stack(sum.place)), sum.value));
-    // An empty stack at the end completes all bars.
-    for (stack, value) in stacks.chain([(Vec::new(), 0)]) {
-        let shared = open.iter().zip(&stack).take_while(|(bar, frame)| bar.frame == **frame).count();
-        while open.len() > shared {
-            let bar = open.pop()?;
-            let is_shown = bar.width >= min_width || open.is_empty();
-            if is_shown && bar.unwritten > 0 {
-                lines += &folded.line(open.iter().map(|caller| caller.frame).chain([bar.frame]), bar.unwritten);
-                lines.push('\n');
-            }
-            if let Some(caller) = open.last_mut() {
-                caller.width = caller.width.saturating_add(bar.width);
-                if !is_shown {
-                    caller.unwritten = caller.unwritten.saturating_add(bar.width);
-                }
-            }
-            if lines.len() > max_bytes {
-                return None;
-            }
-        }
-        open.extend(stack[shared..].iter().map(|&frame| Bar { frame, width: 0, unwritten: 0 }));
-        if let Some(leaf) = open.last_mut() {
-            leaf.width = value;
-            leaf.unwritten = value;
-        }
-    }
-    Some(lines)
-}
-
-/// Turns each [`SEMICOLON`] back into `;`. inferno writes each text in one call, so no character is split between two.
-struct RestoreSemicolons<'a>(&'a mut dyn Write);
-
-impl Write for RestoreSemicolons<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write_all(String::from_utf8_lossy(bytes).replace(SEMICOLON, ";").as_bytes()).map(|()| bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
-}
-
-/// The frame's kind gives the hue. Its name gives the shade, so that neighbours of one kind can be told apart.
-fn colour(frame: &Frame) -> Color {
-    let shade = (crc32fast::hash(frame.name.as_bytes()) % 36) as u8;
-    let (r, g, b) = match hue(frame.kind) {
-        Hue::Green => (90, 195, 90),
-        Hue::Red => (219, 105, 115),
-        Hue::Teal => (80, 185, 190),
-        Hue::Yellow => (219, 200, 80),
-        Hue::Orange => (219, 130, 45),
-        Hue::Purple => (170, 115, 205),
-        Hue::Grey => (170, 170, 170),
-        Hue::Blue => (120, 160, 215),
+    let legend = match comparison {
+        Some(_) => [(MORE, "more than before"), (LESS, "less"), (UNCHANGED, "the same, within sampling error")]
+            .map(|(colour, text)| (colour, text.into()))
+            .into(),
+        None if measure == Measure::Memory => Vec::new(),
+        None => picture.legend(bars[1..].iter().map(|bar| (picture.nodes[bar.node as usize].look, width(bar.node)))),
     };
-    Color { r: r + shade, g: g + shade, b: b + shade }
+    let (legend, top) = draw_legend(&legend);
+    let height = top + ROW * (bars.iter().map(|bar| bar.depth).max().unwrap_or(0) + 2);
+    let title = profile.title() + if comparison.is_some() { ", against an earlier recording" } else { "" };
+    write!(
+        out,
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="{height}"><style>{STYLE}</style>
+<rect width="100%" height="100%" fill="#fafafa"/><text id="heading" x="10" y="22">{}</text>
+<text id="search" class="control hidden" x="99%" y="22" text-anchor="end">Search</text>
+{legend}<text id="details" x="10" y="{}"> </text>
+<svg id="bars" x="1%" y="{top}" width="98%">
+"##,
+        encode_text(&title),
+        top - 7,
+    )?;
+
+    let (all, mut drawn) = (["all".to_owned()], crate::model::Interned::default());
+    for &Bar { node, depth, left } in &bars {
+        let look = picture.looks.get_index(picture.nodes[node as usize].look as usize).map(|(_, look)| look);
+        let spellings = look.map_or(&all[..], |look| &look.spellings);
+        let (x, share) = (100.0 * left as f64 / whole as f64, 100.0 * width(node) as f64 / whole as f64);
+        let mut figures = format!("{}, {share:.2}%", sums[node as usize].text(measure));
+        let mut colour = look.map_or(UNCHANGED, |look| shaded(look.class.colour(), &look.name));
+        if let Some(comparison) = &comparison {
+            colour = comparison.judge(&picture, node, sums[node as usize], &mut figures);
+        }
+        let text = fit(spellings, ((0.98 * WIDTH * share / 100.0 - PADDING) / CHARACTER) as usize);
+        writeln!(
+            out,
+            r#"<g data-name="{}"><title>{} ({figures})</title><rect x="{x:.5}%" y="{}" width="{share:.5}%" height="{}" fill="{}"/><text x="{x:.5}%" dx="3" y="{}">{}</text></g>"#,
+            drawn.insert_full(spellings).0,
+            encode_text(&spellings[0]),
+            depth * ROW,
+            ROW - 1,
+            css(colour),
+            depth * ROW + 12,
+            encode_text(&text),
+        )?;
+    }
+    let spellings = serde_json::to_string(&Vec::from_iter(drawn))?;
+    writeln!(out, r#"</svg><metadata id="spellings">{}</metadata>"#, encode_text(&spellings))?;
+    writeln!(out, "<script><![CDATA[\n{FIT_SCRIPT}{SCRIPT}]]></script></svg>")
+}
+
+/// The samples of one node, with those of all below it.
+#[derive(Clone, Copy, Default)]
+struct Sum {
+    count: u64,
+    weight: u64,
+}
+
+impl Sum {
+    fn text(self, measure: Measure) -> String {
+        let (figure, unit) = match measure {
+            Measure::Cpu => (self.count, "samples"),
+            Measure::Blocked | Measure::Wall | Measure::Duration => (self.weight.div_ceil(1000), "µs"),
+            Measure::Bytes | Measure::Memory => (self.weight, "bytes"),
+            Measure::Count => (self.weight, "events"),
+        };
+        format!("{} {unit}", HumanCount(figure))
+    }
+}
+
+/// Adds `profile` to the picture, and returns the sum of each node.
+fn sums(picture: &mut Picture, profile: &Profile) -> Vec<Sum> {
+    let ends = picture.add(profile);
+    let mut sums = vec![Sum::default(); picture.nodes.len()];
+    let add = |sum: &mut Sum, count: u64, weight: u64| {
+        *sum = Sum { count: sum.count.saturating_add(count), weight: sum.weight.saturating_add(weight) };
+    };
+    profile.sums().iter().for_each(|it| add(&mut sums[ends[&it.place] as usize], it.count, it.weight));
+    for node in (1..sums.len()).rev() {
+        let Sum { count, weight } = sums[node];
+        add(&mut sums[picture.nodes[node].parent as usize], count, weight);
+    }
+    sums
+}
+
+/// The bars that are at least `least` wide, each before its callees, which are in alphabetical order.
+fn lay_out(picture: &Picture, sums: &[Sum], least: u64) -> Vec<Bar> {
+    let key = |&node: &u32| {
+        let node = picture.nodes[node as usize];
+        (node.parent, &picture.looks[node.look as usize].spellings[0])
+    };
+    let mut wide = Vec::from_iter((1..sums.len() as u32).filter(|&node| sums[node as usize].weight >= least));
+    wide.sort_unstable_by_key(key);
+    let (mut bars, mut pending) = (Vec::new(), vec![Bar { node: ROOT, depth: 0, left: 0 }]);
+    while let Some(bar) = pending.pop() {
+        let callees = wide[wide.partition_point(|node| key(node).0 < bar.node)..].iter();
+        let (first, mut left) = (pending.len(), bar.left);
+        for &node in callees.take_while(|node| key(node).0 == bar.node) {
+            pending.push(Bar { node, depth: bar.depth + 1, left });
+            left = left.saturating_add(sums[node as usize].weight);
+        }
+        pending[first..].reverse();
+        bars.push(bar);
+    }
+    bars
+}
+
+/// Returns its elements, and how far down the bars start.
+fn draw_legend(entries: &[(Colour, String)]) -> (String, usize) {
+    let (mut elements, mut x, mut y) = (String::new(), 10.0, 34);
+    for (colour, text) in entries {
+        let width = 30.0 + CHARACTER * text.chars().count() as f64;
+        if x > 10.0 && x + width > WIDTH {
+            (x, y) = (10.0, y + ROW);
+        }
+        let (fill, text) = (css(*colour), encode_text(text));
+        elements += &format!(r#"<rect x="{x:.0}" y="{y}" width="12" height="12" fill="{fill}"/>"#);
+        elements += &format!("<text class=\"legend\" x=\"{:.0}\" y=\"{}\">{text}</text>\n", x + 16.0, y + 10);
+        x += width;
+    }
+    (elements, y + 2 * ROW + 4)
+}
+
+/// A name gives a shade, so that neighbours of one colour can be told apart.
+fn shaded(colour: Colour, name: &str) -> Colour {
+    colour.map(|part| part.saturating_add((crc32fast::hash(name.as_bytes()) % 20) as u8))
+}
+
+fn css([red, green, blue]: Colour) -> String {
+    format!("rgb({red},{green},{blue})")
+}
+
+/// What the bars of a differential graph are held against.
+struct Comparison<'a> {
+    old: &'a Profile,
+    new: &'a Profile,
+    old_sums: Vec<Sum>,
+    /// See [`Picture::directions`].
+    directions: Vec<i8>,
+}
+
+impl<'a> Comparison<'a> {
+    fn new(picture: &mut Picture, new: &'a Profile, old: &'a Profile, difference: &Difference) -> Self {
+        Self { old, new, old_sums: sums(picture, old), directions: picture.directions(difference) }
+    }
+
+    /// A bar has a colour if its function has certainly changed, and the bar itself clearly went the same way. Its rates are
+    /// added to `figures`.
+    fn judge(&self, picture: &Picture, node: u32, sum: Sum, figures: &mut String) -> Colour {
+        let sides = [(self.old_sums[node as usize], self.old), (sum, self.new)];
+        let [old, new] = sides.map(|(sum, profile)| sum.weight as f64 / profile.covered_seconds().max(1e-9));
+        let variance = old * old / sides[0].0.count.max(1) as f64 + new * new / sum.count.max(1) as f64;
+        let measure = self.new.heading.measure;
+        *figures += &format!("; {} before, {} now", measure.rate_text(old), measure.rate_text(new));
+        let direction = self.directions.get(picture.nodes[node as usize].look as usize).copied().unwrap_or(0);
+        if f64::from(direction) * (new - old) <= 2.0 * variance.sqrt() {
+            return UNCHANGED;
+        }
+        let strength = 0.4 + 0.6 * (new - old).abs() / new.max(old);
+        let full = if new > old { MORE } else { LESS };
+        std::array::from_fn(|part| (f64::from(full[part]) * strength + 235.0 * (1.0 - strength)) as u8)
+    }
 }
 
 #[cfg(test)]
@@ -144,16 +230,19 @@ mod tests {
     #[test]
     fn a_narrow_frame_is_counted_in_its_caller() {
         let mut profile = Profile::default();
-        for stack in ["a b c", "a b d", "a b d", "a e", "a", "f g"] {
-            let stack =
-                Vec::from_iter(stack.split(' ').map(|name| profile.frames.named(Kind::function("erlang"), name)));
+        for stack in ["f g", "a b d", "a b c", "a b d", "a e", "a"] {
+            let stack = Vec::from_iter(stack.split(' ').map(|name| profile.frames.named(Kind::function("lua"), name)));
             profile.add_named(&stack, None);
         }
-        let viewed = Viewed::new(&profile, View::default());
-        let lines =
-            |min_width, max_bytes| wide_lines(&Folded::new(&profile, &viewed, "").unwrap(), min_width, max_bytes);
-        assert_eq!(lines(1, 100).unwrap(), "a;b;c 1\na;b;d 2\na;e 1\na 1\nf;g 1\n");
-        assert_eq!(lines(2, 100).unwrap(), "a;b;d 2\na;b 1\na 2\nf 1\n");
-        assert_eq!(lines(2, 10), None);
+        let mut picture = Picture::new(View::default());
+        let sums = sums(&mut picture, &profile);
+        let text = |bar: &Bar| {
+            let name = &picture.looks[picture.nodes[bar.node as usize].look as usize].name;
+            format!("{name}{}:{}+{}", bar.depth, bar.left / 10_000_000, sums[bar.node as usize].count)
+        };
+        let drawn =
+            |least: u64| Vec::from_iter(lay_out(&picture, &sums, least * 10_000_000)[1..].iter().map(text)).join(" ");
+        assert_eq!(drawn(1), "a1:0+5 b2:0+3 c3:0+1 d3:1+2 e2:3+1 f1:5+1 g2:5+1");
+        assert_eq!(drawn(2), "a1:0+5 b2:0+3 d3:0+2");
     }
 }

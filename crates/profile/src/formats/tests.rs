@@ -1,7 +1,7 @@
 //! Tests of all formats, through [`Profile::write`] and [`capture::read`].
 
 use super::*;
-use crate::model::{Frame, Kind, Location, Measure, Sample, SampleKey};
+use crate::model::{Frame, Kind, Location, Measure, Package, Sample, SampleKey, Tier};
 use proptest::prelude::*;
 
 fn bytes(profile: &Profile, format: Format, view: View) -> Vec<u8> {
@@ -15,7 +15,9 @@ fn text(profile: &Profile, format: Format, view: View) -> String {
 }
 
 fn reopen(capture: &[u8]) -> Result<(Profile, bool), String> {
-    capture::read(capture, capture.len() as u64, true).map_err(|error| error.to_string())
+    let selection = capture::Selection { keeps_timeline: true, ..Default::default() };
+    let mut read = capture::read(capture, capture.len() as u64, selection).map_err(|error| error.to_string())?;
+    Ok((read.profiles.remove(0), read.is_whole))
 }
 
 fn titles(svg: &str) -> Vec<String> {
@@ -26,6 +28,7 @@ fn titles(svg: &str) -> Vec<String> {
 
 fn mixed() -> Profile {
     let mut profile = Profile::new(Default::default(), true);
+    profile.packages.insert("m:'a;b'/0".into(), Package::new("shop", Tier::Own));
     let mut at = |line| {
         let location = Some(Location { file: "m.erl".into(), line });
         profile.frames.intern(Frame { kind: Kind::function("erlang"), name: "m:'a;b'/0".into(), location })
@@ -41,7 +44,8 @@ fn mixed() -> Profile {
 
 #[test]
 fn views_merge_what_they_make_alike() {
-    let folded = |lines, vm_frames_only| text(&mixed(), Format::Folded, View { lines, vm_frames_only, group_by: None });
+    let folded =
+        |lines, vm_frames_only| text(&mixed(), Format::Folded, View { lines, vm_frames_only, ..View::default() });
     assert_eq!(folded(false, false), "m:'a\\x{3B}b'/0;[gc] 2\nm:'a\\x{3B}b'/0;[gc];sweep;clear_page_[k] 1\n");
     assert_eq!(folded(false, true), "m:'a\\x{3B}b'/0;[gc] 3\n");
     assert_eq!(folded(true, true), "m:'a\\x{3B}b'/0 (m.erl:3);[gc] 1\nm:'a\\x{3B}b'/0 (m.erl:4);[gc] 2\n");
@@ -67,7 +71,8 @@ fn a_group_is_one_frame_at_the_root_of_what_a_process_did() {
     let scheduler = profile.frames.named(Kind::Marker, "[scheduler]");
     profile.add_named(&[scheduler], None);
     let roots = |group| {
-        let folded = text(&profile, Format::Folded, View { vm_frames_only: true, group_by: Some(group), lines: false });
+        let folded =
+            text(&profile, Format::Folded, View { vm_frames_only: true, group_by: Some(group), ..View::default() });
         folded.replace(";m:'a\\x{3B}b'/0;[gc]", "").lines().collect::<Vec<_>>().join("|")
     };
     assert_eq!(roots(GroupBy::Process), "[scheduler] 1|cart 2|tax\\x{3B}es 1");
@@ -80,7 +85,7 @@ fn a_group_is_one_frame_at_the_root_of_what_a_process_did() {
 fn a_capture_gives_every_format_as_the_recording_did() {
     let profile = mixed();
     let (copy, whole) = reopen(&bytes(&profile, Format::Capture, View::default())).unwrap();
-    let view = View { lines: true, vm_frames_only: false, group_by: Some(GroupBy::Pid) };
+    let view = View { lines: true, vm_frames_only: false, group_by: Some(GroupBy::Pid), ..View::default() };
     // Samples have no durations to make a Chrome trace of.
     let mut formats = Format::ALL.iter().filter(|&&it| it != Format::Chrome);
     assert!(whole && formats.all(|&it| bytes(&copy, it, view) == bytes(&profile, it, view)));
@@ -90,7 +95,7 @@ fn a_capture_gives_every_format_as_the_recording_did() {
 #[test]
 fn a_capture_of_format_1_still_opens() {
     let (profile, whole) = reopen(include_bytes!("capture/format-1.beamsight")).unwrap();
-    let view = View { lines: true, vm_frames_only: true, group_by: Some(GroupBy::Process) };
+    let view = View { lines: true, vm_frames_only: true, group_by: Some(GroupBy::Process), ..View::default() };
     assert!(whole);
     insta::assert_snapshot!(format!("{}\n{}", profile.title(), text(&profile, Format::Folded, view)));
 }
@@ -187,7 +192,9 @@ fn any_changed_byte_of_a_capture_is_reported() {
             ["not a capture", "upgrade beamsight", "damaged at byte"][(at >= 12) as usize + (at >= 16) as usize];
         assert!(reopen(&damaged).err().is_some_and(|error| error.contains(expected)), "{at}");
     }
-    assert!(capture::read(&capture[..], 5 << 30, false).err().unwrap().to_string().contains("limit of 4 GiB"));
+    assert!(
+        capture::read(&capture[..], 5 << 30, Default::default()).err().unwrap().to_string().contains("limit of 4 GiB")
+    );
 }
 
 #[test]
@@ -203,7 +210,7 @@ fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
     let mut profile = Profile::default();
     let frame = profile.frames.named(Kind::Native, &"x".repeat(1 << 20));
     profile.add_named(&[frame; 4096], None);
-    assert!([Format::Folded, Format::Svg].iter().all(|&it| error(&profile, it).unwrap().to_string().contains("2 GiB")));
+    assert!(error(&profile, Format::Folded).unwrap().to_string().contains("2 GiB"));
     assert!(error(&profile, Format::Speedscope).is_none());
 
     let sample = profile.sums()[0];
@@ -211,6 +218,60 @@ fn a_small_profile_that_stands_for_a_huge_file_is_refused() {
         profile.add(Sample { place: SampleKey { origin, ..sample.place }, ..sample }, None);
     }
     assert!(error(&profile, Format::Pprof).unwrap().to_string().contains("268 million frames"));
+}
+
+#[test]
+fn a_recursion_is_one_bar_in_a_picture_and_whole_in_data() {
+    let mut profile = Profile::default();
+    let [main, map, hot] = ["main", "map", "hot"].map(|name| profile.frames.named(Kind::function("lua"), name));
+    (1..=300).for_each(|depth| profile.add_named(&[&[main][..], &vec![map; depth], &[hot]].concat(), None));
+    let bars = ["all", "main", "map", "hot"].map(|name| format!("{name} (300 samples, 100.00%)"));
+    assert_eq!(titles(&text(&profile, Format::Svg, View::default())), bars);
+    assert_eq!(titles(&text(&profile, Format::Svg, View { keeps_recursion: true, ..View::default() })).len(), 602);
+    assert_eq!(text(&profile, Format::Folded, View::default()).lines().count(), 300);
+}
+
+#[test]
+fn the_legend_has_only_what_is_drawn() {
+    let legend = |vm_frames_only| {
+        let svg = text(&mixed(), Format::Svg, View { vm_frames_only, ..View::default() });
+        let document = roxmltree::Document::parse(&svg).unwrap();
+        let entries = document.descendants().filter(|node| node.attribute("class") == Some("legend"));
+        Vec::from_iter(entries.filter_map(|node| node.text())).join(", ")
+    };
+    assert_eq!([legend(false), legend(true)], ["shop, GC, native, kernel", "shop, GC"]);
+}
+
+#[test]
+fn a_selection_keeps_the_samples_of_its_range_and_its_focus() {
+    let capture = bytes(&mixed(), Format::Capture, View::default());
+    let times = |selection: capture::Selection| {
+        let read = capture::read(&capture[..], 0, capture::Selection { keeps_timeline: true, ..selection }).unwrap();
+        let profile = &read.profiles[0];
+        (Vec::from_iter(profile.timeline.iter().map(|it| it.time_ns / 1_000_000)), profile.duration.as_millis())
+    };
+    let at = |time| Some(capture::Moment::AfterStart(std::time::Duration::from_millis(time)));
+    let all = capture::Selection::default();
+    assert_eq!(times(capture::Selection { from: at(5), ..all }), (vec![5, 15], 25));
+    assert_eq!(times(capture::Selection { from: at(10), to: at(20), ..all }), (vec![0], 10));
+    assert_eq!(
+        times(capture::Selection { focus: Some(&|name| name == "sweep" || name == "tax;es"), ..all }),
+        (vec![0, 20], 30)
+    );
+}
+
+#[test]
+fn the_parts_of_one_measure_are_read_as_one_profile() {
+    let (mut capture, mut later, mut wall) = (Vec::new(), mixed(), mixed());
+    (later.heading.start_unix_ns, later.lost, wall.heading.measure) = (30_000_000, 2, Measure::Wall);
+    let parts = |out: &mut dyn Write| [mixed(), wall, later].iter().try_for_each(|part| capture::write_part(part, out));
+    capture::write_with_facts(&mut capture, serde_json::json!({"name": ["a\nb"]}), parts).unwrap();
+    let read =
+        capture::read(&capture[..], 0, capture::Selection { keeps_timeline: true, ..Default::default() }).unwrap();
+    let [cpu, wall] = &read.profiles[..] else { panic!() };
+    assert_eq!(Vec::from_iter(cpu.timeline.iter().map(|it| it.time_ns / 10_000_000)), [0, 1, 2, 3, 4, 5]);
+    assert_eq!((cpu.stacks.len(), cpu.lost, cpu.duration.as_millis(), wall.samples), (2, 2, 60, 3));
+    assert_eq!((read.facts, read.is_whole), (Some(serde_json::json!({"name": ["a\\x{A}b"]})), true));
 }
 
 proptest! {

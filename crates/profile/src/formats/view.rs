@@ -12,6 +12,8 @@ pub struct View {
     pub vm_frames_only: bool,
     /// Put one more frame at the root, which says whose the stack is.
     pub group_by: Option<GroupBy>,
+    /// In a picture, draw every level of a recursion. Other formats always have them all.
+    pub keeps_recursion: bool,
 }
 
 /// What a root frame names.

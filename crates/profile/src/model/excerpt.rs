@@ -27,22 +27,34 @@ impl Excerpt {
         Self { profile: Profile { max_stacked_frames: MAX_STACKED_FRAMES, ..profile }, ids: Default::default() }
     }
 
-    /// Adds all the samples that `source` holds now. `served` turns each origin into what may be shown of it. The pids
-    /// of processes are left out, because a profile store starts a new series for each value of a label.
-    pub fn add(&mut self, source: &Profile, served: impl Fn(&Origin) -> Origin) {
-        let origins = Vec::from_iter(source.origins.iter().map(|origin| served(origin).without_pid()));
+    /// Has it keep the time of each sample.
+    pub fn with_timeline(mut self) -> Self {
+        self.profile.keeps_timeline = true;
+        self
+    }
+
+    /// Adds the samples that `source` holds now. `shown` turns each origin into what may be shown of it, or leaves its
+    /// samples out.
+    pub fn add(&mut self, source: &Profile, shown: impl Fn(&Origin) -> Option<Origin>) {
+        let origins = Vec::from_iter(source.origins.iter().map(shown));
+        let start_ns = self.profile.heading.start_unix_ns.saturating_sub(source.heading.start_unix_ns);
         for sample in source.in_order() {
+            let Some(mut origin) = origins[sample.place.origin as usize].clone() else { continue };
             let copy_frame = |&id: &FrameId| {
                 *self.ids.entry(id).or_insert_with(|| self.profile.frames.intern(source.frames.get(id).clone()))
             };
             let stack = Vec::from_iter(source.stacks[sample.place.stack as usize].iter().map(copy_frame));
-            let mut origin = origins[sample.place.origin as usize].clone();
             if self.profile.totals.len() >= MAX_DETAILED_PLACES {
                 origin = Origin { thread: 0, thread_name: "".into(), ..origin.anonymous() };
             }
             let (place, stop) = self.profile.place(&stack, origin);
-            self.profile.add(Sample { place, ..sample }, stop);
+            self.profile.add(Sample { place, time_ns: sample.time_ns.saturating_sub(start_ns), ..sample }, stop);
         }
+    }
+
+    /// Whether it is time to end it, for one who can begin another.
+    pub fn is_large(&self) -> bool {
+        self.profile.stacked_frames > MAX_STACKED_FRAMES / 8 || self.profile.timeline.len() > MAX_DETAILED_PLACES / 4
     }
 
     /// Must be called when the recording has given its frames new ids.
@@ -78,7 +90,7 @@ mod tests {
         let mut excerpt = Excerpt::new(Heading::default(), SystemTime::now());
         excerpt.profile.max_stacked_frames = 5;
         for names in [["a", "b"], ["b", "a"], ["c", "d"], ["a", "b"], ["e", "d"]] {
-            excerpt.add(&record(&names), Origin::clone);
+            excerpt.add(&record(&names), |origin| Some(origin.clone()));
             excerpt.forget_frames();
         }
         let (profile, mut folded) = (excerpt.finish(Duration::ZERO), Vec::new());
@@ -95,7 +107,7 @@ mod tests {
             let (place, _) = source.place(&stack, Origin { thread, ..origin.clone() });
             source.add(Sample { place, time_ns: 0, count: 1, weight: 1 }, None);
         }
-        excerpt.add(&source, Origin::clone);
+        excerpt.add(&source, |origin| Some(origin.clone()));
         assert_eq!((excerpt.profile.totals.len(), excerpt.profile.samples), (MAX_DETAILED_PLACES + 1, source.samples));
     }
 }

@@ -5,21 +5,25 @@
 
 mod callees;
 mod coverage;
+mod difference;
 mod estimates;
 mod excerpt;
 mod frames;
 mod language;
 mod origin;
+mod packages;
 mod ranking;
 mod walks;
 
 pub use callees::Callee;
 pub use coverage::{Coverage, length, overlap, spans_text};
+pub use difference::{Change, Difference, Rates};
 pub use estimates::Estimates;
 pub use excerpt::Excerpt;
 pub use frames::*;
 pub use language::Language;
 pub use origin::{Origin, OsProcess, Process};
+pub use packages::{Package, Packages, Tier};
 pub use ranking::{Ranking, Times};
 pub use walks::{WalkCounts, WalkFailure};
 
@@ -60,6 +64,28 @@ pub enum Measure {
 }
 
 impl Measure {
+    /// Such as `wall clock`.
+    pub fn words(self) -> &'static str {
+        match self {
+            Measure::Cpu => "CPU",
+            Measure::Blocked => "off CPU",
+            Measure::Wall => "wall clock",
+            Measure::Duration => "traced time",
+            Measure::Bytes => "traced bytes",
+            Measure::Count => "traced events",
+            Measure::Memory => "memory",
+        }
+    }
+
+    /// `rate` is a weight for each second.
+    pub fn rate_text(self, rate: f64) -> String {
+        match self {
+            Measure::Count => format!("{rate:.1}/s"),
+            Measure::Bytes | Measure::Memory => format!("{}/s", indicatif::HumanBytes(rate as u64)),
+            _ => format!("{:.1} ms/s", rate / 1e6),
+        }
+    }
+
     /// Whether weights are in nanoseconds.
     pub fn is_time(self) -> bool {
         !matches!(self, Measure::Bytes | Measure::Count | Measure::Memory)
@@ -101,6 +127,8 @@ pub struct Profile {
     pub heading: Heading,
     pub duration: Duration,
     pub frames: Frames,
+    /// Filled in when the recording ends.
+    pub packages: Packages,
     /// The distinct stacks, each root first.
     pub stacks: Interned<Box<[FrameId]>>,
     /// The summed lengths of `stacks`, and the limit on that sum.
@@ -146,6 +174,7 @@ impl Profile {
             heading,
             duration: Duration::ZERO,
             frames: Frames::default(),
+            packages: Packages::default(),
             stacks: Interned::default(),
             stacked_frames: 0,
             max_stacked_frames: MAX_STACKED_FRAMES,
@@ -263,6 +292,20 @@ impl Profile {
             sums.add_to_total(sample);
         }
         sums.in_order()
+    }
+
+    /// Asks `package_of` about each function that has no package yet.
+    pub fn assign_packages(&mut self, mut package_of: impl FnMut(&Frame) -> Option<Package>) {
+        for frame in self.frames.0.iter().filter(|frame| frame.kind.is_function()) {
+            if !self.packages.contains_key(&frame.name) {
+                self.packages.extend(package_of(frame).map(|package| (frame.name.clone(), package)));
+            }
+        }
+    }
+
+    /// The time of which its samples tell, in seconds. A trace may have left out a part of its duration.
+    pub fn covered_seconds(&self) -> f64 {
+        self.coverage.as_ref().map_or(self.duration.as_secs_f64(), |coverage| coverage.traced_ns as f64 / 1e9)
     }
 
     /// The frames of a place, root first.

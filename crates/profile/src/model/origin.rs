@@ -70,6 +70,21 @@ impl Process {
         known.map_or(super::UNKNOWN, |title| title)
     }
 
+    /// Whether `typed` is its pid, name, label or initial call, in any of the ways that its language writes those.
+    pub fn is_named(&self, typed: &str) -> bool {
+        fn bare(text: &str) -> &str {
+            let text = text.trim().trim_start_matches("#PID").trim_start_matches([':', '<']).trim_end_matches('>');
+            text.trim_matches(['\'', '"']).trim_start_matches("Elixir.")
+        }
+        let names = [&self.pid, &self.name, &self.label, &self.initial_call];
+        // A registry's name is `{REGISTRY,KEY}`.
+        let key =
+            self.name.as_ref().and_then(|name| Some(name.strip_prefix('{')?.strip_suffix('}')?.split_once(',')?.1));
+        // The module of an initial call is written `module:function/1` or `Module.function/1`.
+        let module = self.initial_call.as_ref().and_then(|call| Some(call.rsplit_once([':', '.'])?.0));
+        names.into_iter().flatten().map(|name| &**name).chain(key).chain(module).any(|name| bare(name) == bare(typed))
+    }
+
     /// The first that it has of its name, its label, its initial call and its pid.
     pub fn title(&self) -> &str {
         let known = [&self.name, &self.label, &self.initial_call, &self.pid].into_iter().flatten().next();
@@ -100,7 +115,7 @@ impl Origin {
     }
 
     /// Drops the process's pid, unless nothing else names the process.
-    pub(super) fn without_pid(mut self) -> Self {
+    pub fn without_pid(mut self) -> Self {
         if let Some(process) = &mut self.process
             && (process.name.is_some() || process.label.is_some() || process.initial_call.is_some())
         {
@@ -116,5 +131,21 @@ impl Origin {
     /// Drops the pid and the label, which differ among processes that do the same job.
     pub(super) fn anonymous(self) -> Self {
         Self { process: self.process.map(|process| Process { pid: None, ..process }), ..self }.without_label()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_found_as_erlang_and_elixir_write_it() {
+        let process =
+            |name: &str| Process { pid: Some("<0.84.0>".into()), name: Some(name.into()), ..Process::default() };
+        for typed in ["<0.84.0>", "0.84.0", "#PID<0.84.0>", " Shop.Cart ", "Elixir.Shop.Cart", "'Elixir.Shop.Cart'"] {
+            assert!(process("Shop.Cart").is_named(typed), "{typed}");
+        }
+        assert!(["my-pool", ":\"my-pool\"", "'my-pool'"].iter().all(|typed| process("'my-pool'").is_named(typed)));
+        assert!(["0.84", "<0.8.0>", "Cart", ""].iter().all(|typed| !process("Shop.Cart").is_named(typed)));
     }
 }

@@ -6,6 +6,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 
 const KIB: u64 = 1024;
+const APPENDED: u64 = 80_000;
 /// A process's memory leaves out a few small and rare parts.
 const MEMORY_SLACK: u64 = 256;
 
@@ -110,7 +111,16 @@ fn tables(ours: &Value, mut truth: Vec<Vec<&str>>) -> Vec<String> {
 fn processes(ours: &Value, truth: Vec<Vec<&str>>) -> Vec<String> {
     let is_wrong = |line: &&Vec<&str>| {
         let row = named(ours, "processes", line[0]);
-        line[1..4] != texts([&row["binary_bytes"], &row["binary_references"], &row["message_queue_len"]])
+        let own = texts([&row["binary_bytes"], &row["binary_references"], &row["message_queue_len"]]);
+        // OTP 25's `process_info` leaves out a binary that is being appended to. That has up to twice the room that it uses.
+        let has_same_binaries = match line[..3] {
+            ["appender", "0", "0"] => {
+                own[1] == "1" && (APPENDED..=2 * APPENDED).contains(&number(&row["binary_bytes"]))
+            }
+            _ => line[1..3] == own[..2],
+        };
+        !has_same_binaries
+            || line[3] != own[2]
             || !line[4].parse().is_ok_and(|memory: u64| memory.abs_diff(number(&row["memory"])) <= MEMORY_SLACK)
     };
     let wrong =

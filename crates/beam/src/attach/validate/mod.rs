@@ -51,6 +51,8 @@ pub(super) struct VmView<'a> {
     /// A copy of the program's global variables.
     pub globals: &'a Globals,
     pub global_code: &'a GlobalCode,
+    /// False for a core that lacks the JIT's code. The fields that only that can prove are then taken from the table.
+    pub has_code: bool,
     pub hints: Hints,
 }
 
@@ -82,17 +84,39 @@ pub(super) struct Strategy<'a> {
     pub infer: bool,
 }
 
+const PROVED_BY_CODE: [Field; 11] = {
+    use Field::*;
+    [
+        RangesCount,
+        RangesSize,
+        HeaderFunctionCount,
+        HeaderFunctions,
+        HeaderMd5,
+        CodeInfoMfa,
+        CodeInfoSize,
+        ProcessStop,
+        ProcessPc,
+        ProcessCurrent,
+        ProcessState,
+    ]
+};
+
 /// Validates every field, and stops at the first that is needed and fails.
 pub(super) fn validate(view: &VmView, strategy: Strategy) -> Validation<Validated> {
     let table = strategy.table.map(|table| &table.offsets);
     let mut validator = Validator { table, infer: strategy.infer, layout: Layout::default() };
 
-    let code_index = modules::code_index(view, &mut validator)?;
-    let functions = modules::headers(view, &mut validator, &code_index)?;
+    let (code_index, functions) = if view.has_code {
+        let code_index = modules::code_index(view, &mut validator)?;
+        (code_index, Some(modules::headers(view, &mut validator, &code_index)?))
+    } else {
+        validator.fields(PROVED_BY_CODE, [], |_| Some(()))?;
+        (CodeIndex { active: 0, ranges: 0, count: 0, size: 0 }, None)
+    };
     let atoms = atoms::table(view, &mut validator)?;
     let processes::Found { purger, normal_exit } = processes::fields(view, &mut validator, &atoms)?;
     let schedulers = schedulers::find(view, &mut validator, normal_exit)?;
-    bifs::export(view, &mut validator, &functions)?;
+    functions.map(|functions| bifs::export(view, &mut validator, &functions)).transpose()?;
     let bifs = bifs::table(view, &mut validator, &atoms)?;
     let process_table = process_table::fields(view, &mut validator, &atoms, purger, normal_exit)?;
 

@@ -26,7 +26,9 @@ pub(super) struct Found {
 
 pub(super) fn fields(view: &VmView, validator: &mut Validator, atoms: &Atoms) -> Validation<Found> {
     let VmView { memory, global_code, .. } = *view;
-    fields_in_fragments(view, validator)?;
+    if view.has_code {
+        fields_in_fragments(view, validator)?;
+    }
     let processes = system_processes(view, &validator.layout);
 
     // Every process has an MFA as its initial call, and one of these is the purger's.

@@ -3,22 +3,29 @@
 //! A capture is a series of checksummed blocks of entries. An entry refers only to entries before it, so a file that is
 //! cut anywhere can still be read up to the cut.
 //!
+//! Format 1 has one profile. Format 2 has the facts of a diagnosis, and any number of *parts*, each of which is like
+//! the content of format 1.
+//!
 //! Old captures must keep opening. The `.beamsight` files in this folder were written by earlier versions, and
 //! `formats/tests.rs` reads them. Never write them anew.
 
 mod read;
+mod selection;
 mod write;
 
-pub use read::read;
-pub use write::Writer;
+pub use read::{Capture, read};
+pub use selection::{Moment, Selection};
+pub use write::{Writer, write_part, write_with_facts};
 
-use crate::model::{Coverage, Estimates, Frame, Heading, Origin};
+use crate::model::{Coverage, Estimates, Frame, Heading, Origin, Package};
 use serde::{Deserialize, Serialize};
 
 /// The bytes that every capture starts with.
 pub const MAGIC: &[u8; 12] = b"\x89beamsight\r\n";
 /// The number of the format, which follows [`MAGIC`].
 pub const VERSION: u32 = 1;
+/// The same for a capture that has facts.
+pub const VERSION_WITH_FACTS: u32 = 2;
 
 /// The size of a [`block_header`].
 const HEADER_BYTES: usize = 12;
@@ -35,6 +42,9 @@ const MAX_TEXT_BYTES: usize = 8192;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
+    /// What a diagnosis is made from. This crate does not look inside.
+    Facts(serde_json::Value),
+    /// Starts a part, in which all is numbered anew.
     Heading(Heading),
     Frame(Frame),
     /// The numbers of its frames, root first.
@@ -51,6 +61,9 @@ enum Entry {
         coverage: Option<Coverage>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         estimates: Option<Estimates>,
+        /// Each with the numbers of its frames.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        packages: Vec<(Package, Vec<u32>)>,
     },
     /// The recording ended in order. Nothing may follow.
     End,

@@ -1,13 +1,16 @@
 //! Reads a capture. The file may have come from anywhere, so every size, index and text in it is checked.
 
 use super::{
-    Entry, HEADER_BYTES, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, MAX_STACK_FRAMES, MAX_TEXT_BYTES, VERSION, block_header,
+    Entry, HEADER_BYTES, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, MAX_STACK_FRAMES, MAX_TEXT_BYTES, Selection, VERSION,
+    VERSION_WITH_FACTS, block_header,
 };
 use crate::model::{
-    Frame, FrameId, Heading, Location, Origin, OsProcess, Process, Profile, Sample, SampleKey, printable,
+    Frame, FrameId, Heading, Location, Origin, OsProcess, Package, Process, Profile, Sample, SampleKey, printable,
 };
 use beamsight_unwinder::Stop;
+use serde_json::Value;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +27,7 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("it is not a capture: those are made by `beamsight record -o NAME.beamsight`")]
     NotACapture,
-    #[error("it has format {0}, and this beamsight reads up to format {VERSION}: upgrade beamsight")]
+    #[error("it has format {0}, and this beamsight reads up to format {VERSION_WITH_FACTS}: upgrade beamsight")]
     Newer(u32),
     #[error("it is over the limit of {} GiB", MAX_BYTES >> 30)]
     Oversized,
@@ -32,10 +35,25 @@ pub enum Error {
     Damaged(u64, &'static str),
 }
 
-/// Returns the profile, and whether the capture is whole. One that was cut off is read up to its last complete block.
-///
+/// What has been read of a capture.
+#[derive(Default)]
+pub struct Capture {
+    /// One for each measure. A capture of format 1 has exactly one.
+    pub profiles: Vec<Profile>,
+    /// What a diagnosis is made from. Each text in it is [`printable`].
+    pub facts: Option<Value>,
+    /// False if it was cut off, and has been read up to its last complete block.
+    pub is_whole: bool,
+    /// When all of it starts, after the Unix epoch, and how long it is, whatever was selected.
+    pub start: Duration,
+    pub duration: Duration,
+    /// Whether the recording lost samples or left out some time, and the profiles do not say so. A capture does not
+    /// tell how much of that fell into a selection.
+    pub has_unplaced_losses: bool,
+}
+
 /// `size` is the size of the file, or 0 if that is not known, as for a pipe.
-pub fn read(mut file: impl Read, size: u64, keeps_timeline: bool) -> Result<(Profile, bool), Error> {
+pub fn read(mut file: impl Read, size: u64, selection: Selection) -> Result<Capture, Error> {
     // Gives `None` if the file ends before `length` more bytes.
     let mut take = |length: usize| {
         let mut bytes = Vec::new();
@@ -46,13 +64,13 @@ pub fn read(mut file: impl Read, size: u64, keeps_timeline: bool) -> Result<(Pro
     }
     let start = take(MAGIC.len() + 4)?.filter(|start| start.starts_with(MAGIC)).ok_or(Error::NotACapture)?;
     let word = |bytes: &[u8], index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
-    match word(&start, MAGIC.len() / 4) {
-        VERSION => {}
+    let version = match word(&start, MAGIC.len() / 4) {
+        known @ (VERSION | VERSION_WITH_FACTS) => known,
         0 => return Err(Error::NotACapture),
         newer => return Err(Error::Newer(newer)),
-    }
+    };
 
-    let mut reader = Reader { profile: Profile::new(Heading::default(), keeps_timeline), ..Reader::default() };
+    let mut reader = Reader { selection, has_parts: version == VERSION_WITH_FACTS, ..Reader::default() };
     let mut offset = start.len() as u64;
     while let Some(header) = take(HEADER_BYTES)? {
         let damaged = |why| Error::Damaged(offset, why);
@@ -75,60 +93,159 @@ pub fn read(mut file: impl Read, size: u64, keeps_timeline: bool) -> Result<(Pro
             return Err(Error::Oversized);
         }
     }
-    Ok((reader.profile, reader.ended))
+    Ok(reader.finish())
 }
 
-/// Builds a profile from the entries of a capture.
+/// Builds the profiles from the entries of a capture.
 #[derive(Default)]
-struct Reader {
-    profile: Profile,
-    /// For each frame, stack and origin of the capture, its index in `profile`. The two differ if the capture has
-    /// duplicates.
-    frames: Vec<FrameId>,
-    stacks: Vec<u32>,
-    origins: Vec<u32>,
+struct Reader<'a> {
+    selection: Selection<'a>,
+    has_parts: bool,
+    capture: Capture,
+    /// When the first part began. This and the next are in nanoseconds after the Unix epoch.
+    start_ns: u64,
+    range: Range<u64>,
+    part: Option<Part>,
     /// See [`MAX_TOTAL_WEIGHT`].
     total_weight: u64,
-    ended: bool,
 }
 
-impl Reader {
+/// The part that is being read.
+#[derive(Default)]
+struct Part {
+    /// An index into [`Capture::profiles`].
+    profile: usize,
+    start_ns: u64,
+    duration_ns: u64,
+    /// For each of its frames, stacks and origins, the index in the profile, and whether it is in focus.
+    frames: Vec<(FrameId, bool)>,
+    stacks: Vec<(u32, bool)>,
+    origins: Vec<(u32, bool)>,
+    lost: u64,
+    cut_short: Vec<(Stop, u64)>,
+}
+
+impl Reader<'_> {
     /// `None` if the entry makes no sense at this point.
     fn apply(&mut self, entry: Entry) -> Option<()> {
-        let profile = &mut self.profile;
         match entry {
-            _ if self.ended => return None,
-            Entry::Heading(heading) => profile.heading = Heading { host: clean(&heading.host), ..heading },
+            _ if self.capture.is_whole => return None,
+            Entry::Facts(facts) if self.has_parts => self.capture.facts = Some(clean_json(facts)),
+            Entry::Heading(heading) if self.has_parts || self.part.is_none() => self.begin_part(heading),
+            Entry::End => self.capture.is_whole = true,
+            other => self.apply_to_part(other)?,
+        }
+        Some(())
+    }
+
+    /// A part goes into the profile that has its measure.
+    fn begin_part(&mut self, heading: Heading) {
+        self.end_part();
+        let (profiles, start_ns) = (&mut self.capture.profiles, heading.start_unix_ns);
+        if profiles.is_empty() {
+            (self.start_ns, self.range) = (start_ns, self.selection.range(start_ns));
+        }
+        let profile = profiles.iter().position(|it| it.heading.measure == heading.measure).unwrap_or(profiles.len());
+        if profile == profiles.len() {
+            let heading =
+                Heading { host: clean(&heading.host), start_unix_ns: start_ns.max(self.range.start), ..heading };
+            profiles.push(Profile::new(heading, self.selection.keeps_timeline));
+        }
+        self.part = Some(Part { profile, start_ns, ..Part::default() });
+    }
+
+    fn end_part(&mut self) {
+        let Some(part) = self.part.take() else { return };
+        let (profile, end_ns) =
+            (&mut self.capture.profiles[part.profile], part.start_ns.saturating_add(part.duration_ns));
+        let until = |end_ns: u64, start_ns| Duration::from_nanos(end_ns.saturating_sub(start_ns));
+        profile.duration = profile.duration.max(until(end_ns.min(self.range.end), profile.heading.start_unix_ns));
+        self.capture.duration = self.capture.duration.max(until(end_ns, self.start_ns));
+        if self.selection.has_range() || self.selection.focus.is_some() {
+            let has_gaps = profile.coverage.take_if(|_| self.selection.has_range()).is_some();
+            self.capture.has_unplaced_losses |= has_gaps || part.lost > 0;
+            profile.estimates = Default::default();
+            return;
+        }
+        profile.lost = (profile.lost + part.lost).min(MAX_COUNTER);
+        for (stop, count) in part.cut_short {
+            let sum = profile.cut_short.entry(stop).or_default();
+            *sum = (*sum + count).min(MAX_COUNTER);
+        }
+    }
+
+    fn apply_to_part(&mut self, entry: Entry) -> Option<()> {
+        let part = self.part.as_mut()?;
+        let profile = &mut self.capture.profiles[part.profile];
+        let focus = self.selection.focus;
+        match entry {
             Entry::Frame(Frame { kind, name, location }) => {
                 let location = location.map(|Location { file, line }| Location { file: clean_shared(file), line });
-                self.frames.push(profile.frames.intern(Frame { kind, name: clean_shared(name), location }));
+                let frame = Frame { kind, name: clean_shared(name), location };
+                let is_in_focus = focus.is_none_or(|matches| matches(&frame.name));
+                part.frames.push((profile.frames.intern(frame), is_in_focus));
             }
-            Entry::Stack(frames) if frames.is_empty() || frames.len() > MAX_STACK_FRAMES => return None,
-            Entry::Stack(frames) => {
-                let stack =
-                    frames.iter().map(|&frame| self.frames.get(frame as usize).copied()).collect::<Option<_>>()?;
-                self.stacks.push(profile.stacks.insert_full(stack).0 as u32);
+            Entry::Stack(frames) if (1..=MAX_STACK_FRAMES).contains(&frames.len()) => {
+                let frames: Vec<_> =
+                    frames.iter().map(|&frame| part.frames.get(frame as usize)).collect::<Option<_>>()?;
+                let (stack, _) = profile.stacks.insert_full(frames.iter().map(|frame| frame.0).collect());
+                part.stacks.push((stack as u32, frames.iter().any(|frame| frame.1)));
             }
-            Entry::Origin(origin) => self.origins.push(profile.intern_origin(clean_origin(origin))),
+            Entry::Origin(origin) => {
+                let origin = clean_origin(origin);
+                let is_in_focus = focus.zip(origin.process.as_ref()).is_some_and(|(matches, it)| matches(it.title()));
+                part.origins.push((profile.intern_origin(origin), is_in_focus));
+            }
             Entry::Sample(time_ns, stack, origin, count, weight) => {
-                let place =
-                    SampleKey { stack: *self.stacks.get(stack as usize)?, origin: *self.origins.get(origin as usize)? };
+                let (stack, origin) = (part.stacks.get(stack as usize)?, part.origins.get(origin as usize)?);
                 self.total_weight =
                     self.total_weight.checked_add(weight.max(count)).filter(|&sum| sum <= MAX_TOTAL_WEIGHT)?;
-                profile.add(Sample { place, time_ns, count, weight }, None);
+                let unix_ns = part.start_ns.saturating_add(time_ns);
+                if (stack.1 || origin.1) && (self.range.contains(&unix_ns) || !self.selection.has_range()) {
+                    let time_ns = unix_ns.saturating_sub(profile.heading.start_unix_ns);
+                    profile.add(
+                        Sample { place: SampleKey { stack: stack.0, origin: origin.0 }, time_ns, count, weight },
+                        None,
+                    );
+                }
             }
-            Entry::Progress { duration_ns, lost, cut_short, coverage, estimates } => {
+            Entry::Progress { duration_ns, lost, cut_short, coverage, estimates, packages } => {
                 profile.coverage = coverage;
                 profile.estimates = estimates.unwrap_or_default();
                 let checked = |count: u64| (count <= MAX_COUNTER).then_some(count);
                 let reason = |(code, count)| Some((Stop::from_code(code)?, checked(count)?));
-                profile.cut_short = cut_short.into_iter().map(reason).collect::<Option<_>>()?;
-                profile.duration = Duration::from_nanos(duration_ns);
-                profile.lost = checked(lost)?;
+                part.cut_short = cut_short.into_iter().map(reason).collect::<Option<_>>()?;
+                (part.duration_ns, part.lost) = (duration_ns, checked(lost)?);
+                for (package, frames) in packages {
+                    let package = Package { name: clean_shared(package.name), ..package };
+                    for frame in frames {
+                        let name = profile.frames.get(part.frames.get(frame as usize)?.0).name.clone();
+                        profile.packages.insert(name, package.clone());
+                    }
+                }
             }
-            Entry::End => self.ended = true,
+            _ => return None,
         }
         Some(())
+    }
+
+    fn finish(mut self) -> Capture {
+        self.end_part();
+        self.capture.start = Duration::from_nanos(self.start_ns);
+        if self.capture.profiles.is_empty() && !self.has_parts {
+            self.capture.profiles.push(Profile::default());
+        }
+        self.capture
+    }
+}
+
+/// The parser has limited its depth.
+fn clean_json(value: Value) -> Value {
+    match value {
+        Value::String(text) => clean(&text).into(),
+        Value::Array(items) => items.into_iter().map(clean_json).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(key, value)| (clean(&key), clean_json(value))).collect(),
+        other => other,
     }
 }
 

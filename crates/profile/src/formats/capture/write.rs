@@ -1,12 +1,48 @@
 //! Writes a capture bit by bit, while its recording goes on.
 
-use super::{Entry, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, VERSION, block_header};
-use crate::model::{Profile, Sample};
+use super::{Entry, MAGIC, MAX_BLOCK_BYTES, MAX_BYTES, VERSION, VERSION_WITH_FACTS, block_header};
+use crate::model::{Package, Profile, Sample};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 /// A block is closed once it has this many bytes. One more entry cannot take it over [`MAX_BLOCK_BYTES`], since every
 /// text in an entry is bounded.
 const FULL_BLOCK_BYTES: usize = MAX_BLOCK_BYTES as usize / 64;
+
+/// Only this many frames have their packages written, so that those fit in one block.
+const MAX_PACKAGED_FRAMES: usize = 200_000;
+const MAX_PACKAGES: usize = 1000;
+
+/// Writes a capture of format 2. `parts` writes what [`write_part`] has made, oldest first.
+pub fn write_with_facts(
+    out: &mut dyn Write,
+    facts: serde_json::Value,
+    parts: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut writer = Writer::new(out, &[&MAGIC[..], &VERSION_WITH_FACTS.to_le_bytes()].concat())?;
+    writer.add_entry(Entry::Facts(facts))?;
+    writer.close_block()?;
+    parts(&mut writer.out)?;
+    writer.add_entry(Entry::End)?;
+    writer.close_block()
+}
+
+/// Writes `profile` as one part of a capture of format 2.
+pub fn write_part(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+    let mut writer = Writer::new(out, &[])?;
+    writer.add_entry(Entry::Heading(profile.heading.clone()))?;
+    writer.append(profile, &profile.in_order())
+}
+
+fn packages(profile: &Profile) -> Vec<(Package, Vec<u32>)> {
+    let frames =
+        profile.frames.0.iter().zip(0..).take(if profile.packages.is_empty() { 0 } else { MAX_PACKAGED_FRAMES });
+    let mut packages = BTreeMap::<_, Vec<u32>>::new();
+    for (package, number) in frames.filter_map(|(frame, number)| Some((profile.packages.get(&frame.name)?, number))) {
+        packages.entry(package.clone()).or_default().push(number);
+    }
+    packages.into_iter().take(MAX_PACKAGES).collect()
+}
 
 /// Writes one capture. After each call, all that was passed so far can be read back from the output.
 pub struct Writer<W> {
@@ -22,11 +58,14 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
+    fn new(mut out: W, start: &[u8]) -> io::Result<Self> {
+        out.write_all(start)?;
+        Ok(Self { out, block: Vec::new(), bytes: start.len() as u64, frames: 0, stacks: 0, origins: 0 })
+    }
+
     /// Writes the start of the file, and the heading of `profile`.
-    pub fn start(mut out: W, profile: &Profile) -> io::Result<Self> {
-        let start = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        out.write_all(&start)?;
-        let mut writer = Self { out, block: Vec::new(), bytes: start.len() as u64, frames: 0, stacks: 0, origins: 0 };
+    pub fn start(out: W, profile: &Profile) -> io::Result<Self> {
+        let mut writer = Self::new(out, &[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
         writer.add_entry(Entry::Heading(profile.heading.clone()))?;
         writer.close_block()?;
         Ok(writer)
@@ -54,6 +93,7 @@ impl<W: Write> Writer<W> {
             coverage: profile.coverage.clone(),
             estimates: Some(profile.estimates).filter(|estimates| estimates.polls > 0),
             cut_short: profile.cut_short.iter().map(|(stop, &count)| (stop.code(), count)).collect(),
+            packages: packages(profile),
         })?;
         self.close_block()
     }
@@ -84,7 +124,7 @@ impl<W: Write> Writer<W> {
         let header = block_header(self.block.len() as u32, crc32fast::hash(&self.block));
         self.block.splice(..0, header);
         self.bytes += self.block.len() as u64;
-        if self.bytes > MAX_BYTES {
+        if self.bytes > MAX_BYTES || self.block.len() > MAX_BLOCK_BYTES as usize {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         self.out.write_all(&self.block)?;

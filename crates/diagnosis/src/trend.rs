@@ -12,7 +12,7 @@
 
 const PERIODS: usize = 4;
 /// A trend needs this many samples.
-pub(super) const LEAST_SAMPLES: usize = 2 * PERIODS;
+pub const LEAST_SAMPLES: usize = 2 * PERIODS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trend {
@@ -35,7 +35,7 @@ pub struct Growth {
 }
 
 /// `samples` are times in seconds, with values. A change of less than `least_change` is none. `None` if they are too few.
-pub(super) fn judge(samples: &[(f64, i64)], least_change: i64) -> Option<Growth> {
+pub fn judge(samples: &[(f64, i64)], least_change: i64) -> Option<Growth> {
     if samples.len() < LEAST_SAMPLES {
         return None;
     }
@@ -47,6 +47,41 @@ pub(super) fn judge(samples: &[(f64, i64)], least_change: i64) -> Option<Growth>
         (_, Some(rate)) => Growth { trend: Trend::Falling, rate: -rate },
         _ => Growth { trend: if highest - lowest < least_change { Trend::Flat } else { Trend::Sawtooth }, rate: 0.0 },
     })
+}
+
+/// As [`judge`], for the `sizes` of a process. `surviving` is how what survives its collections has grown.
+///
+/// The older a leak, the rarer are the steps in which its heap grows. One is enough if what survives rises steadily.
+pub fn judge_heap(sizes: &[(f64, i64)], surviving: Option<Growth>, least_change: i64) -> Option<Growth> {
+    let own = judge(sizes, least_change)?;
+    let surviving =
+        surviving.filter(|it| it.trend == Trend::Rising && !matches!(own.trend, Trend::Rising | Trend::Falling));
+    let Some(surviving) = surviving else { return Some(own) };
+    let (first, last) = (sizes.first()?.1, sizes.last()?.1);
+    let has_grown = last - first >= least_change && sizes.iter().all(|&(_, size)| size >= first);
+    Some(if has_grown { surviving } else { Growth { trend: Trend::Filling, rate: 0.0 } })
+}
+
+/// Whether a rise is coming to an end, as that of a cache does while it warms up: it has stopped, or it keeps getting slower.
+pub fn is_levelling_off(samples: &[(f64, i64)]) -> bool {
+    // Each value gives way to the lowest that follows it, which leaves out the garbage.
+    let mut floor = samples.to_vec();
+    (1..floor.len()).rev().for_each(|index| floor[index - 1].1 = floor[index - 1].1.min(floor[index].1));
+    let [(start, first), .., (end, last)] = floor[..] else { return false };
+
+    let least_step = (last - first) / (10 * floor.len() as i64);
+    let steps =
+        floor.array_windows().filter(|[before, after]| after.1 - before.1 > least_step).map(|[_, after]| after.0);
+    let steps = Vec::from_iter([start].into_iter().chain(steps));
+    let longest_pause = steps.array_windows().map(|[before, after]| after - before).fold(0.0, f64::max);
+    let has_stopped = end - steps[steps.len() - 1] > (2.0 * longest_pause).max((end - start) / 10.0);
+
+    let rate = |from: usize, to: usize| {
+        let [from, to] = [from, to].map(|quarter| floor[quarter * (floor.len() - 1) / 4]);
+        (to.1 - from.1) as f64 / (to.0 - from.0)
+    };
+    let is_smooth = longest_pause < (end - start) / 5.0;
+    has_stopped || is_smooth && rate(2, 4) < 0.82 * rate(0, 2) && rate(3, 4) < 0.72 * rate(0, 1)
 }
 
 /// The rate at which the floor rises, if it does.
@@ -104,6 +139,23 @@ mod tests {
         assert_eq!(judged(|time| time + if time > 9 { 9000 } else { 0 }), (Trend::Sawtooth, 0));
         assert_eq!(judged(|time| 3 * time), (Trend::Flat, 0));
         assert_eq!(judge(&[(0.0, 0), (1.0, 900)], 100), None);
+    }
+
+    #[test]
+    fn a_cache_that_warms_up_levels_off_and_a_leak_does_not() {
+        let levels = |value: &dyn Fn(i64) -> i64| {
+            is_levelling_off(&Vec::from_iter((0..32).map(|time| (time as f64, value(time)))))
+        };
+        assert!(levels(&|time| 1000 * time.min(26)));
+        assert!(
+            [8.0, 20.0, 60.0].iter().all(|decay| levels(&|time| (1e6 * (1.0 - (-time as f64 / decay).exp())) as i64))
+        );
+        assert!(!levels(&|time| 1000 * time) && !levels(&|time| time * time));
+        assert!(
+            (2..12).all(
+                |period| !levels(&|time| time / period * 1000) && !levels(&|time| 500 * time + time % period * 900)
+            )
+        );
     }
 
     #[test]

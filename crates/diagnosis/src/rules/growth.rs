@@ -1,0 +1,291 @@
+//! What grows: heaps, binaries, tables, atoms, processes, ports, and the rest of the memory.
+
+use super::mailboxes;
+use super::rise::Rise;
+use crate::Case;
+use crate::facts::{Counter, Holder, Series, latest};
+use crate::finding::{Clues, Finding, Kind, Severity};
+use crate::trend::{self, Trend};
+use crate::words::{amount, count, roughly, size};
+
+/// A smaller gain is no finding. A process may have about 360 KiB of binaries as garbage.
+const LEAST_BYTES: i64 = 512 << 10;
+/// A slower leak is only a note, unless it reaches the limit within [`DAY`]. This is 8 GiB a day.
+const WARNING_RATE: f64 = 100_000.0;
+const DAY: f64 = 86_400.0;
+/// For what has no holder to vouch for it, and so may be an allocator's whim.
+const LEAST_UNHELD_BYTES: i64 = 4 << 20;
+/// Of processes or ports.
+const LEAST_COUNT: i64 = 30;
+const WARNING_COUNT_RATE: f64 = 5.0;
+
+fn holders<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Holder> + Clone {
+    case.facts.memory.iter().flat_map(|memory| &memory.processes)
+}
+
+fn bytes_rise(case: &Case, series: &Series, least: i64) -> Option<Rise> {
+    Rise::sudden(case, series).or_else(|| Rise::steady(case, series, least))
+}
+
+/// A finding on `what`, whose bytes have this `rise`.
+fn leak(case: &Case, kind: Kind, subject: &str, what: String, rise: Rise, next: String) -> Finding {
+    let limit = case.facts.memory_limit.filter(|_| !rise.is_levelling_off && case.facts.ending.is_none());
+    let left =
+        limit.map(|it| (it, it.limit.saturating_sub(it.used) as f64 / rise.rate)).filter(|&(_, left)| left < DAY);
+    let severity = match left {
+        _ if case.is_short_of_memory() && 10 * rise.gain() >= latest(&case.facts.resident) => Severity::Critical,
+        Some((_, left)) if left < 600.0 => Severity::Critical,
+        _ => Severity::warning_if(!rise.is_levelling_off && (rise.rate >= WARNING_RATE || left.is_some())),
+    };
+    let summary = match case.facts.ending {
+        Some(_) => format!(
+            "{what} grew by {} in the last {:.0} s, to {}",
+            size(rise.gain()),
+            rise.seconds.ceil(),
+            size(rise.to)
+        ),
+        None => format!("{what} grows by {} a second, and has {}", size(rise.rate as u64), size(rise.to)),
+    };
+    let forecast =
+        left.map(|(it, left)| format!("At this rate the limit of {} is reached in {}.", size(it.limit), roughly(left)));
+    Finding::new(kind, severity, subject, summary, next)
+        .because([rise.evidence(size)].into_iter().chain(forecast))
+        .with(Clues { size: rise.rate, bytes_rate: rise.rate, ..Clues::default() })
+}
+
+fn holder_rise(case: &Case, holder: &Holder) -> Option<Rise> {
+    let surviving = trend::judge(&holder.surviving, LEAST_BYTES);
+    let steady = || Rise::judged(case, &holder.bytes, |sizes| trend::judge_heap(sizes, surviving, LEAST_BYTES));
+    Rise::sudden(case, &holder.bytes).or_else(|| {
+        // A heap grows in steps, and what survives in it smoothly.
+        let smooth = surviving.filter(|growth| growth.trend == Trend::Rising).map(|_| &holder.surviving);
+        let is_levelling_off = |rise: Rise| smooth.map_or(rise.is_levelling_off, |it| trend::is_levelling_off(it));
+        steady().map(|rise| Rise { is_levelling_off: is_levelling_off(rise) && !case.is_short_of_memory(), ..rise })
+    })
+}
+
+pub(super) fn heaps_and_binaries(case: &Case) -> Vec<Finding> {
+    let rising = Vec::from_iter(holders(case).filter_map(|holder| Some((holder, holder_rise(case, holder)?))));
+    // Either a group tells of its members, or one member of its group.
+    let is_told_better = |holder: &Holder, rise: Rise| {
+        let mut related = rising
+            .iter()
+            .filter(|(it, _)| it.who.name == holder.who.name && it.members.is_empty() != holder.members.is_empty());
+        related.any(|(_, other)| {
+            if holder.members.is_empty() { other.rate > 1.5 * rise.rate } else { rise.rate <= 1.5 * other.rate }
+        })
+    };
+    let finding = |&(holder, rise): &(&Holder, Rise)| {
+        if is_told_better(holder, rise)
+            || mailboxes::rise(case, holder).is_some()
+            || members_rise(case, holder).is_some()
+        {
+            return None;
+        }
+        let who = match latest(&holder.members) {
+            0 => holder.who.to_string(),
+            members => format!("{} processes called {}", count(members), holder.who.title()),
+        };
+        let look = case.facts.suggest("memory", "tells what it holds");
+        let found = if Rise::since_lowest(&holder.binaries).is_some_and(|binaries| 2 * binaries.gain() > rise.gain()) {
+            let (next, cause) = binary_advice(holder);
+            leak(
+                case,
+                Kind::BinaryGrowth,
+                holder.who.title(),
+                format!("The binary data held by {who}"),
+                rise,
+                next + &look,
+            )
+            .because(cause)
+        } else {
+            let next = format!("Find what its state, its stack or its dictionary keeps adding, and bound that.{look}");
+            leak(case, Kind::HeapGrowth, holder.who.title(), format!("The heap of {who}"), rise, next)
+        };
+        let clues = Clues { names: vec![holder.who.name.clone()], ..found.clues.clone() };
+        Some(found.with(clues))
+    };
+    rising.iter().filter_map(finding).collect()
+}
+
+/// What to do, and the evidence for that.
+fn binary_advice(holder: &Holder) -> (String, Option<String>) {
+    let half = latest(&holder.binaries) / 2;
+    let (next, cause) = match *holder {
+        Holder { garbage, .. } if garbage > half => (
+            "It is collected too seldom: have it hibernate, or lower its fullsweep_after.",
+            Some(format!("{} of that is garbage, which a full collection would free.", size(garbage))),
+        ),
+        Holder { pinned, .. } if pinned > half => (
+            "Have it keep copies of those pieces, made with binary:copy/1.",
+            Some(format!("It keeps small pieces of binaries, which pin {}.", size(pinned))),
+        ),
+        _ => ("Find which binaries it keeps, and bound those.", None),
+    };
+    (next.into(), cause)
+}
+
+pub(super) fn tables(case: &Case) -> Vec<Finding> {
+    let tables = case.facts.memory.iter().flat_map(|memory| &memory.tables);
+    let rising =
+        Vec::from_iter(tables.filter_map(|table| Some((table, bytes_rise(case, &table.bytes, LEAST_BYTES / 4)?))));
+    let findings = rising.iter().filter_map(|&(table, rise)| {
+        let (name, counted) = (&table.name, count(latest(&table.count)));
+        let (what, detail) = match &table.owner {
+            Some(owner) => {
+                (format!("The ETS table {name}"), format!("It has {counted} rows, and is owned by {owner}."))
+            }
+            None if rising
+                .iter()
+                .any(|(it, own)| it.owner.is_some() && it.name == *name && 1.5 * own.rate >= rise.rate) =>
+            {
+                return None;
+            }
+            None => (format!("The sum of the ETS tables called {name}"), format!("There are {counted} of them.")),
+        };
+        let next = "Find who inserts there and never deletes. Give its rows an expiry, or the table a bound.".into();
+        Some(leak(case, Kind::EtsGrowth, name, what, rise, next).because([detail]))
+    });
+    findings.collect()
+}
+
+/// The counter of this name, its rise, and the seconds until it reaches its limit.
+fn counter_rise<'a>(case: &Case<'a>, name: &str) -> Option<(&'a Counter, Rise, f64)> {
+    let counter = case.facts.counters.iter().find(|counter| counter.name == name)?;
+    let rise = Rise::steady(case, &counter.count, LEAST_COUNT)?;
+    Some((counter, rise, counter.limit.saturating_sub(rise.to) as f64 / rise.rate))
+}
+
+fn forecast(counter: &Counter, left: f64) -> String {
+    format!("At this rate the limit of {} {} is reached in {}.", count(counter.limit), counter.name, roughly(left))
+}
+
+/// Loading and compiling code make atoms too, but those are not all alike.
+pub(super) fn atoms(case: &Case) -> Vec<Finding> {
+    let Some((counter, rise, left)) = counter_rise(case, "atoms") else { return Vec::new() };
+    let pattern = case.facts.memory.as_ref().and_then(|memory| memory.atom_pattern.as_deref());
+    let severity = match pattern {
+        _ if rise.is_levelling_off => return Vec::new(),
+        _ if left < 300.0 => Severity::Critical,
+        Some(_) => Severity::Warning,
+        None if left < DAY => Severity::Note,
+        None => return Vec::new(),
+    };
+    let like = pattern.map_or(String::new(), |pattern| format!(", most of them like {pattern}"));
+    let summary = format!("{} atoms are made each second{like}", amount(rise.rate));
+    let next = "Atoms are never freed, and the VM dies at their limit. Find the list_to_atom, binary_to_atom or \
+        String.to_atom that gets outside data, and use the existing_atom form.";
+    let finding = Finding::new(Kind::AtomGrowth, severity, pattern.unwrap_or("atoms"), summary, next);
+    vec![finding.because([rise.evidence(count), forecast(counter, left)])]
+}
+
+fn members_rise(case: &Case, holder: &Holder) -> Option<Rise> {
+    let sudden =
+        || Rise::sudden(case, &holder.bytes).and(Rise::since_lowest(&holder.members)).filter(|it| it.to > 2 * it.from);
+    Rise::steady(case, &holder.members, LEAST_COUNT).or_else(sudden)
+}
+
+fn count_severity(rise: Rise, left: f64) -> Severity {
+    match left {
+        _ if rise.is_levelling_off => Severity::Note,
+        ..300.0 => Severity::Critical,
+        _ => Severity::warning_if(rise.rate >= WARNING_COUNT_RATE),
+    }
+}
+
+pub(super) fn processes(case: &Case) -> Vec<Finding> {
+    let all = counter_rise(case, "processes");
+    let finding = |holder: &Holder| {
+        let (rise, name) = (members_rise(case, holder)?, holder.who.title());
+        let summary = format!(
+            "Processes called {name} pile up: {} more each second, and {} now",
+            amount(rise.rate),
+            count(rise.to)
+        );
+        let next = "Find who starts them, and why they do not end.".to_owned()
+            + &case.facts.suggest("dump", "shows where they wait");
+        let sudden = Rise::sudden(case, &holder.bytes);
+        let severity =
+            sudden.map_or(count_severity(rise, all.map_or(f64::MAX, |(.., left)| left)), |_| Severity::Critical);
+        let memory = format!("Together they have {}.", size(latest(&holder.bytes)));
+        let bytes_rate = Rise::since_lowest(&holder.bytes).map_or(0.0, |bytes| bytes.rate);
+        let finding =
+            Finding::new(Kind::ProcessGrowth, severity, name, summary, next).because([rise.evidence(count), memory]);
+        Some(finding.because(all.map(|(counter, _, left)| forecast(counter, left))).with(Clues {
+            size: rise.rate,
+            bytes_rate,
+            ..Clues::default()
+        }))
+    };
+    let mut findings = Vec::from_iter(holders(case).filter_map(finding));
+    // Each may have a name of its own.
+    findings.extend(all.filter(|_| findings.is_empty()).map(|(counter, rise, left)| {
+        let next = "Find who starts them, and why they do not end.".to_owned()
+            + &case.facts.suggest("dump", "groups them by stack");
+        let summary = format!("Processes pile up: {} more each second, and {} now", amount(rise.rate), count(rise.to));
+        Finding::new(Kind::ProcessGrowth, count_severity(rise, left), "processes", summary, next)
+            .because([rise.evidence(count), forecast(counter, left)])
+    }));
+    findings
+}
+
+pub(super) fn ports(case: &Case) -> Vec<Finding> {
+    let rising = counter_rise(case, "ports").or_else(|| counter_rise(case, "open files"));
+    Vec::from_iter(rising.map(|(counter, rise, left)| {
+        let summary = format!(
+            "The number of {} grows by {} each second, and is {}",
+            counter.name,
+            amount(rise.rate),
+            count(rise.to)
+        );
+        let next = format!(
+            "Unless clients are connecting, find what is opened and never closed. `ls -l /proc/{}/fd` lists the files.",
+            case.facts.vm.pid
+        );
+        Finding::new(Kind::PortGrowth, count_severity(rise, left), &counter.name, summary, next)
+            .because([rise.evidence(count), forecast(counter, left)])
+    }))
+}
+
+/// The parts that no process or table holds.
+pub(super) fn other_memory(case: &Case) -> Vec<Finding> {
+    let Some(memory) = &case.facts.memory else { return Vec::new() };
+    let gain = |series| Rise::since_lowest(series).map_or(0, Rise::gain);
+    let held =
+        memory.processes.iter().map(|it| gain(&it.bytes)).chain(memory.tables.iter().map(|it| gain(&it.bytes))).max();
+    let findings = memory.parts.iter().filter_map(|(part, series)| {
+        let (what, next) = match &**part {
+            "malloc" => ("Memory outside the VM's allocators", "A NIF or a C library allocates, and does not free."),
+            "other_system" => (
+                "The VM's memory for ports, drivers, NIFs and literals",
+                "Look for a port's queue, or a NIF that allocates and does not free.",
+            ),
+            "binary" => (
+                "Binary data that no one process or table holds",
+                "Look for a port's queue, or a NIF that keeps binaries.",
+            ),
+            "code" => ("Loaded code", "Find who keeps loading modules."),
+            "persistent_term" => ("The store of persistent terms", "Find who puts new keys there."),
+            _ => return None,
+        };
+        let rise = bytes_rise(case, series, LEAST_UNHELD_BYTES).filter(|rise| rise.gain() > 2 * held.unwrap_or(0))?;
+        let is_of_atoms = part == "other_system" && counter_rise(case, "atoms").is_some();
+        let trace = case.facts.suggest("trace allocations", "shows the stacks that allocate");
+        (!is_of_atoms).then(|| leak(case, Kind::MemoryGrowth, part, what.into(), rise, next.to_owned() + &trace))
+    });
+    findings.collect()
+}
+
+/// For a VM whose holders cannot be read. Its heap grows for minutes after a start, so this is a note unless the limit is near.
+pub(super) fn resident_size(case: &Case) -> Vec<Finding> {
+    let rise = bytes_rise(case, &case.facts.resident, LEAST_UNHELD_BYTES).filter(|_| case.facts.memory.is_none());
+    Vec::from_iter(rise.map(|rise| {
+        let next = "See whether it levels off.".to_owned()
+            + &case.facts.suggest("trace allocations", "shows the stacks that allocate");
+        let finding = leak(case, Kind::MemoryGrowth, "resident", "The resident size".into(), rise, next);
+        Finding {
+            severity: if finding.severity == Severity::Critical { Severity::Critical } else { Severity::Note },
+            ..finding
+        }
+    }))
+}

@@ -1,0 +1,160 @@
+//! Sweeps that a caller makes at a pace of its own, and what they come to as the facts of a diagnosis.
+
+use super::history::{Figure, History, Subject};
+use super::sweep::{Depth, Sweep};
+use super::{LEAST_KEPT, Options, ProcessRow, Reader, Survey, details};
+use beamsight_diagnosis::facts::{Counter, Holder, Memory, Table, Who};
+use beamsight_process::{Result, Target};
+use beamsight_profile::{Process, UNKNOWN};
+use foldhash::HashSet;
+use std::time::Duration;
+
+/// How many of each ranking a light sweep keeps, and how many go into the facts.
+const LIGHTLY_KEPT: usize = 40;
+const RECORDED: usize = 12;
+/// How many of the longest queues are worth a look at their processes, and from which length on.
+const WATCHED_QUEUES: usize = 3;
+const WATCHED_LENGTH: u64 = 20;
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    pub history: History,
+    last: Option<Sweep>,
+}
+
+impl Watch {
+    /// A sweep during which the VM exits is dropped.
+    pub fn sweep(&mut self, reader: &mut Reader<impl Target>, time: Duration, depth: Depth) -> Result<()> {
+        let sweep = Sweep::new(reader, if depth == Depth::Light { LIGHTLY_KEPT } else { LEAST_KEPT }, depth)?;
+        if !reader.vm.target.is_gone() {
+            self.history.add(time, &sweep);
+            self.last = Some(sweep);
+        }
+        Ok(())
+    }
+
+    /// Whether the VM's own totals were found. They are not while it is starting.
+    pub fn has_totals(&self) -> bool {
+        self.last.as_ref().is_none_or(|sweep| sweep.totals.classes.is_ok())
+    }
+
+    /// The ids of the processes with the longest queues.
+    pub fn longest_queues(&self) -> Vec<u64> {
+        let longest = self.last.iter().flat_map(|sweep| &sweep.longest_queues.0).take(WATCHED_QUEUES);
+        longest.filter(|holder| holder.message_queue_len >= Some(WATCHED_LENGTH)).map(|holder| holder.at.id).collect()
+    }
+
+    /// Also returns what is missing. `None` before the first sweep.
+    pub fn facts(&self, reader: &mut Reader<impl Target>) -> Option<(Memory, Vec<Counter>, Vec<String>)> {
+        let options = Options { top: RECORDED, duration: None, with_contents: false };
+        let survey = &details::survey(reader, self.last.clone()?, Some(&self.history), options);
+        let totals = &survey.totals;
+        let limits = [("atoms", totals.atoms), ("processes", totals.processes), ("ports", totals.ports)];
+        let counters = limits.into_iter().filter_map(|(name, limit)| {
+            Some(Counter {
+                name: name.into(),
+                count: self.history.series(Subject::Count(name), Figure::Count),
+                limit: limit?.limit,
+            })
+        });
+
+        let parts = survey
+            .resident
+            .iter()
+            .flat_map(|resident| &resident.parts)
+            .map(|&(part, _)| (part.name(), Subject::Part(part)));
+        // A core has no resident size, only the VM's own classes.
+        let classes = ["processes", "binary", "ets", "code", "atom"].into_iter().filter(|_| survey.resident.is_none());
+        let parts = parts
+            .chain(classes.map(|name| (name, Subject::Class(name))))
+            .chain([("persistent_term", Subject::PersistentTerms)]);
+        let unused = survey.resident.iter().flat_map(|resident| totals.allocators.iter().zip(&resident.in_allocators));
+        let pattern = survey.newest_atoms.first().filter(|it| 2 * it.count > it.among);
+        let memory = Memory {
+            processes: self.processes(survey).chain(self.groups(survey)).collect(),
+            tables: self.tables(survey).collect(),
+            parts: parts.map(|(name, subject)| (name.into(), self.history.series(subject, Figure::Bytes))).collect(),
+            most_unused: unused
+                .map(|(it, resident)| (it.name.into(), resident.saturating_sub(it.blocks)))
+                .max_by_key(|it| it.1),
+            atom_pattern: pattern.map(|it| it.pattern.clone()),
+        };
+        // A process that was being collected at the last sweep is in the earlier ones.
+        let missing =
+            survey.missing.iter().filter(|(part, _)| !part.starts_with("some") && !reader.vm.target.is_gone());
+        Some((
+            memory,
+            counters.collect(),
+            missing.map(|(part, why)| format!("Of the memory, {part}: {why}.")).collect(),
+        ))
+    }
+
+    fn processes(&self, survey: &Survey) -> impl Iterator<Item = Holder> {
+        let rows = survey
+            .mailboxes
+            .iter()
+            .map(|mailbox| &mailbox.process)
+            .chain(&survey.processes)
+            .chain(&survey.binary_holders);
+        let mut seen = HashSet::default();
+        rows.filter(move |row| seen.insert(row.holder.at.id)).map(|ProcessRow { holder, label, function, trace }| {
+            let series = |figure| self.history.series(Subject::Process(holder.at.id), figure);
+            let mailbox = survey.mailboxes.iter().filter(|mailbox| mailbox.process.holder.at == holder.at);
+            let names = Process { label_shape: label.clone(), ..(*holder.names).clone() };
+            Holder {
+                who: Who {
+                    function: function.as_deref().filter(|_| label.is_none()).map(String::from),
+                    ..who(survey, holder.at.id, &names)
+                },
+                members: Vec::new(),
+                bytes: series(Figure::Bytes),
+                binaries: series(Figure::BinaryBytes),
+                surviving: series(Figure::Surviving),
+                queue: series(Figure::Count),
+                shapes: mailbox
+                    .flat_map(|mailbox| &mailbox.shapes)
+                    .take(3)
+                    .map(|it| (it.shape.clone(), it.count))
+                    .collect(),
+                garbage: trace.map_or(0, |trace| trace.garbage),
+                pinned: trace.map_or(0, |trace| trace.pinned),
+            }
+        })
+    }
+
+    fn groups(&self, survey: &Survey) -> impl Iterator<Item = Holder> {
+        survey.groups.iter().filter(|group| group.count > 1).take(RECORDED).map(|group| {
+            let series = |figure| self.history.series(Subject::Group(group.name.clone()), figure);
+            Holder {
+                who: Who {
+                    pid: None,
+                    name: group.name.to_string(),
+                    function: group.function.as_deref().map(String::from),
+                },
+                members: series(Figure::Count),
+                bytes: series(Figure::Bytes),
+                binaries: series(Figure::BinaryBytes),
+                ..Holder::default()
+            }
+        })
+    }
+
+    fn tables(&self, survey: &Survey) -> impl Iterator<Item = Table> {
+        let table = |name: &str, owner, subject: Subject| {
+            let [bytes, count] =
+                [Figure::Bytes, Figure::Count].map(|figure| self.history.series(subject.clone(), figure));
+            Table { name: name.into(), owner, bytes, count }
+        };
+        let single = survey.tables.iter().map(move |it| {
+            table(&it.table.name, Some(who(survey, it.owner.id, &it.owner_names)), Subject::Table(it.table.serial))
+        });
+        let groups = survey.table_groups.iter().filter(|group| group.count > 1).take(RECORDED / 2);
+        single.chain(groups.map(move |group| table(&group.name, None, Subject::TableGroup(group.name.clone()))))
+    }
+}
+
+fn who(survey: &Survey, id: u64, names: &Process) -> Who {
+    let pid = survey.pids.get(&id).map(|pid| pid.to_string());
+    let name = Some(names.title_without_data()).filter(|&name| name != UNKNOWN).map(String::from);
+    Who { name: name.or(pid.clone()).unwrap_or_default(), pid, function: None }
+}
