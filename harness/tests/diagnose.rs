@@ -70,7 +70,7 @@ fn the_flight_recorder_saves_on_request_and_does_not_take_a_kill_for_lack_of_mem
             .unwrap();
     let post = |headers: &str| {
         let mut stream = TcpStream::connect(serving.address).unwrap();
-        write!(stream, "POST /flight-recorder HTTP/1.0\r\n{headers}\r\n").unwrap();
+        write!(stream, "POST /flight-recorder HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n").unwrap();
         response(stream).unwrap().0
     };
     assert_eq!(post("Origin: http://localhost\r\n"), 403);

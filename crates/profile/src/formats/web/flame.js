@@ -113,7 +113,7 @@ class Flame {
     for (const box of Object.values(options)) box.addEventListener("change", () => this.show(this.stacks, this.unit));
     this.search.addEventListener("input", () => this.draw());
     this.graph.addEventListener("click", (event) => this.zoom(this.drawn.get(event.target) ?? this.zoomed));
-    this.graph.addEventListener("mouseover", (event) => this.describe(this.drawn.get(event.target) ?? this.current));
+    this.graph.addEventListener("mousemove", (event) => this.describe(this.drawn.get(event.target) ?? this.current));
     this.graph.addEventListener("keydown", (event) => this.press(event));
     window.addEventListener("resize", () => this.draw());
   }
