@@ -4,7 +4,7 @@ const assert = require("node:assert/strict");
 const { chromium } = require("playwright-core");
 
 const HOSTILE = "</script><img src=x onerror=alert(1)>]]>&amp;";
-const FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic", "--no-sandbox"];
+const FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"];
 
 /** Runs `drive` on a file, and then checks that nothing went wrong and that nothing else was asked for. */
 async function visit(browser, file, drive) {

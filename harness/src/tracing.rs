@@ -82,7 +82,7 @@ impl Tracing {
         let all = self.stop()?.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
         ensure!(all.iter().all(|line| line.kind != "lost"), "events were lost");
         ensure!(all.iter().all(|line| line.kind != "coverage"), "the budget allowed only a part of the time");
-        Ok(all.into_iter().partition(|line| line.kind != "histogram"))
+        Ok(all.into_iter().filter(|line| line.kind != "routes").partition(|line| line.kind != "histogram"))
     }
 }
 

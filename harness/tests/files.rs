@@ -12,7 +12,7 @@ use support::*;
 use tempfile::TempDir;
 
 const NOBODY: u32 = 65534;
-const ENDINGS: [&str; 6] = ["svg", "folded", "pb.gz", "speedscope.json", "json.gz", "beamsight"];
+const ENDINGS: [&str; 7] = ["svg", "html", "folded", "pb.gz", "speedscope.json", "json.gz", "beamsight"];
 
 fn capture() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/profile/src/formats/capture/format-1.beamsight")
@@ -129,7 +129,7 @@ fn a_replaced_file_keeps_its_owner_and_mode_and_a_new_capture_is_private() {
 #[ignore = "needs root and downloads"]
 fn a_full_disk_is_named_in_every_format_and_the_rescued_copy_is_private() {
     let folder = folder(0o700);
-    for format in ["svg", "folded", "pprof", "speedscope", "firefox", "capture"] {
+    for format in ["svg", "html", "folded", "pprof", "speedscope", "firefox", "capture"] {
         let mut command = beamsight(&format!("report -f {format} -o /dev/full"));
         let errors = errors(&command.arg(capture()).env("TMPDIR", folder.path()).output().unwrap());
         let copy = path_after("/dev/full: no storage space; it is all in ", &errors);

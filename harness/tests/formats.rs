@@ -121,7 +121,7 @@ fn a_capture_that_sigkill_cut_off_reads_up_to_the_cut() {
         "{errors}"
     );
 
-    assert!(fails(beamsight("report -o").arg(&path).arg(&path)).contains("is the capture itself"));
+    assert!(fails(beamsight("report -o").arg(&path).arg(&path)).contains("is the input itself"));
     assert!(fails(&mut beamsight("report -o /dev/null /dev/zero")).contains("not a capture"));
     fs::File::options().write(true).open(&path).unwrap().set_len(5 << 30).unwrap();
     assert!(fails(beamsight("report -o /dev/null").arg(&path)).contains("over the limit of 4 GiB"));

@@ -67,7 +67,9 @@ fn referenced_bytes_are_in_the_table_and_in_a_profile() {
     let sent = printed.iter().map(|line| Sent::parse(line).unwrap()).find(|sent| sent.via == "timer").unwrap();
     let row = rows.iter().find(|row| row.get(4).copied() == sent.sender).unwrap();
     assert_eq!(row[2..4], [sent.bytes, sent.referenced_bytes].map(|bytes| bytes.to_string()), "{row:?}");
-    assert!(row.join(" ").contains(&format!("by timer to {}: erlang:send_after/3", sent.address)), "{row:?}");
+    // The receiver's name is between these two, if it was read before the receiver exited.
+    let parts = [&format!("by timer to {}", sent.address), ": erlang:send_after/3"];
+    assert!(parts.iter().all(|part| row.join(" ").contains(part)), "{row:?}");
 
     let (tracing, _) = around(node, "sends -f folded -o -", "messages few");
     let profile = Folded::parse(&tracing.stop().unwrap()).unwrap();
@@ -89,4 +91,28 @@ fn each_copy_is_counted_once_and_whole() {
         let (events, printed) = events(&mut node(name, ""), "copies", "copying all");
         assert_eq!(wrong_copies(&events, &printed), [""; 0], "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn receivers_are_named_and_summed_and_one_can_be_picked() {
+    let node = node("conda-27", "trouble mailbox 200");
+    let trace = |options: &str| {
+        let (text, _) =
+            succeeds(&mut beamsight(&format!("trace sends --json -d 500ms --pid {} {options}", node.pid())));
+        Vec::from_iter(text.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()))
+    };
+    let of_kind =
+        |lines: &[serde_json::Value], kind: &str| Vec::from_iter(lines.iter().filter(|it| it["kind"] == kind).cloned());
+
+    let picked = trace("--to culprit");
+    let (events, routes) = (of_kind(&picked, "sends"), &of_kind(&picked, "routes")[0]["routes"]);
+    assert!(events.len() >= 10 && events.iter().all(|event| event["to_name"] == "culprit"), "{events:?}");
+    let bytes: u64 = events.iter().map(|event| event["bytes"].as_u64().unwrap()).sum();
+    let route = serde_json::json!({
+        "from": "leaks:every/3", "to": "culprit", "count": events.len(), "bytes": bytes, "referenced_bytes": 200 * events.len(),
+    });
+    assert_eq!(routes.as_array().unwrap(), &[route]);
+    let all = &of_kind(&trace(""), "routes")[0]["routes"];
+    assert!(all[0]["to"] == "culprit" && all.as_array().unwrap().iter().any(|route| route["to"] == "cart"), "{all}");
 }

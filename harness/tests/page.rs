@@ -71,3 +71,38 @@ fn a_browser_zooms_searches_selects_and_sorts_and_a_hostile_name_stays_text() {
     node.env("NODE_PATH", npm::installed(&["playwright-core@1.56.1"]).unwrap().join("node_modules"));
     assert_eq!(succeeds(node.current_dir(&folder)).0, "passed\n");
 }
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_regression_tops_the_table_and_a_part_of_a_capture_has_no_findings() {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, period) in [("new", 4), ("old", 100)] {
+        recording(period).write_capture(&mut std::fs::File::create(folder.path().join(name)).unwrap()).unwrap();
+    }
+    let report = |options: &str| succeeds(beamsight(&format!("report new {options}")).current_dir(&folder));
+    let (_, table) = report("--base old --to 5s -o /dev/null");
+    assert!(table.lines().nth(3).is_some_and(|row| row.contains(" +2400% ") && row.ends_with("shop:tax/1")), "{table}");
+    assert!(report("--base new -o /dev/null").1.contains("Nothing has changed"));
+    assert_eq!(report("--from 1s --to 2s --focus tax -f folded -o -").0, "shop:checkout/1;shop:tax/1 2500\n");
+    let has_findings = |options: &str| report(&format!("{options} -f html -o -")).0.contains("<article");
+    assert_eq!(["", "--focus tax", "--from 1s"].map(has_findings), [true, false, false]);
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_flame_graph_tells_the_users_application_from_a_library_and_from_otp_by_the_nodes_own_records() {
+    let script = r#"
+        defmodule Till, do: def(run, do: (Codec.encode(); run()))
+        defmodule Codec, do: def(encode, do: {:lists.sort(Enum.to_list(1..999))})
+        :ok = :application.load({:application, :shop, modules: [Till], applications: [:wire]})
+        :ok = :application.load({:application, :wire, modules: [Codec]})
+        spawn(Till, :run, [])"#;
+    let (mut node, folder) = (elixir(script), tempfile::tempdir().unwrap());
+    node.run("").unwrap();
+    let run = |arguments: &str| succeeds(beamsight(arguments).current_dir(&folder)).0;
+    run(&format!("record --pid {} -d 500ms -F 997 -o a.beamsight", node.pid()));
+    drop(node);
+    let picture = run("report a.beamsight --focus Till --frames vm -f svg -o -");
+    assert!([">shop<", ">libraries: wire<", "OTP"].iter().all(|entry| picture.contains(entry)), "{picture}");
+    assert!(!picture.contains(">kernel<"), "{picture}");
+}

@@ -18,7 +18,7 @@ pub(crate) fn source(path: &Path) -> &Path {
     if path == Path::new("-") { Path::new("/dev/stdin") } else { path }
 }
 
-/// A capture of `record` gets the facts that its samples give.
+/// A capture of `record` gets the facts that its samples give. There is a notice only if the selection's rates are not known.
 pub(crate) fn read(path: &Path, selection: Selection, registry: &Registry) -> Outcome<Recording> {
     let read = || {
         // Standard input is not opened again by its name: the user may have the descriptor, and no right to the file.
@@ -42,18 +42,17 @@ pub(crate) fn read(path: &Path, selection: Selection, registry: &Registry) -> Ou
         )
         .into());
     }
-    if capture.has_unplaced_losses {
-        say(format!(
-            "note: {name} lost samples or left out some time, and does not tell how much of that is in this selection"
-        ));
-    }
+    let unplaced = || {
+        format!("{name} lost samples or left out some time, and does not tell how much of that is in this selection")
+    };
+    let notices = Vec::from_iter(capture.has_unplaced_losses.then(unplaced));
     capture.profiles.iter_mut().for_each(|profile| registry.guess_packages(profile));
     let facts = match (capture.facts, capture.profiles.first()) {
         (Some(facts), _) => serde_json::from_value(facts).ok().and_then(Facts::checked),
         (None, profile) => profile.map(|profile| facts_of(profile, registry)),
     };
     let facts = facts.ok_or_else(|| format!("cannot read {name}: its facts are missing, or make no sense"))?;
-    Ok(Recording { facts, profiles: capture.profiles, notices: Vec::new() })
+    Ok(Recording { facts, profiles: capture.profiles, notices })
 }
 
 fn facts_of(profile: &Profile, registry: &Registry) -> Facts {

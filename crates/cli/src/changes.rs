@@ -28,7 +28,10 @@ pub(crate) fn verdict(difference: &Difference, measure: Measure) -> String {
 
 pub(crate) fn lines(difference: &Difference, old: &Profile, new: &Profile) -> Vec<String> {
     let measure = new.heading.measure;
-    let size = |it: &Profile| format!("{} samples in {:.1} s", it.samples, it.duration.as_secs_f64());
+    let size = |it: &Profile| {
+        let lost = if it.lost > 0 { format!(" and {} lost", it.lost) } else { String::new() };
+        format!("{} samples{lost} in {:.1} s", it.samples, it.duration.as_secs_f64())
+    };
     let mut lines = vec![format!("Comparing {} with {} before", size(new), size(old)), verdict(difference, measure)];
     if difference.changes.is_empty() {
         let margin = measure.rate_text(difference.whole.margin);

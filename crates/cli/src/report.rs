@@ -30,8 +30,8 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = quantities::moment)]
     to: Option<Moment>,
     /// Keep only the samples in which a frame or the process matches this
-    #[arg(long, value_name = "REGEX", value_parser = Regex::new)]
-    focus: Option<Regex>,
+    #[arg(long, value_name = "REGEX")]
+    focus: Option<String>,
     /// Take the wall-clock profile of a capture that has two
     #[arg(short, long)]
     wall: bool,
@@ -49,16 +49,15 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
     base.iter().chain([&capture]).try_for_each(|input| refuse_to_replace(captures::source(input), &target.path))?;
     let destination = Destination::check(target)?;
 
-    // A name as it is printed matches too, though `[gc]` or `Cart.valid?/1` mean something else as expressions.
-    let matches = focus.as_ref().map(|regex| {
-        let is_marker = regex.as_str().starts_with('[') && regex.as_str().ends_with(']');
-        move |name: &str| name.contains(regex.as_str()) || !is_marker && regex.is_match(name)
-    });
+    let matches = focus.as_deref().map(matcher);
     let focus = matches.as_ref().map(|matches| matches as &dyn Fn(&str) -> bool);
     let selection = Selection { keeps_timeline: format.shows_time() || base.is_some(), from, to, focus };
     let recording = &captures::read(&capture, selection, registry)?;
+    recording.notices.iter().for_each(|notice| say(format!("note: {notice}")));
+    // Findings are of the whole capture. On a part of its samples the rules would find what is not there.
+    let is_narrowed = selection.has_range() || focus.is_some();
     let has_facts = recording.facts.source != Source::Profile;
-    if has_facts && base.is_none() && matches!(format, Format::Html | Format::Capture) {
+    if has_facts && !is_narrowed && base.is_none() && matches!(format, Format::Html | Format::Capture) {
         let case = &Case::new(&recording.facts, &recording.profiles);
         let page = || beamsight_diagnosis::page(case, &beamsight_diagnosis::findings(case));
         let write = |out: &mut dyn Write| {
@@ -72,21 +71,37 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
         say("note: no frame and no process matches --focus");
     }
     match base {
-        Some(base) => compare(
-            chosen(&captures::read(&base, selection, registry)?, wall, &base)?,
-            profile,
-            (format, view),
-            destination,
-        ),
+        Some(base) => {
+            // A date is in one of the two recordings only.
+            let [from, to] = [from, to].map(|it| it.filter(|moment| matches!(moment, Moment::AfterStart(_))));
+            let old = &captures::read(&base, Selection { from, to, ..selection }, registry)?;
+            if let Some(notice) = recording.notices.iter().chain(&old.notices).next() {
+                return Err(format!("{notice}, so it has no rates: compare the whole captures").into());
+            }
+            compare(chosen(old, wall, &base)?, profile, (format, view), destination)
+        }
         None => {
             summary::lines(profile).iter().for_each(say);
             let write = |out: &mut dyn Write| match format {
+                Format::Html if is_narrowed => narrowed_page(recording, profile).write(view, out),
                 Format::Html => captures::page_of(profile, registry).write(view, out),
                 _ => profile.write(format, view, out),
             };
             Ok(destination.write(&write)?)
         }
     }
+}
+
+/// A name as it is printed matches too, though `[busy-wait]` or `Cart.valid?/1` mean something else as expressions.
+fn matcher(typed: &str) -> impl Fn(&str) -> bool {
+    let is_marker = typed.starts_with('[') && typed.ends_with(']');
+    let regex = Regex::new(typed).ok().filter(|_| !is_marker);
+    move |name| name.contains(typed) || regex.as_ref().is_some_and(|regex| regex.is_match(name))
+}
+
+fn narrowed_page<'a>(recording: &'a Recording, chosen: &'a Profile) -> Page<'a> {
+    let missing = vec!["This has only the samples that --from, --to or --focus selected, and so no findings.".into()];
+    Page { profiles: recording.profiles.iter().collect(), missing, ..Page::of(chosen) }
 }
 
 fn chosen<'a>(recording: &'a Recording, wall: bool, path: &Path) -> Result<&'a Profile, String> {
@@ -115,4 +130,17 @@ fn compare(old: &Profile, new: &Profile, (format, view): (Format, View), destina
         _ => new.write_differential(old, difference, view, out),
     };
     Ok(destination.write(&write)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_focus_is_a_name_as_it_is_printed_or_an_expression() {
+        for name in ["[busy-wait]", "[gc]", "{global,pricing}", "Array#[]", "Cart.valid?/1"] {
+            assert!(matcher(name)(name) && !matcher(name)("gen:call/4"), "{name}");
+        }
+        assert!(matcher("^gen.*4$")("gen:call/4"));
+    }
 }

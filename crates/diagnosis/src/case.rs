@@ -1,6 +1,6 @@
 //! All that the rules look at.
 
-use crate::facts::{Calls, Facts, MemoryLimit};
+use crate::facts::{Calls, Facts, Holder, MemoryLimit, latest};
 use beamsight_profile::{Measure, Profile};
 
 #[derive(Clone, Copy)]
@@ -16,10 +16,19 @@ impl<'a> Case<'a> {
         Self { facts, cpu: of(Measure::Cpu), wall: of(Measure::Wall) }
     }
 
+    pub(crate) fn holders(&self) -> impl Iterator<Item = &'a Holder> + use<'a> {
+        self.facts.memory.iter().flat_map(|memory| &memory.processes)
+    }
+
+    /// The limit on its memory, if it is near that.
+    pub(crate) fn near_limit(&self) -> Option<MemoryLimit> {
+        let resident = latest(&self.facts.resident);
+        self.facts.memory_limit.filter(|limit| limit.concerns(resident) && limit.share() >= MemoryLimit::NEAR)
+    }
+
     /// Whether it was killed for lack of memory, or soon may be. Then whatever has grown matters, steadily or not.
     pub(crate) fn is_short_of_memory(&self) -> bool {
-        self.facts.ending.as_ref().is_some_and(|ending| ending.is_oom_kill())
-            || self.facts.memory_limit.is_some_and(|limit| limit.share() >= MemoryLimit::NEAR)
+        self.facts.ending.as_ref().is_some_and(|ending| ending.is_oom_kill()) || self.near_limit().is_some()
     }
 
     /// The least of `figure` in all but the lowest fifth of the sweeps. So a burst counts for nothing.

@@ -130,6 +130,8 @@ pub struct Holder {
     /// What has survived a collection, with its share of binaries.
     pub surviving: Series,
     pub queue: Series,
+    /// The share of its bytes that are in messages. `None` if those could not be read.
+    pub queued_share: Option<f64>,
     /// Its commonest messages, with their counts.
     pub shapes: Vec<(String, u64)>,
     /// Of its binaries, those that it has dropped, and those of which it keeps only small pieces.
@@ -246,6 +248,11 @@ impl MemoryLimit {
 
     pub fn share(self) -> f64 {
         self.used as f64 / self.limit.max(1) as f64
+    }
+
+    /// Whether a VM of this resident size has to answer for it. A machine's memory may be short because of other programs.
+    pub fn concerns(self, resident: u64) -> bool {
+        self.is_of_cgroup || resident > self.limit / 4
     }
 }
 

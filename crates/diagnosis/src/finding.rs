@@ -103,8 +103,10 @@ pub struct Finding {
 pub(crate) struct Clues {
     /// The names of the processes that it is about.
     pub names: Vec<String>,
-    /// Of findings of one kind, the larger comes first.
+    /// Of findings of one kind, the larger comes first. For long turns it is their share of all schedulers' time.
     pub size: f64,
+    /// How many bytes it holds, or for the memory limit how many are in use.
+    pub bytes: u64,
     /// How many bytes it adds in a second.
     pub bytes_rate: f64,
     /// The mailbox is mostly of calls.

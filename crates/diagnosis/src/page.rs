@@ -23,6 +23,7 @@ pub fn page<'a>(case: &Case<'a>, findings: &[Finding]) -> Page<'a> {
     Page {
         title: format!("beamsight: {} ({})", facts.vm.runtime, facts.vm.details()),
         subtitle: Page::subtitle(&facts.host, facts.start_unix_ns, facts.seconds),
+        start_unix_ns: Some(facts.start_unix_ns).filter(|&time| time > 0),
         verdict: (!is_silent).then(|| verdict(findings)),
         findings: findings.iter().map(card).collect(),
         vital_signs: vital_signs(case),

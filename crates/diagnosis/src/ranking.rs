@@ -32,13 +32,17 @@ fn explains(cause: &Finding, symptom: &Finding) -> bool {
         (Deadlock | Bottleneck, ProcessGrowth) => cause.clues.is_piling_up,
         (Mailbox | HeapGrowth, GcPressure) => is_of_same,
         (GcPressure, Bottleneck) => is_of_same && is_serious,
-        (CpuThrottled | LongSchedule, RunQueue) => is_serious,
+        (CpuThrottled, RunQueue) => is_serious,
+        (LongSchedule, RunQueue) => is_serious && cause.clues.size >= 0.2,
         (CpuThrottled | LongSchedule | RunQueue, Bottleneck | Mailbox) => is_serious && symptom.clues.is_starved,
         (BusyWait, CpuThrottled) => is_serious,
         (AtomGrowth, Limit) => symptom.subject == "atoms",
         (PortGrowth, Limit) => ["ports", "open files"].contains(&&*symptom.subject),
         (ProcessGrowth, Limit) if symptom.subject == "processes" => true,
-        (_, Limit) => symptom.subject == "memory" && cause.clues.bytes_rate > 0.0,
+        (_, Limit) => {
+            let holds_much = cause.clues.bytes >= symptom.clues.bytes / 10;
+            symptom.subject == "memory" && cause.clues.bytes_rate > 0.0 && holds_much
+        }
         _ => false,
     }
 }

@@ -149,7 +149,7 @@ fn registry(state: u64) -> Registry {
 fn its_tasks_are_dumped_from_a_snapshot_with_no_live_process() {
     let mut snapshot = Snapshot::default();
     snapshot.write(0x1000, &STATE.map(u64::to_le_bytes).concat());
-    let dump = dump::of_snapshot(snapshot, &registry(0x1000)).unwrap();
+    let dump = dump::of_snapshot(snapshot, &registry(0x1000), None).unwrap();
     let rows = dump.rows.iter().map(|row| {
         let names = Vec::from_iter(dump.rows.stack(row).iter().map(|&frame| &*dump.frames.get(frame).name));
         format!("{}: {}", dump.process(row).title(), names.join(";"))
@@ -160,7 +160,7 @@ fn its_tasks_are_dumped_from_a_snapshot_with_no_live_process() {
 
 #[test]
 fn a_process_that_is_no_such_vm_is_refused_by_the_runtimes_name() {
-    let error = dump::of_snapshot(Snapshot::default(), &registry(0x1000)).err().unwrap().to_string();
+    let error = dump::of_snapshot(Snapshot::default(), &registry(0x1000), None).err().unwrap().to_string();
     assert!(error.contains("is not a toy VM: `pgrep -a toy`"), "{error}");
 }
 

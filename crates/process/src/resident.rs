@@ -22,7 +22,7 @@ pub struct CgroupMemory {
     pub limit: u64,
     /// By all of its processes, and with the page cache.
     pub usage: u64,
-    /// The part of that which is page cache, and so is given up before any process is killed.
+    /// The part of that which is the kernel's cache of files and of their names, and so is given up before any process is killed.
     pub reclaimable: u64,
 }
 

@@ -14,9 +14,10 @@ use xshell::{Shell, cmd};
 const CROSS_RUST: &str = "1.94.0";
 
 /// The crates of this repository that the package `beamsight` is built from.
-pub const LIBRARIES: [&str; 10] = [
+pub const LIBRARIES: [&str; 11] = [
     "beamsight-beam",
     "beamsight-cli",
+    "beamsight-diagnosis",
     "beamsight-engine",
     "beamsight-native",
     "beamsight-offsets",

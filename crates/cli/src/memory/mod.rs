@@ -79,7 +79,10 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
     let options = Options { top, duration, with_contents: contents };
     let survey = &match vm.open(registry)? {
         (Source::Pid(pid), registry) => memory::of_process(pid, &registry, options, &pause)?,
-        (Source::Core(core), registry) => memory::of_snapshot(*core, &registry, options)?,
+        (Source::Core(core), registry) => {
+            core.notices().iter().for_each(|notice| say(format!("note: {notice}")));
+            memory::of_snapshot(*core, &registry, options)?
+        }
     };
     survey.notices.iter().for_each(|notice| say(format!("note: {notice}")));
 

@@ -22,7 +22,7 @@ use address::{Address, is_loopback};
 use beamsight_engine::discovery::ScanPolicy;
 use beamsight_engine::recorder::{Mode, WallOptions};
 use beamsight_engine::registry::Registry;
-use beamsight_profile::{Excerpt, Heading, Measure, Origin, Profile, printable};
+use beamsight_profile::{Excerpt, Heading, Measure, Profile, printable};
 use flights::Flights;
 use http::{Client, Request, Server, Timeouts};
 use labels::Labels;
@@ -76,7 +76,7 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
     let Arguments { targets, rate, listen, labels, wall, idle, host, flight_recorder, keep } = arguments;
     let with_offsets = registry.with_table_file(targets.offsets.as_deref())?;
-    let flights = flight_recorder.map(|folder| Flights::new(folder, keep, with_offsets)).transpose()?;
+    let flights = flight_recorder.map(|folder| Flights::new(folder, keep, with_offsets, labels)).transpose()?;
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
@@ -150,9 +150,7 @@ fn sample_and_answer(
             }
             // Wall-clock samples that come and go with a client's requests would not cover a capture's time.
             if let Some(flights) = flights.as_mut().filter(|_| measure == Measure::Cpu || is_wall_always_on) {
-                flights
-                    .recorder
-                    .add_samples(samples, measure, |origin| Origin { thread: origin.thread, ..labels.apply(origin) });
+                flights.recorder.add_samples(samples, measure);
             }
         });
         flights.iter_mut().for_each(|flights| flights.step(recorder));

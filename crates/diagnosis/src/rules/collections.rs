@@ -45,8 +45,8 @@ pub(super) fn pressure(case: &Case) -> Vec<Finding> {
         return Vec::new();
     }
 
-    let holders = case.facts.memory.iter().flat_map(|memory| &memory.processes);
-    let holder = holders
+    let holder = case
+        .holders()
         .filter(|holder| holder.who.name == name && holder.members.is_empty())
         .max_by_key(|it| latest(&it.bytes));
     let title = holder.map_or(&*name, |holder| holder.who.title());

@@ -2,7 +2,7 @@
 
 use super::{growth, limits, mailboxes};
 use crate::Case;
-use crate::facts::{Ending, latest};
+use crate::facts::{Ending, Source, latest};
 use crate::finding::{Finding, Kind, Severity};
 use crate::words::size;
 
@@ -35,7 +35,7 @@ pub(super) fn exit(case: &Case) -> Vec<Finding> {
     let finding = if ending.is_oom_kill() {
         oom_kill(case)
     } else if ending.stack.is_empty() {
-        plain(ending)
+        plain(ending, case.facts.source)
     } else {
         crash(ending)
     };
@@ -43,8 +43,14 @@ pub(super) fn exit(case: &Case) -> Vec<Finding> {
 }
 
 fn oom_kill(case: &Case) -> Finding {
-    let rules =
-        [mailboxes::backlogs, growth::heaps_and_binaries, growth::tables, growth::processes, growth::other_memory];
+    let rules = [
+        mailboxes::backlogs,
+        growth::heaps_and_binaries,
+        growth::tables,
+        growth::processes,
+        growth::other_memory,
+        growth::resident_size,
+    ];
     let grown = rules.iter().flat_map(|rule| rule(case)).filter(|finding| finding.severity == Severity::Critical);
     let culprit = grown.max_by(|one, other| one.clues.bytes_rate.total_cmp(&other.clues.bytes_rate));
     let summary = "The kernel killed the VM for lack of memory".to_owned();
@@ -55,7 +61,7 @@ fn oom_kill(case: &Case) -> Finding {
                 .because([counted])
         }
         None => {
-            let next = "No one holder was seen to grow. It may have taken the memory at once, or other processes share the limit.";
+            let next = "No one holder was seen to grow by much. One may have taken the memory at once, or other processes share the limit.";
             Finding::new(Kind::Exit, Severity::Critical, "the VM", summary, next)
                 .because([counted].into_iter().chain(limits::largest_holders(case)))
         }
@@ -76,11 +82,15 @@ fn crash(ending: &Ending) -> Finding {
     Finding::new(Kind::Exit, Severity::Critical, subject, summary, next).because([stack].into_iter().chain(address))
 }
 
-fn plain(ending: &Ending) -> Finding {
+fn plain(ending: &Ending, source: Source) -> Finding {
     let (summary, next) = match (ending.signal.as_deref(), ending.code) {
         (Some("SIGKILL"), _) if ending.oom_kill == Some(false) => (
             "The VM was killed by SIGKILL, and not by the kernel for lack of memory".into(),
             "Look in the logs of whatever supervises it: a failed health check, a stop that timed out, or systemd-oomd.",
+        ),
+        (Some(signal), _) if source == Source::Core => (
+            format!("The VM was ended by {signal}, which came from outside"),
+            "Find who sent it. `beamsight dump --core FILE` shows where each process was.",
         ),
         (Some(signal), _) => (
             format!("The VM was ended by {signal}"),

@@ -1,7 +1,7 @@
 //! What grows: heaps, binaries, tables, atoms, processes, ports, and the rest of the memory.
 
 use super::mailboxes;
-use super::rise::Rise;
+use super::rise::{LEAST_COUNT, Rise, members_rise};
 use crate::Case;
 use crate::facts::{Counter, Holder, Series, latest};
 use crate::finding::{Clues, Finding, Kind, Severity};
@@ -15,13 +15,9 @@ const WARNING_RATE: f64 = 100_000.0;
 const DAY: f64 = 86_400.0;
 /// For what has no holder to vouch for it, and so may be an allocator's whim.
 const LEAST_UNHELD_BYTES: i64 = 4 << 20;
-/// Of processes or ports.
-const LEAST_COUNT: i64 = 30;
+/// What an atom with a long name takes, with its entries in the table.
+const MOST_BYTES_OF_ATOM: u64 = 400;
 const WARNING_COUNT_RATE: f64 = 5.0;
-
-fn holders<'a>(case: &Case<'a>) -> impl Iterator<Item = &'a Holder> + Clone {
-    case.facts.memory.iter().flat_map(|memory| &memory.processes)
-}
 
 fn bytes_rise(case: &Case, series: &Series, least: i64) -> Option<Rise> {
     Rise::sudden(case, series).or_else(|| Rise::steady(case, series, least))
@@ -32,8 +28,11 @@ fn leak(case: &Case, kind: Kind, subject: &str, what: String, rise: Rise, next: 
     let limit = case.facts.memory_limit.filter(|_| !rise.is_levelling_off && case.facts.ending.is_none());
     let left =
         limit.map(|it| (it, it.limit.saturating_sub(it.used) as f64 / rise.rate)).filter(|&(_, left)| left < DAY);
+    // A slow leak has gained most of what it holds before it was watched.
+    let resident = latest(&case.facts.resident);
+    let is_large = rise.gain() >= resident / 10 || rise.to >= resident / 3;
     let severity = match left {
-        _ if case.is_short_of_memory() && 10 * rise.gain() >= latest(&case.facts.resident) => Severity::Critical,
+        _ if case.is_short_of_memory() && is_large => Severity::Critical,
         Some((_, left)) if left < 600.0 => Severity::Critical,
         _ => Severity::warning_if(!rise.is_levelling_off && (rise.rate >= WARNING_RATE || left.is_some())),
     };
@@ -50,7 +49,7 @@ fn leak(case: &Case, kind: Kind, subject: &str, what: String, rise: Rise, next: 
         left.map(|(it, left)| format!("At this rate the limit of {} is reached in {}.", size(it.limit), roughly(left)));
     Finding::new(kind, severity, subject, summary, next)
         .because([rise.evidence(size)].into_iter().chain(forecast))
-        .with(Clues { size: rise.rate, bytes_rate: rise.rate, ..Clues::default() })
+        .with(Clues { size: rise.rate, bytes: rise.to, bytes_rate: rise.rate, ..Clues::default() })
 }
 
 fn holder_rise(case: &Case, holder: &Holder) -> Option<Rise> {
@@ -65,7 +64,7 @@ fn holder_rise(case: &Case, holder: &Holder) -> Option<Rise> {
 }
 
 pub(super) fn heaps_and_binaries(case: &Case) -> Vec<Finding> {
-    let rising = Vec::from_iter(holders(case).filter_map(|holder| Some((holder, holder_rise(case, holder)?))));
+    let rising = Vec::from_iter(case.holders().filter_map(|holder| Some((holder, holder_rise(case, holder)?))));
     // Either a group tells of its members, or one member of its group.
     let is_told_better = |holder: &Holder, rise: Rise| {
         let mut related = rising
@@ -77,7 +76,7 @@ pub(super) fn heaps_and_binaries(case: &Case) -> Vec<Finding> {
     };
     let finding = |&(holder, rise): &(&Holder, Rise)| {
         if is_told_better(holder, rise)
-            || mailboxes::rise(case, holder).is_some()
+            || mailboxes::explains_bytes(case, holder)
             || members_rise(case, holder).is_some()
         {
             return None;
@@ -156,8 +155,12 @@ fn counter_rise<'a>(case: &Case<'a>, name: &str) -> Option<(&'a Counter, Rise, f
     Some((counter, rise, counter.limit.saturating_sub(rise.to) as f64 / rise.rate))
 }
 
-fn forecast(counter: &Counter, left: f64) -> String {
-    format!("At this rate the limit of {} {} is reached in {}.", count(counter.limit), counter.name, roughly(left))
+fn forecast(case: &Case, counter: &Counter, left: f64) -> String {
+    let limit = format!("{} {}", count(counter.limit), counter.name);
+    match case.facts.ending {
+        Some(_) => format!("The limit was {limit}."),
+        None => format!("At this rate the limit of {limit} is reached in {}.", roughly(left)),
+    }
 }
 
 /// Loading and compiling code make atoms too, but those are not all alike.
@@ -176,13 +179,7 @@ pub(super) fn atoms(case: &Case) -> Vec<Finding> {
     let next = "Atoms are never freed, and the VM dies at their limit. Find the list_to_atom, binary_to_atom or \
         String.to_atom that gets outside data, and use the existing_atom form.";
     let finding = Finding::new(Kind::AtomGrowth, severity, pattern.unwrap_or("atoms"), summary, next);
-    vec![finding.because([rise.evidence(count), forecast(counter, left)])]
-}
-
-fn members_rise(case: &Case, holder: &Holder) -> Option<Rise> {
-    let sudden =
-        || Rise::sudden(case, &holder.bytes).and(Rise::since_lowest(&holder.members)).filter(|it| it.to > 2 * it.from);
-    Rise::steady(case, &holder.members, LEAST_COUNT).or_else(sudden)
+    vec![finding.because([rise.evidence(count), forecast(case, counter, left)])]
 }
 
 fn count_severity(rise: Rise, left: f64) -> Severity {
@@ -211,20 +208,21 @@ pub(super) fn processes(case: &Case) -> Vec<Finding> {
         let bytes_rate = Rise::since_lowest(&holder.bytes).map_or(0.0, |bytes| bytes.rate);
         let finding =
             Finding::new(Kind::ProcessGrowth, severity, name, summary, next).because([rise.evidence(count), memory]);
-        Some(finding.because(all.map(|(counter, _, left)| forecast(counter, left))).with(Clues {
+        Some(finding.because(all.map(|(counter, _, left)| forecast(case, counter, left))).with(Clues {
             size: rise.rate,
+            bytes: latest(&holder.bytes),
             bytes_rate,
             ..Clues::default()
         }))
     };
-    let mut findings = Vec::from_iter(holders(case).filter_map(finding));
+    let mut findings = Vec::from_iter(case.holders().filter_map(finding));
     // Each may have a name of its own.
     findings.extend(all.filter(|_| findings.is_empty()).map(|(counter, rise, left)| {
         let next = "Find who starts them, and why they do not end.".to_owned()
             + &case.facts.suggest("dump", "groups them by stack");
         let summary = format!("Processes pile up: {} more each second, and {} now", amount(rise.rate), count(rise.to));
         Finding::new(Kind::ProcessGrowth, count_severity(rise, left), "processes", summary, next)
-            .because([rise.evidence(count), forecast(counter, left)])
+            .because([rise.evidence(count), forecast(case, counter, left)])
     }));
     findings
 }
@@ -243,7 +241,7 @@ pub(super) fn ports(case: &Case) -> Vec<Finding> {
             case.facts.vm.pid
         );
         Finding::new(Kind::PortGrowth, count_severity(rise, left), &counter.name, summary, next)
-            .because([rise.evidence(count), forecast(counter, left)])
+            .because([rise.evidence(count), forecast(case, counter, left)])
     }))
 }
 
@@ -268,10 +266,14 @@ pub(super) fn other_memory(case: &Case) -> Vec<Finding> {
             "persistent_term" => ("The store of persistent terms", "Find who puts new keys there."),
             _ => return None,
         };
-        let rise = bytes_rise(case, series, LEAST_UNHELD_BYTES).filter(|rise| rise.gain() > 2 * held.unwrap_or(0))?;
-        let is_of_atoms = part == "other_system" && counter_rise(case, "atoms").is_some();
+        let explained = match &**part {
+            "binary" => 2 * held.unwrap_or(0),
+            "other_system" => counter_rise(case, "atoms").map_or(0, |(_, rise, _)| rise.gain() * MOST_BYTES_OF_ATOM),
+            _ => 0,
+        };
+        let rise = bytes_rise(case, series, LEAST_UNHELD_BYTES).filter(|rise| rise.gain() > explained)?;
         let trace = case.facts.suggest("trace allocations", "shows the stacks that allocate");
-        (!is_of_atoms).then(|| leak(case, Kind::MemoryGrowth, part, what.into(), rise, next.to_owned() + &trace))
+        Some(leak(case, Kind::MemoryGrowth, part, what.into(), rise, next.to_owned() + &trace))
     });
     findings.collect()
 }

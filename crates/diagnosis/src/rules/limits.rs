@@ -1,7 +1,7 @@
 //! What is near its limit, and memory that the allocators hold unused.
 
 use crate::Case;
-use crate::facts::{MemoryLimit, latest};
+use crate::facts::latest;
 use crate::finding::{Clues, Finding, Kind, Severity};
 use crate::words::{count, percent, size};
 
@@ -26,7 +26,7 @@ pub(super) fn counters(case: &Case) -> Vec<Finding> {
         };
         let summary =
             format!("{} of its {} {name} are in use, which is {}", count(used), count(counter.limit), percent(share));
-        let groups = case.facts.memory.iter().flat_map(|memory| &memory.processes).filter(|_| name == "processes");
+        let groups = case.holders().filter(|_| name == "processes");
         let most = groups.max_by_key(|holder| latest(&holder.members)).filter(|holder| latest(&holder.members) > 1);
         let most = most.map(|holder| format!("{} of them are {}.", count(latest(&holder.members)), holder.who.title()));
         let next = format!("Unless they leak, raise the limit with {setting}.");
@@ -59,7 +59,7 @@ pub(super) fn largest_holders(case: &Case) -> Option<String> {
 }
 
 pub(super) fn memory(case: &Case) -> Vec<Finding> {
-    let limit = case.facts.memory_limit.filter(|it| it.share() >= MemoryLimit::NEAR && case.facts.ending.is_none());
+    let limit = case.near_limit().filter(|_| case.facts.ending.is_none());
     Vec::from_iter(limit.map(|limit| {
         let whose = if limit.is_of_cgroup { "its cgroup's limit" } else { "the machine's memory" };
         let summary = format!("{} of {whose} of {} is in use", percent(limit.share()), size(limit.limit));
@@ -71,6 +71,7 @@ pub(super) fn memory(case: &Case) -> Vec<Finding> {
             "Free what is held, or raise the limit.".to_owned() + &case.facts.suggest("memory", "tells who holds it");
         Finding::new(Kind::Limit, severity(limit.share()), "memory", summary, next)
             .because([own].into_iter().chain(largest_holders(case)))
+            .with(Clues { bytes: limit.used, ..Clues::default() })
     }))
 }
 
@@ -91,7 +92,7 @@ pub(super) fn fragmentation(case: &Case) -> Vec<Finding> {
         let evidence =
             format!("{allocator} has {} of it: a few live blocks keep whole carriers from being returned.", size(*its));
         let next = "The VM will reuse it, but the system does not get it back. It is what a peak leaves behind, so find what \
-            peaked. Smaller carriers (+Mulmbcs) and address-order allocation (+Muas aobf) leave less.";
+            peaked. Smaller carriers (+Mulmbcs 512) that are filled oldest first (+Muas ageffcbf) can leave less.";
         Some(
             Finding::new(Kind::Fragmentation, Severity::warning_if(is_warning), allocator, summary, next)
                 .because([evidence]),

@@ -1,11 +1,13 @@
 //! Whether a figure has grown in a way that matters.
 
 use crate::Case;
-use crate::facts::{Series, Source, latest};
+use crate::facts::{Holder, Series, Source, latest};
 use crate::trend::{self, Growth, LEAST_SAMPLES, Trend};
 
 /// When memory is short, any gain of this share of the resident size counts.
 const SHARE_OF_RESIDENT: f64 = 0.1;
+/// A smaller gain of processes, atoms or ports is none.
+pub(super) const LEAST_COUNT: i64 = 30;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rise {
@@ -68,4 +70,11 @@ impl Rise {
         let end = if self.is_levelling_off { ", and is levelling off, as a cache does that warms up" } else { "" };
         format!("It went from {} to {} in {:.1} s{end}.", spell(self.from), spell(self.to), self.seconds)
     }
+}
+
+/// The rise in the number of processes that have one name.
+pub(super) fn members_rise(case: &Case, group: &Holder) -> Option<Rise> {
+    let are_many = |rise: &Rise| rise.to > 2 * rise.from && rise.gain() >= LEAST_COUNT as u64;
+    let sudden = || Rise::sudden(case, &group.bytes).and(Rise::since_lowest(&group.members)).filter(are_many);
+    Rise::steady(case, &group.members, LEAST_COUNT).or_else(sudden)
 }

@@ -9,17 +9,25 @@ use beamsight_profile::{BUSY_WAIT, Ranking};
 
 /// The shares of one scheduler's time in long turns, for a note and for a warning.
 const HELD: [f64; 2] = [0.03, 0.08];
+/// A warning also takes one turn of this many seconds, or this share of the time of all schedulers that work.
+const LONG_TURN: f64 = 0.1;
+const HELD_OF_ALL: f64 = 0.02;
+/// Processes that wait while less than this share of the schedulers is busy are suspended, or wait for a dirty scheduler.
+const SATURATED: f64 = 0.7;
 /// The processes that wait for each scheduler, for a note and for a warning.
 const QUEUED: [u64; 2] = [4, 10];
 /// The shares of the periods in which the quota runs out, for a note and for a warning.
 const THROTTLED: [f64; 2] = [0.05, 0.25];
+/// A cgroup with next to no work has few periods, so a warning also takes this many seconds of throttling in each.
+const LEAST_THROTTLED: f64 = 0.02;
 /// Spinning is a note from this many cores on, if it is also this share of the CPU time.
 const SPINNING_CORES: f64 = 0.25;
 const SPINNING_SHARE: f64 = 0.5;
 
 pub(super) fn long_turns(case: &Case) -> Vec<Finding> {
     let facts = case.facts;
-    let all = facts.schedulers.iter().flat_map(|schedulers| &schedulers.holds).filter(|_| !facts.is_stopped);
+    let Some(schedulers) = facts.schedulers.as_ref().filter(|_| !facts.is_stopped) else { return Vec::new() };
+    let all = schedulers.holds.iter();
     let findings = all.filter(|holds| holds.total >= HELD[0] * facts.seconds).take(10).map(|holds| {
         let (who, share) = (&holds.who, holds.total / facts.seconds);
         let place = match &holds.blocked_in[..] {
@@ -36,12 +44,14 @@ pub(super) fn long_turns(case: &Case) -> Vec<Finding> {
             count(holds.count),
             percent(share)
         );
-        let next = "All else on that scheduler waits meanwhile. Make the NIF dirty, or split up its work or its input."
+        let next = "All else on that scheduler waits meanwhile. Split up its work or its input, or make the NIF dirty. If it is collecting, keep its heap smaller."
             .to_owned()
             + &facts.suggest("trace schedules", "lists each long turn");
-        Finding::new(Kind::LongSchedule, Severity::warning_if(share >= HELD[1]), who.title(), summary, next)
+        let of_all = share / schedulers.used.max(1) as f64;
+        let severity = Severity::warning_if(share >= HELD[1] && (holds.longest >= LONG_TURN || of_all >= HELD_OF_ALL));
+        Finding::new(Kind::LongSchedule, severity, who.title(), summary, next)
             .because([evidence])
-            .with(Clues { size: holds.total, ..Clues::default() })
+            .with(Clues { size: of_all, ..Clues::default() })
     });
     findings.collect()
 }
@@ -64,7 +74,7 @@ fn place_on_cpu(case: &Case, holds: &Holds) -> Option<String> {
 pub(super) fn run_queue(case: &Case) -> Vec<Finding> {
     let Some(schedulers) = &case.facts.schedulers else { return Vec::new() };
     let (waiting, used) = (case.usually(|calls| calls.runnable), schedulers.used.max(1));
-    if waiting / used < QUEUED[0] {
+    if waiting / used < QUEUED[0] || schedulers.busy < SATURATED * used as f64 {
         return Vec::new();
     }
     let (mut names, mut places) = (Tally::default(), Tally::default());
@@ -114,7 +124,7 @@ pub(super) fn throttling(case: &Case) -> Vec<Finding> {
     vec![
         Finding::new(
             Kind::CpuThrottled,
-            Severity::warning_if(quota.throttled_periods >= THROTTLED[1]),
+            Severity::warning_if(quota.throttled_periods >= THROTTLED[1] && quota.throttled >= LEAST_THROTTLED),
             "CPU quota",
             summary,
             next,

@@ -137,7 +137,10 @@ fn a_run_queue_follows_from_what_keeps_the_schedulers_from_it() {
         let holds = vec![Holds { who: who("hash"), total, ..Holds::default() }];
         found(Facts {
             schedulers: Some(Schedulers { used: 2, busy: 2.0, holds }),
-            cpu: Some(Cpu { quota: Some(Quota { throttled_periods, ..Quota::default() }), ..Cpu::default() }),
+            cpu: Some(Cpu {
+                quota: Some(Quota { throttled_periods, throttled: throttled_periods, ..Quota::default() }),
+                ..Cpu::default()
+            }),
             ..sweeps(|_| Calls { runnable, runnable_name: Some("job".into()), ..Calls::default() })
         })
     };
@@ -191,5 +194,75 @@ fn a_kill_for_lack_of_memory_names_what_grew_however_suddenly() {
     assert_eq!(
         [found(ended(true)), found(ended(false))],
         ["exit critical cart; heap-growth critical cart", "exit critical the VM"]
+    );
+}
+
+fn killed(facts: Facts) -> Facts {
+    let ending = Ending { signal: Some("SIGKILL".into()), oom_kill: Some(true), ..Ending::default() };
+    Facts { ending: Some(ending), resident: series(|_| 2000 * MIB), ..facts }
+}
+
+#[test]
+fn a_kill_after_a_slow_leak_names_it_only_if_it_holds_much() {
+    let leak = |start: i64| {
+        found(killed(holding(Holder { bytes: series(|sweep| start * MIB + 30_000 * sweep), ..Holder::default() })))
+    };
+    assert_eq!(
+        [leak(1500), leak(10)],
+        ["exit critical cart; heap-growth critical cart", "exit critical the VM; heap-growth note cart"]
+    );
+}
+
+#[test]
+fn a_few_messages_or_siblings_do_not_explain_a_sudden_gain() {
+    let late = |step: i64| series(move |sweep| 1 + (sweep - 29).max(0) * step);
+    let queued =
+        |share| Holder { bytes: late(500 * MIB), queue: late(8), queued_share: Some(share), ..Holder::default() };
+    assert_eq!(found(killed(holding(queued(0.9)))), "exit critical cart; mailbox critical cart");
+    for holder in [queued(0.001), Holder { bytes: late(500 * MIB), members: late(1), ..Holder::default() }] {
+        assert_eq!(found(killed(holding(holder))), "exit critical cart; heap-growth critical cart");
+    }
+}
+
+#[test]
+fn mailboxes_that_grow_together_are_one_finding_and_one_that_levels_off_is_a_note() {
+    let (bytes, queue) = (series(|sweep| sweep * MIB), series(|sweep| 5000 * sweep));
+    assert_eq!(
+        found(holding(Holder { bytes, queue, members: series(|_| 5000), ..Holder::default() })),
+        "mailbox warning cart"
+    );
+    assert_eq!(
+        found(holding(Holder { queue: series(|sweep| 16 * sweep.min(25)), ..Holder::default() })),
+        "mailbox note cart"
+    );
+}
+
+#[test]
+fn a_full_machine_is_not_a_small_vms_trouble_and_a_small_leak_is_not_the_cause_of_a_limit() {
+    let full = |is_of_cgroup| Facts {
+        memory_limit: Some(MemoryLimit { limit: 4000 << 20, used: 3700 << 20, is_of_cgroup }),
+        resident: series(|_| 100 * MIB),
+        ..holding(Holder { bytes: series(|sweep| 30_000 * sweep.min(25)), ..Holder::default() })
+    };
+    assert_eq!(found(full(false)), "heap-growth note cart");
+    let facts = full(true);
+    let limit = findings(&Case::new(&facts, &[])).into_iter().find(|it| it.subject == "memory").unwrap();
+    assert!(!limit.evidence.concat().contains("follows from"), "{limit:?}");
+}
+
+#[test]
+fn a_heap_that_swings_hides_no_leak_in_a_nif() {
+    let mut facts = holding(Holder { bytes: series(|sweep| sweep % 8 * 20 * MIB), ..Holder::default() });
+    facts.memory.as_mut().unwrap().parts.push(("malloc".into(), series(|sweep| sweep * MIB)));
+    assert_eq!(found(facts), "memory-growth warning malloc");
+}
+
+#[test]
+fn a_large_machine_may_have_some_long_turns_and_suspended_processes_are_no_run_queue() {
+    let holds = vec![Holds { who: who("hash"), total: 1.0, longest: 0.025, ..Holds::default() }];
+    let schedulers = Some(Schedulers { used: 64, busy: 3.0, holds });
+    assert_eq!(
+        found(Facts { schedulers, ..sweeps(|_| Calls { runnable: 2000, ..Calls::default() }) }),
+        "long-schedule note hash"
     );
 }

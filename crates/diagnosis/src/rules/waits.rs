@@ -38,7 +38,7 @@ pub(super) fn deadlocks(case: &Case) -> Vec<Finding> {
             format!("{} waits on {callee}{}.", member.who, place.map_or(String::new(), |it| format!(", from `{it}`")))
         };
         let times = (seen < sweeps).then(|| format!("It was there in {seen} of {sweeps} sweeps, so it has just formed, or a timeout breaks it."));
-        let next = "Ending any one of them frees the others. Then make one of these calls a cast, or hand it to another process.";
+        let next = "Ending any one of them breaks the ring, and fails the calls that wait on it. Then make one of these calls a cast, or hand it to another process.";
         let is_piling_up = is_piling_up(case, |calls| in_sweep(calls).unwrap_or(0));
         Finding::new(Kind::Deadlock, Severity::Critical, &subject, summary, next)
             .because(ring.members.iter().map(call).chain(times))

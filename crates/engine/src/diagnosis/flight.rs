@@ -4,7 +4,7 @@
 //! whenever the resident size reaches a new height, so that a leak is seen however fast it is.
 
 use super::gauges::Gauges;
-use super::observer::Observer;
+use super::observer::{Observer, Shown};
 use super::samples::Samples;
 use crate::attached::AttachedVm;
 use crate::memory::Depth;
@@ -27,10 +27,13 @@ use std::time::{Duration, Instant};
 const MAX_VMS: usize = 32;
 /// A younger VM is still making its structures.
 const LEAST_AGE: Duration = Duration::from_secs(1);
-const ATTEMPTS: u32 = 5;
+/// A VM that cannot be attached to is tried this often, each time after twice as long as before.
+const ATTEMPTS: u32 = 8;
+/// A VM that ends sooner may well be a health check, such as `rabbitmq-diagnostics ping`.
+const EARLY: Duration = Duration::from_secs(60);
 
 /// How often the resident size is read, and how often the other gauges are.
-const GLANCE_INTERVAL: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 const GAUGE_INTERVAL: Duration = Duration::from_secs(2);
 /// The shortest time between two routine sweeps. Those of all VMs together take one part in so many of a core, and those
 /// that growth brings about one part in so many.
@@ -61,6 +64,7 @@ const LIMIT_INTERVAL: Duration = Duration::from_secs(60);
 pub enum Reason {
     OomKill,
     Exit,
+    EarlyExit,
     NearLimit,
     Request,
 }
@@ -72,9 +76,21 @@ pub struct FlightRecorder {
     registry: Registry,
     keep: Duration,
     flights: Vec<Flight>,
-    /// By serial number, how often each VM has been tried.
-    attempts: HashMap<u64, u32>,
-    glanced: Instant,
+    shown: Shown,
+    /// By the VM's serial number.
+    admissions: HashMap<u64, Admission>,
+    checked: Instant,
+}
+
+/// How far a VM has come towards a flight of its own.
+#[derive(Clone, Copy, PartialEq)]
+enum Admission {
+    /// It has failed this often, and is tried again at that time.
+    Due(u32, Instant),
+    /// The user has been told that there is no room.
+    Queued,
+    /// It has a flight, or will get none.
+    Settled,
 }
 
 /// One part of a capture.
@@ -102,16 +118,17 @@ struct Flight {
 }
 
 impl FlightRecorder {
-    pub fn new(registry: Registry, keep: Duration) -> Self {
-        Self { registry, keep, flights: Vec::new(), attempts: HashMap::default(), glanced: Instant::now() }
+    pub fn new(registry: Registry, keep: Duration, shown: Shown) -> Self {
+        Self { registry, keep, flights: Vec::new(), shown, admissions: HashMap::default(), checked: Instant::now() }
     }
 
     pub fn time_until_due(&self) -> Duration {
-        GLANCE_INTERVAL.saturating_sub(self.glanced.elapsed())
+        CHECK_INTERVAL.saturating_sub(self.checked.elapsed())
     }
 
-    /// Takes the recorder's new samples. `shown` turns an origin into what may be kept of it.
-    pub fn add_samples(&mut self, source: &Profile, measure: Measure, shown: impl Fn(&Origin) -> Origin) {
+    /// Takes the recorder's new samples.
+    pub fn add_samples(&mut self, source: &Profile, measure: Measure) {
+        let shown = |origin: &Origin| Origin { thread: origin.thread, ..(self.shown)(origin) };
         for flight in self.flights.iter_mut().filter(|_| !source.origins.is_empty()) {
             let pid = flight.observer.vm.target.pid;
             flight.samples.add(source, measure, |origin| (origin.os_process.pid == pid).then(|| shown(origin)));
@@ -131,22 +148,22 @@ impl FlightRecorder {
         let has_ended = |flight: &mut Flight| (is_due || !is_recorded(flight)) && flight.observer.vm.target.is_gone();
         for mut flight in Vec::from_iter(self.flights.extract_if(.., has_ended)) {
             if let Some(ending) = flight.gauges.ending(&flight.observer.vm.target).filter(|it| it.code != Some(0)) {
-                flight.save(
-                    if ending.is_oom_kill() { Reason::OomKill } else { Reason::Exit },
-                    Some(ending),
-                    recorder,
-                    save,
-                );
+                let reason = match flight.observer.vm.age() {
+                    _ if ending.is_oom_kill() => Reason::OomKill,
+                    age if age < EARLY => Reason::EarlyExit,
+                    _ => Reason::Exit,
+                };
+                flight.save(reason, Some(ending), recorder, save);
             }
         }
         if !is_due {
             return Vec::new();
         }
-        self.glanced = Instant::now();
+        self.checked = Instant::now();
         let notes = self.admit(recorder);
         let swept = self.flights.iter().filter(|flight| flight.observer.has_accounting()).count().max(1);
         for flight in &mut self.flights {
-            flight.glance(recorder, swept as u32, save);
+            flight.check(recorder, swept as u32, save);
             if flight.samples.start.elapsed() >= PART_DURATION.min(self.keep / 4) || flight.samples.is_large() {
                 flight.close_part(recorder);
                 flight.forget(self.keep, (KEPT_SWEEPS / swept).clamp(KEPT_SWEEPS_OF_EACH[0], KEPT_SWEEPS_OF_EACH[1]));
@@ -165,27 +182,35 @@ impl FlightRecorder {
     }
 
     fn admit(&mut self, recorder: &Recorder) -> Vec<String> {
-        self.attempts.retain(|serial, _| recorder.vms.iter().any(|vm| vm.serial == *serial));
-        let mut notes = Vec::new();
+        self.admissions.retain(|serial, _| recorder.vms.iter().any(|vm| vm.serial == *serial));
+        let (mut notes, now) = (Vec::new(), Instant::now());
         for vm in recorder.vms.iter().filter(|vm| vm.age() >= LEAST_AGE) {
-            let attempts = self.attempts.entry(vm.serial).or_default();
-            if *attempts >= ATTEMPTS {
-                continue;
-            }
-            *attempts += 1;
-            let why = match (self.flights.len() < MAX_VMS).then(|| Flight::new(vm, &self.registry, recorder)) {
-                Some(Ok(flight)) => {
-                    *attempts = ATTEMPTS;
-                    self.flights.push(flight);
-                    continue;
-                }
-                Some(Err(error)) => error.to_string(),
-                None => format!("it keeps at most {MAX_VMS} VMs"),
+            let admission = self.admissions.entry(vm.serial).or_insert(Admission::Due(0, now));
+            let mut leave_out =
+                |why| notes.push(format!("note: the flight recorder leaves out pid {}: {why}", vm.target.pid));
+            let failures = match *admission {
+                Admission::Due(failures, time) if time <= now => failures,
+                Admission::Queued if self.flights.len() < MAX_VMS => 0,
+                _ => continue,
             };
-            notes.extend(
-                (*attempts == ATTEMPTS)
-                    .then(|| format!("note: the flight recorder leaves out pid {}: {why}", vm.target.pid)),
-            );
+            *admission = match (self.flights.len() < MAX_VMS).then(|| Flight::new(vm, &self.registry, recorder)) {
+                Some(Ok(mut flight)) => {
+                    flight.observer.shown = Some(self.shown.clone());
+                    self.flights.push(flight);
+                    Admission::Settled
+                }
+                Some(Err(_)) if failures + 1 < ATTEMPTS => {
+                    Admission::Due(failures + 1, now + CHECK_INTERVAL * (1 << failures))
+                }
+                Some(Err(error)) => {
+                    leave_out(error.to_string());
+                    Admission::Settled
+                }
+                None => {
+                    leave_out(format!("it keeps {MAX_VMS} VMs, and takes this one when another has ended"));
+                    Admission::Queued
+                }
+            };
         }
         notes
     }
@@ -216,7 +241,7 @@ impl Flight {
     }
 
     /// `swept` is how many VMs share the budget for sweeps.
-    fn glance(&mut self, recorder: &mut Recorder, swept: u32, save: Save) {
+    fn check(&mut self, recorder: &mut Recorder, swept: u32, save: Save) {
         let (target, time, now) = (&self.observer.vm.target, self.observer.start.elapsed(), Instant::now());
         let Some(resident) = self.gauges.read_resident(target, time) else { return };
         let height = self.heights.back().map_or(0, |&(_, bytes)| bytes);
@@ -230,9 +255,10 @@ impl Flight {
         let (is_routine, is_urgent) = (now >= self.routine_due, is_new_height && now >= self.urgent_allowed);
         if is_routine || is_urgent {
             let before_ns = own_cpu_ns();
-            self.sweep(recorder, is_routine && self.sweeps.is_multiple_of(SWEEPS_FOR_EACH_OF_CALLS));
+            let is_thorough = is_routine && self.sweeps.is_multiple_of(SWEEPS_FOR_EACH_OF_CALLS);
+            self.sweep(recorder, is_thorough);
             self.sweeps += u64::from(is_routine);
-            if is_urgent && height > 0 {
+            if height > 0 && (is_urgent || is_thorough) {
                 // It may not live until the next, so its largest holders are looked into now.
                 self.observer.facts();
             }
@@ -244,8 +270,7 @@ impl Flight {
             self.heights.extend((resident > height).then_some((now, resident)));
         }
 
-        // The machine's memory may be short for reasons that have nothing to do with this VM.
-        let limit = self.gauges.limit.filter(|it| it.is_of_cgroup || 4 * resident > it.limit);
+        let limit = self.gauges.limit.filter(|it| it.concerns(resident));
         let share = limit.map_or(0.0, MemoryLimit::share);
         self.near_limit.take_if(|saved| share < FAR_FROM_LIMIT && saved.elapsed() >= LIMIT_INTERVAL);
         if share >= MemoryLimit::NEAR && self.near_limit.is_none() {
@@ -257,7 +282,7 @@ impl Flight {
     fn sweep(&mut self, recorder: &mut Recorder, with_calls: bool) {
         let mut polled = Instant::now();
         let meanwhile = &mut |_: &mut _, _: &mut _, _: &mut _| {
-            if polled.elapsed() >= GLANCE_INTERVAL {
+            if polled.elapsed() >= CHECK_INTERVAL {
                 // An error comes again at the caller's own poll.
                 let _ = recorder.poll(Duration::ZERO);
                 polled = Instant::now();

@@ -12,6 +12,7 @@ mod samples;
 mod turns;
 
 pub use flight::{FlightRecorder, Reason, Save};
+pub use observer::Shown;
 
 use crate::dump::CrashSite;
 use crate::memory::{Depth, REST_FACTOR, SWEEPS};

@@ -6,15 +6,19 @@ use crate::dump::Waiting;
 use crate::memory::{Depth, Reader, Watch};
 use crate::sweep::{Meanwhile, ProcessReader};
 use beamsight_diagnosis::Facts;
-use beamsight_diagnosis::facts::{Calls, Holder};
+use beamsight_diagnosis::facts::{Calls, Holder, Memory};
 use beamsight_process::{Result, Target};
-use beamsight_profile::{Frames, printable};
+use beamsight_profile::{Frames, Origin, Process, printable};
 use beamsight_runtime::Vm;
 use beamsight_runtime::accounting::Accounting;
+use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime};
 
 /// A VM this young may not have made its tables yet, so they are looked for again.
 const STARTING: Duration = Duration::from_secs(60);
+
+/// Turns an origin into what may be kept of it.
+pub type Shown = Rc<dyn Fn(&Origin) -> Origin>;
 
 pub(super) struct Observer<T> {
     pub vm: AttachedVm<T>,
@@ -27,8 +31,10 @@ pub(super) struct Observer<T> {
     accounting: Option<Result<Box<dyn Accounting>>>,
     watch: Watch,
     calls: Vec<Calls>,
-    /// The holders as they were last looked into. What is inside one cannot be read once the VM has exited.
-    described: Vec<Holder>,
+    /// As it was last looked into. What is inside a holder cannot be read once the VM has exited.
+    described: Memory,
+    /// If there is one, the names of the VM and of its processes go through it.
+    pub shown: Option<Shown>,
 }
 
 impl<T: Target> Observer<T> {
@@ -46,6 +52,7 @@ impl<T: Target> Observer<T> {
             watch,
             calls,
             described,
+            shown: None,
         };
         observer.restart_clock();
         Ok(observer)
@@ -103,7 +110,8 @@ impl<T: Target> Observer<T> {
         let (time, wanted) = (self.start.elapsed(), self.watch.longest_queues());
         self.vm.symbolizer.vm.catch_up(&self.vm.target);
         let waiting = Waiting::read(&mut self.vm, &mut self.processes, &mut self.frames, &wanted, meanwhile);
-        if let Some(waiting) = waiting.ok().filter(|_| !self.vm.target.is_gone()) {
+        if let Some(mut waiting) = waiting.ok().filter(|_| !self.vm.target.is_gone()) {
+            waiting.rows.rename(|names| self.show(Some(names.clone())).process.unwrap_or_default());
             let names = calls::Names {
                 table: &*self.processes.table,
                 frames: &self.frames,
@@ -111,6 +119,11 @@ impl<T: Target> Observer<T> {
             };
             self.calls.push(Calls { time: time.as_secs_f64(), ..calls::summarise(&waiting, &wanted, names) });
         }
+    }
+
+    fn show(&self, process: Option<Process>) -> Origin {
+        let origin = Origin { os_process: self.vm.os_process.clone(), process, ..Origin::default() };
+        self.shown.as_ref().map(|shown| shown(&origin)).unwrap_or(origin)
     }
 
     /// Keeps only recent sweeps, and at most so many of each kind. Drops what is cached of the VM's code, too.
@@ -127,7 +140,7 @@ impl<T: Target> Observer<T> {
     /// Those that need no sweep.
     pub fn blank_facts(&self) -> Facts {
         Facts {
-            vm: (*self.vm.os_process).clone(),
+            vm: (*self.show(None).os_process).clone(),
             host: printable(&rustix::system::uname().nodename().to_string_lossy()),
             start_unix_ns: self.start_unix_ns,
             has_global_lock: self.vm.symbolizer.vm.info().has_global_lock,
@@ -144,18 +157,25 @@ impl<T: Target> Observer<T> {
         if let Some((mut memory, counters, missing)) =
             self.with_reader(&mut |_, _, _| {}, |watch, reader| watch.facts(reader))
         {
-            for holder in memory.processes.iter_mut().filter(|_| self.vm.target.is_gone()) {
-                let is_same = |it: &&Holder| {
-                    it.who.pid == holder.who.pid && (it.who.pid.is_some() || it.who.name == holder.who.name)
-                };
-                if let Some(Holder { who, shapes, .. }) = self.described.iter().find(is_same) {
-                    (holder.who, holder.shapes) = (who.clone(), shapes.clone());
-                }
+            if self.vm.target.is_gone() {
+                self.recall_insides(&mut memory);
             }
-            self.described = memory.processes.clone();
+            self.described = memory.clone();
             (facts.memory, facts.counters) = (Some(memory), counters);
             facts.missing.extend(missing);
         }
         facts
+    }
+
+    /// Gives `memory` what was last read from inside its holders.
+    fn recall_insides(&self, memory: &mut Memory) {
+        memory.atom_pattern.clone_from(&self.described.atom_pattern);
+        for holder in &mut memory.processes {
+            let is_same =
+                |it: &&Holder| it.who.pid == holder.who.pid && (it.who.pid.is_some() || it.who.name == holder.who.name);
+            if let Some(Holder { who, shapes, queued_share, .. }) = self.described.processes.iter().find(is_same) {
+                (holder.who, holder.shapes, holder.queued_share) = (who.clone(), shapes.clone(), *queued_share);
+            }
+        }
     }
 }

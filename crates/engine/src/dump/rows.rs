@@ -112,6 +112,13 @@ impl Rows {
         (self.rows[index].kind, self.rows[index].label) = self.intern_names(&process.clone().into());
     }
 
+    /// Replaces the names of each kind of process.
+    pub(crate) fn rename(&mut self, new_names: impl Fn(&Process) -> Process) {
+        let old = std::mem::take(&mut self.kinds);
+        let kinds = Vec::from_iter(old.iter().map(|names| self.kinds.insert_full(new_names(names).into()).0 as u32));
+        self.rows.iter_mut().for_each(|row| row.kind = kinds[row.kind as usize]);
+    }
+
     /// Returns a row's `kind` and `label`.
     fn intern_names(&mut self, names: &Rc<Process>) -> (u32, u32) {
         let label = names.label.as_ref().zip(u32::try_from(self.labels.len()).ok()).map_or(NONE, |(label, start)| {

@@ -38,6 +38,8 @@ pub enum Figure {
     Count,
     /// Of a process: what has survived a collection, with its share of binaries.
     Surviving,
+    /// Of a group: the messages of all its members.
+    Messages,
 }
 
 struct Round {
@@ -99,10 +101,12 @@ impl History {
         samples.split_off(if first.is_some() { before.saturating_sub(1) } else { before })
     }
 
-    /// Drops the sweeps from before `since`, and as many others as leaves `count`. Recent ones stay closer together.
+    /// Drops the sweeps from before `since` that a trend can do without, and as many others as leaves `count`. Recent ones
+    /// stay closer together.
     pub(crate) fn thin_out(&mut self, since: Duration, count: usize) {
         let now = self.duration().as_secs_f64();
-        self.rounds.retain(|round| round.seconds >= since.as_secs_f64().min(now));
+        let old = self.rounds.partition_point(|round| round.seconds < since.as_secs_f64());
+        self.rounds.drain(..old.min(self.rounds.len().saturating_sub(trend::LEAST_SAMPLES)));
         while self.rounds.len() > count.max(2) {
             let loss = |[before, own, after]: &[Round; 3]| (after.seconds - before.seconds) / (now - own.seconds + 1.0);
             let least =
@@ -164,6 +168,7 @@ impl History {
             put(Subject::Group(name.clone()), Count, group.count);
             if group.count > 1 {
                 put(Subject::Group(name.clone()), BinaryBytes, group.binaries.saturating_add(group.queued_binaries));
+                put(Subject::Group(name.clone()), Messages, group.message_queue_len);
             }
         }
         let mut unread = HashSet::from_iter(sweep.unread_processes.iter().map(|&id| Subject::Process(id)));
@@ -199,7 +204,7 @@ impl Round {
         self.values.get(key).copied().or_else(|| {
             let bound = match key {
                 (subject, _) if self.unread.contains(subject) => return None,
-                (_, Figure::Surviving) => return None,
+                (_, Figure::Surviving | Figure::Messages) => return None,
                 (Subject::Process(_), figure) => self.process_cutoffs[*figure as usize],
                 (Subject::Table(_), _) if !self.has_all_tables => return None,
                 (Subject::Table(_), Figure::Count) if self.table_cutoff > 0 => return None,
@@ -215,7 +220,7 @@ impl Round {
 /// Below this, a change over the whole duration is not worth a mention.
 fn least_change((subject, figure): &(Subject, Figure)) -> i64 {
     match (subject, figure) {
-        (_, Figure::Count) => 10,
+        (_, Figure::Count | Figure::Messages) => 10,
         // A process is collected only once its new binaries come to about 360 KiB, so that much garbage is in order.
         (Subject::Process(_) | Subject::Group(_) | Subject::Binaries(_), _) => 400 << 10,
         (Subject::Table(_) | Subject::TableGroup(_) | Subject::PersistentTerms, _) => 32 << 10,

@@ -211,7 +211,7 @@ impl Sweep {
         };
         match depth {
             Depth::Light => {
-                keep_largest(&mut sweep.groups, |group| if group.count > 1 { group.weight() } else { 0 });
+                keep_largest(&mut sweep.groups, Group::weight);
                 keep_largest(&mut sweep.table_groups, |group| if group.count > 1 { group.weight() } else { 0 });
             }
             Depth::Sampled => {}

@@ -1,7 +1,7 @@
 //! Sweeps that a caller makes at a pace of its own, and what they come to as the facts of a diagnosis.
 
 use super::history::{Figure, History, Subject};
-use super::sweep::{Depth, Sweep};
+use super::sweep::{Depth, Sweep, weight};
 use super::{LEAST_KEPT, Options, ProcessRow, Reader, Survey, details};
 use beamsight_diagnosis::facts::{Counter, Holder, Memory, Table, Who};
 use beamsight_process::{Result, Target};
@@ -80,8 +80,8 @@ impl Watch {
             atom_pattern: pattern.map(|it| it.pattern.clone()),
         };
         // A process that was being collected at the last sweep is in the earlier ones.
-        let missing =
-            survey.missing.iter().filter(|(part, _)| !part.starts_with("some") && !reader.vm.target.is_gone());
+        let is_told = |part: &str| !part.starts_with("some") && (part == "growth" || !reader.vm.target.is_gone());
+        let missing = survey.missing.iter().filter(|(part, _)| is_told(part));
         Some((
             memory,
             counters.collect(),
@@ -99,7 +99,12 @@ impl Watch {
         let mut seen = HashSet::default();
         rows.filter(move |row| seen.insert(row.holder.at.id)).map(|ProcessRow { holder, label, function, trace }| {
             let series = |figure| self.history.series(Subject::Process(holder.at.id), figure);
-            let mailbox = survey.mailboxes.iter().filter(|mailbox| mailbox.process.holder.at == holder.at);
+            let mailbox = survey.mailboxes.iter().find(|mailbox| mailbox.process.holder.at == holder.at);
+            let shapes = mailbox.map_or(&[][..], |mailbox| &mailbox.shapes);
+            // Messages that a collection has moved to the heap are only in the first sum, and their envelopes only in the second.
+            let in_terms =
+                shapes.iter().fold(0u64, |sum, it| sum.saturating_add(it.bytes).saturating_add(it.binary_share));
+            let queued = in_terms.max(holder.memory.map_or(0, |it| it.mailbox) + holder.queued_binaries.share);
             let names = Process { label_shape: label.clone(), ..(*holder.names).clone() };
             Holder {
                 who: Who {
@@ -111,11 +116,8 @@ impl Watch {
                 binaries: series(Figure::BinaryBytes),
                 surviving: series(Figure::Surviving),
                 queue: series(Figure::Count),
-                shapes: mailbox
-                    .flat_map(|mailbox| &mailbox.shapes)
-                    .take(3)
-                    .map(|it| (it.shape.clone(), it.count))
-                    .collect(),
+                queued_share: (!shapes.is_empty()).then(|| queued as f64 / weight(holder).max(1) as f64),
+                shapes: shapes.iter().take(3).map(|it| (it.shape.clone(), it.count)).collect(),
                 garbage: trace.map_or(0, |trace| trace.garbage),
                 pinned: trace.map_or(0, |trace| trace.pinned),
             }
@@ -134,6 +136,7 @@ impl Watch {
                 members: series(Figure::Count),
                 bytes: series(Figure::Bytes),
                 binaries: series(Figure::BinaryBytes),
+                queue: series(Figure::Messages),
                 ..Holder::default()
             }
         })

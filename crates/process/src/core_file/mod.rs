@@ -163,6 +163,9 @@ impl Core {
 fn read_headers(file: &File) -> Result<(Notes, Vec<Segment>), CoreError> {
     let has = file.metadata().map_or(0, |metadata| metadata.len());
     let (data, endian) = (&ReadCache::new(file), LittleEndian);
+    if has == 0 {
+        return Err(CoreError::Damaged("it is empty, as when the disk was full or `ulimit -c` was too low"));
+    }
     let header = elf::FileHeader64::<LittleEndian>::parse(data).ok().filter(|it| it.is_little_endian());
     let header = header.filter(|it| it.e_type(endian) == elf::ET_CORE).ok_or(CoreError::NotACore)?;
     if header.e_machine(endian) != MACHINE {
@@ -186,6 +189,7 @@ fn read_headers(file: &File) -> Result<(Notes, Vec<Segment>), CoreError> {
             headers.iter().find(|it| it.p_type(endian) == elf::PT_NOTE && it.p_filesz(endian) <= MAX_NOTE_BYTES)?;
         for note in segment.notes(endian, data).ok()?? {
             let note = note.ok()?;
+            notes.is_by_debugger |= note.name() == b"GDB";
             if [&b"CORE"[..], b"LINUX"].contains(&note.name()) {
                 notes.add(note.n_type(endian), note.desc())?;
             }

@@ -23,9 +23,9 @@ const SIGNAL_CODE: usize = 8;
 const SIGNAL_DETAIL: usize = 16;
 
 /// The signals that end a process with a core. `gcore` notes the signal by which it stopped the process.
-const FATAL: [i32; 9] = {
+const FATAL: [i32; 10] = {
     use libc::*;
-    [SIGQUIT, SIGILL, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS]
+    [SIGQUIT, SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGXCPU, SIGXFSZ, SIGSYS]
 };
 
 /// Each thread takes a walk of its stack.
@@ -41,6 +41,8 @@ pub(super) struct Notes {
     signal: Option<(i32, i32, u64)>,
     auxiliary: Vec<[u64; 2]>,
     pub files: Vec<FileMapping>,
+    /// Then SIGTRAP is a breakpoint, and no crash.
+    pub is_by_debugger: bool,
 }
 
 pub(super) struct FileMapping {
@@ -85,7 +87,9 @@ impl Notes {
     }
 
     pub fn crash(&self) -> Option<Crash> {
-        let (signal, code, detail) = self.signal.filter(|(signal, ..)| FATAL.contains(signal))?;
+        let (signal, code, detail) = self
+            .signal
+            .filter(|(signal, ..)| FATAL.contains(signal) && !(self.is_by_debugger && *signal == libc::SIGTRAP))?;
         // A code above 0 is the kernel's. Otherwise a process sent it, and `abort` sends it to its own thread.
         let is_own =
             if code > 0 { signal != libc::SIGQUIT } else { code == libc::SI_TKILL && detail as u32 == self.pid };

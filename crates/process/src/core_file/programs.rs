@@ -41,7 +41,11 @@ impl Program {
             }
             found = Err("is another build than the one that the process ran");
         }
-        let code = code_of(first_page.as_ref().or(found.as_ref().ok().map(|(_, page)| page))?).unwrap_or_default();
+        // With neither the page nor the file, only the name tells a library from data.
+        let code = match first_page.as_ref().or(found.as_ref().ok().map(|(_, page)| page)) {
+            Some(page) => code_of(page).unwrap_or_default(),
+            None => path.file_name()?.to_string_lossy().contains(".so").then(Vec::new)?,
+        };
         Some(Self { file: found.map(|(file, _)| file), is_checked: first_page.is_some(), code })
     }
 

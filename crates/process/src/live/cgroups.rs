@@ -95,9 +95,9 @@ fn memory(read: Folder) -> Option<CgroupMemory> {
         }
     };
     let statistics = read("memory.stat").unwrap_or_default();
-    let cached =
-        ["active_file", "inactive_file"].map(|name| field(&statistics, &format!("{prefix}{name}")).unwrap_or(0));
-    Some(CgroupMemory { limit, usage: number(usage)?, reclaimable: cached[0].saturating_add(cached[1]) })
+    let caches = ["active_file", "inactive_file", "slab_reclaimable"];
+    let cached = caches.iter().filter_map(|name| field(&statistics, &format!("{prefix}{name}")));
+    Some(CgroupMemory { limit, usage: number(usage)?, reclaimable: cached.fold(0, u64::saturating_add) })
 }
 
 fn quota(read: Folder) -> Option<CpuQuota> {
@@ -134,8 +134,13 @@ mod tests {
     #[test]
     fn limits_are_read_in_either_version() {
         let expected = Some(CgroupMemory { limit: 9, usage: 7, reclaimable: 3 });
-        let new =
-            |limit| [("memory.max", limit), ("memory.current", "7"), ("memory.stat", "inactive_file 1\nactive_file 2")];
+        let new = |limit| {
+            [
+                ("memory.max", limit),
+                ("memory.current", "7"),
+                ("memory.stat", "inactive_file 1\nactive_file 1\nslab_reclaimable 1"),
+            ]
+        };
         let statistics = ("memory.stat", "active_file 1\ntotal_active_file 3");
         let old = |limit| [("memory.limit_in_bytes", limit), ("memory.usage_in_bytes", "7"), statistics];
         let cases = [new("9"), old("9"), new("max"), old("9223372036854771712")];

@@ -30,7 +30,7 @@ const MORE: Colour = [250, 95, 80];
 const LESS: Colour = [85, 150, 250];
 
 const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="80">
-<text x="20" y="45" font-family="sans-serif">No samples: no VM ran while this was recorded.</text>
+<text x="20" y="45" font-family="sans-serif">No samples: no VM ran while this was recorded, or nothing was selected.</text>
 </svg>
 "#;
 

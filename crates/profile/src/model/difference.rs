@@ -1,7 +1,8 @@
 //! What has changed between two recordings, by rate, beyond what chance explains.
 //!
 //! A rate has two kinds of error. Samples are a random draw, which gives the variance of a Poisson sum. And the load
-//! itself wavers, which shows as variance between slices of one recording. The larger of the two is taken.
+//! itself wavers, which shows as variance between slices of one recording. Ten slices give only a
+//! rough estimate, so what they add is judged by Student's distribution. Lost samples may have been of any function.
 
 use super::{BUSY_WAIT, Profile};
 use foldhash::HashMap;
@@ -65,20 +66,33 @@ struct Sum {
     squares: f64,
 }
 
+struct Rate {
+    value: f64,
+    /// The two parts of its variance.
+    of_counting: f64,
+    of_load: f64,
+    /// What it would be higher by with its share of the lost samples.
+    lost: f64,
+}
+
 impl Sum {
     fn add(&mut self, slice: usize, weight: f64, count: u64) {
         self.slices[slice] += weight;
         self.squares += weight * weight / count.max(1) as f64;
     }
 
-    /// The rate and its variance.
-    fn rate(&self, profile: &Profile) -> (f64, f64) {
+    fn rate(&self, profile: &Profile) -> Rate {
         let (sum, slices) = (self.slices.iter().sum::<f64>(), SLICES as f64);
         let spread = self.slices.iter().map(|slice| (slice - sum / slices).powi(2)).sum::<f64>();
         // The gaps in a trace would pass for a wavering load.
         let between_slices = if profile.coverage.is_none() { spread * slices / (slices - 1.0) } else { 0.0 };
         let seconds = profile.covered_seconds().max(1e-9);
-        (sum / seconds, self.squares.max(between_slices) / (seconds * seconds))
+        Rate {
+            value: sum / seconds,
+            of_counting: self.squares / (seconds * seconds),
+            of_load: (between_slices - self.squares).max(0.0) / (seconds * seconds),
+            lost: sum / seconds * profile.lost as f64 / profile.samples.max(1) as f64,
+        }
     }
 }
 
@@ -121,20 +135,32 @@ fn deviations(chance: f64) -> f64 {
     t - (2.30753 + 0.27061 * t) / (1.0 + 0.99229 * t + 0.04481 * t * t)
 }
 
+/// What stands for `z` standard deviations if the variance is estimated from the slices of both recordings (26.7.5 there).
+fn students_deviations(z: f64) -> f64 {
+    let freedom = 2.0 * (SLICES - 1) as f64;
+    z + (z.powi(3) + z) / (4.0 * freedom) + (5.0 * z.powi(5) + 16.0 * z.powi(3) + 3.0 * z) / (96.0 * freedom * freedom)
+}
+
 impl Difference {
     /// Both profiles must have the same measure, and their timelines.
     pub fn between(old: &Profile, new: &Profile) -> Self {
         let mut sums = HashMap::default();
         let wholes = [add(old, 0, &mut sums), add(new, 1, &mut sums)];
-        let least = LEAST_OF_WHOLE * wholes[0].rate(old).0.max(wholes[1].rate(new).0);
+        let least = LEAST_OF_WHOLE * wholes[0].rate(old).value.max(wholes[1].rate(new).value);
         // Only what is large enough to be shown can raise a false alarm, in either direction.
-        let is_tested = |[before, after]: &&[Sum; 2]| before.rate(old).0.max(after.rate(new).0) > least;
+        let is_tested = |[before, after]: &&[Sum; 2]| before.rate(old).value.max(after.rate(new).value) > least;
         let tests = 1 + sums.values().flatten().filter(is_tested).count();
         let deviations = deviations(FALSE_ALARM / (2 * tests) as f64);
         let rates = |[before, after]: &[Sum; 2]| {
-            let ((old, old_variance), (new, new_variance)) = (before.rate(old), after.rate(new));
-            let chance = deviations * (old_variance + new_variance).sqrt();
-            Rates { old, new, margin: chance.max(least).max(LEAST_OF_ITSELF * old.min(new)) }
+            let (old, new) = (before.rate(old), after.rate(new));
+            let of_counting = deviations * (old.of_counting + new.of_counting).sqrt();
+            let of_load = students_deviations(deviations) * (old.of_load + new.of_load).sqrt();
+            let error = of_counting.hypot(of_load) + old.lost.max(new.lost);
+            Rates {
+                old: old.value,
+                new: new.value,
+                margin: error.max(least).max(LEAST_OF_ITSELF * old.value.min(new.value)),
+            }
         };
         let change =
             |(name, [own, total]): (Arc<str>, [[Sum; 2]; 2])| Change { name, own: rates(&own), total: rates(&total) };
@@ -190,5 +216,13 @@ mod tests {
         assert!(alarms.count() <= 2);
         let bursts = |count| move |_, second| if second % 10 < count { 0.3 } else { 0.02 };
         assert_eq!(changed(&recording(1, 10, bursts(3)), &recording(2, 10, bursts(5))), [""; 0]);
+    }
+
+    #[test]
+    fn lost_samples_are_no_change() {
+        let (mut old, new) = (recording(1, 60, |_, _| 0.04), recording(2, 60, |_, _| 0.05));
+        assert!(!changed(&old, &new).is_empty());
+        old.lost = old.samples / 4;
+        assert_eq!(changed(&old, &new), [""; 0]);
     }
 }

@@ -51,9 +51,8 @@ pub struct Process {
     pub name: Option<Arc<str>>,
     /// The label that the program gave it, as text. It may hold users' data.
     pub label: Option<Arc<str>>,
-    /// The label with `_` in place of everything but its atoms, so that it holds no user's data. Captures do not
-    /// keep this.
-    #[serde(skip)]
+    /// The label with `_` in place of everything but its atoms, so that it holds no user's data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub label_shape: Option<Arc<str>>,
     /// The function, or the file and line, at which it started.
     pub initial_call: Option<Arc<str>>,

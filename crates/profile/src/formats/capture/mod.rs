@@ -42,7 +42,7 @@ const MAX_TEXT_BYTES: usize = 8192;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
-    /// What a diagnosis is made from. This crate does not look inside.
+    /// What a diagnosis is made from. This crate reads only its `start_unix_ns`.
     Facts(serde_json::Value),
     /// Starts a part, in which all is numbered anew.
     Heading(Heading),

@@ -47,8 +47,8 @@ pub struct Capture {
     /// When all of it starts, after the Unix epoch, and how long it is, whatever was selected.
     pub start: Duration,
     pub duration: Duration,
-    /// Whether the recording lost samples or left out some time, and the profiles do not say so. A capture does not
-    /// tell how much of that fell into a selection.
+    /// Whether the recording lost over 1% of its samples or left out some time, and the profiles do not say so. A capture
+    /// does not tell how much of that fell into a selection.
     pub has_unplaced_losses: bool,
 }
 
@@ -102,7 +102,7 @@ struct Reader<'a> {
     selection: Selection<'a>,
     has_parts: bool,
     capture: Capture,
-    /// When the first part began. This and the next are in nanoseconds after the Unix epoch.
+    /// When the capture begins. This and the next are in nanoseconds after the Unix epoch.
     start_ns: u64,
     range: Range<u64>,
     part: Option<Part>,
@@ -121,6 +121,8 @@ struct Part {
     frames: Vec<(FrameId, bool)>,
     stacks: Vec<(u32, bool)>,
     origins: Vec<(u32, bool)>,
+    /// Selected or not.
+    samples: u64,
     lost: u64,
     cut_short: Vec<(Stop, u64)>,
 }
@@ -143,7 +145,10 @@ impl Reader<'_> {
         self.end_part();
         let (profiles, start_ns) = (&mut self.capture.profiles, heading.start_unix_ns);
         if profiles.is_empty() {
-            (self.start_ns, self.range) = (start_ns, self.selection.range(start_ns));
+            // The facts of a flight recorder may reach further back than its samples.
+            let of_facts = self.capture.facts.as_ref().and_then(|facts| facts["start_unix_ns"].as_u64());
+            self.start_ns = of_facts.filter(|&time| time > 0).map_or(start_ns, |time| time.min(start_ns));
+            self.range = self.selection.range(self.start_ns);
         }
         let profile = profiles.iter().position(|it| it.heading.measure == heading.measure).unwrap_or(profiles.len());
         if profile == profiles.len() {
@@ -163,7 +168,7 @@ impl Reader<'_> {
         self.capture.duration = self.capture.duration.max(until(end_ns, self.start_ns));
         if self.selection.has_range() || self.selection.focus.is_some() {
             let has_gaps = profile.coverage.take_if(|_| self.selection.has_range()).is_some();
-            self.capture.has_unplaced_losses |= has_gaps || part.lost > 0;
+            self.capture.has_unplaced_losses |= has_gaps || part.lost > part.samples / 100;
             profile.estimates = Default::default();
             return;
         }
@@ -200,6 +205,7 @@ impl Reader<'_> {
                 let (stack, origin) = (part.stacks.get(stack as usize)?, part.origins.get(origin as usize)?);
                 self.total_weight =
                     self.total_weight.checked_add(weight.max(count)).filter(|&sum| sum <= MAX_TOTAL_WEIGHT)?;
+                part.samples += count;
                 let unix_ns = part.start_ns.saturating_add(time_ns);
                 if (stack.1 || origin.1) && (self.range.contains(&unix_ns) || !self.selection.has_range()) {
                     let time_ns = unix_ns.saturating_sub(profile.heading.start_unix_ns);
@@ -264,9 +270,10 @@ fn clean_origin(Origin { os_process, thread, thread_name, process }: Origin) -> 
     let os_process =
         OsProcess { pid: *pid, name: clean(name), runtime: clean(runtime), node, container, ..Default::default() }
             .into();
-    let process = process.map(|Process { pid, name, label, initial_call, .. }| {
-        let [pid, name, label, initial_call] = [pid, name, label, initial_call].map(|text| text.map(clean_shared));
-        Process { pid, name, label, label_shape: None, initial_call }
+    let process = process.map(|Process { pid, name, label, label_shape, initial_call }| {
+        let [pid, name, label, label_shape, initial_call] =
+            [pid, name, label, label_shape, initial_call].map(|text| text.map(clean_shared));
+        Process { pid, name, label, label_shape, initial_call }
     });
     Origin { os_process, thread, thread_name: clean_shared(thread_name), process }
 }

@@ -55,12 +55,14 @@ pub struct Writer<W> {
     frames: usize,
     stacks: usize,
     origins: usize,
+    /// How many functions had packages when those were last written.
+    packaged: usize,
 }
 
 impl<W: Write> Writer<W> {
     fn new(mut out: W, start: &[u8]) -> io::Result<Self> {
         out.write_all(start)?;
-        Ok(Self { out, block: Vec::new(), bytes: start.len() as u64, frames: 0, stacks: 0, origins: 0 })
+        Ok(Self { out, block: Vec::new(), bytes: start.len() as u64, frames: 0, stacks: 0, origins: 0, packaged: 0 })
     }
 
     /// Writes the start of the file, and the heading of `profile`.
@@ -87,19 +89,22 @@ impl<W: Write> Writer<W> {
         self.frames = profile.frames.0.len();
         self.stacks = profile.stacks.len();
         self.origins = profile.origins.len();
+        let has_new_packages = std::mem::replace(&mut self.packaged, profile.packages.len()) != self.packaged;
         self.add_entry(Entry::Progress {
             duration_ns: profile.duration.as_nanos() as u64,
             lost: profile.lost,
             coverage: profile.coverage.clone(),
             estimates: Some(profile.estimates).filter(|estimates| estimates.polls > 0),
             cut_short: profile.cut_short.iter().map(|(stop, &count)| (stop.code(), count)).collect(),
-            packages: packages(profile),
+            packages: if has_new_packages { packages(profile) } else { Vec::new() },
         })?;
         self.close_block()
     }
 
     /// Appends the last `samples`, marks the capture as whole, and returns the output.
     pub fn finish(mut self, profile: &Profile, samples: &[Sample]) -> io::Result<W> {
+        // A function that is known may have got further frames.
+        self.packaged = 0;
         self.append(profile, samples)?;
         self.add_entry(Entry::End)?;
         self.close_block()?;

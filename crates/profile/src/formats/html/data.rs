@@ -67,10 +67,11 @@ struct Entries {
 /// One sample: its node, its process, its time from the page's start, its count and its weight.
 type Placed = (u32, u32, u64, u64, u64);
 
-pub(super) fn encode(page: &Page, view: View) -> io::Result<String> {
+/// Also tells whether stacks were cut, because there are too many.
+pub(super) fn encode(page: &Page, view: View) -> io::Result<(String, bool)> {
     let starts = page.profiles.iter().map(|it| it.heading.start_unix_ns);
     let times = page.series.iter().flat_map(|series| &series.points).map(|&(time, _)| time);
-    let start_ns = starts.chain(times.clone()).min().unwrap_or(0);
+    let start_ns = starts.chain(times.clone()).chain(page.start_unix_ns).min().unwrap_or(0);
     let ends = page.profiles.iter().map(|it| it.heading.start_unix_ns.saturating_add(it.duration.as_nanos() as u64));
     let duration_ns = (ends.chain(times).max().unwrap_or(0) - start_ns).max(1);
 
@@ -144,7 +145,7 @@ pub(super) fn encode(page: &Page, view: View) -> io::Result<String> {
     };
     let mut bytes = Vec::new();
     compressed(&mut bytes, |out| Ok(serde_json::to_writer(out, &data)?))?;
-    Ok(base64::engine::general_purpose::STANDARD.encode(bytes))
+    Ok((base64::engine::general_purpose::STANDARD.encode(bytes), picture.is_full()))
 }
 
 /// A page is made to be passed on, so it has no label that may hold users' data. Empty for the VM's own work.
@@ -188,10 +189,16 @@ fn entries(profile: &Profile, placed: &[Placed], step_ns: u64) -> Entries {
 fn waits(wall: &Profile) -> Vec<Wait> {
     let mut times = BTreeMap::<(String, String), f64>::new();
     let several_vms = wall.os_processes().len() > 1;
+    // A marker may have the callee's whole label, where the same process as a caller goes by the label's shape.
+    let processes = wall.origins.iter().filter_map(|origin| origin.process.as_ref());
+    let shapes = BTreeMap::from_iter(processes.map(|it| (it.title(), it.title_without_data())));
     for sum in wall.sums() {
         if let Some(callee) = wall.stack(sum.place).find_map(|frame| frame.callee()) {
             let origin = wall.origin(sum.place);
-            let edge = (process_name(origin, several_vms), origin.qualified(callee, several_vms));
+            let edge = (
+                process_name(origin, several_vms),
+                origin.qualified(shapes.get(callee).unwrap_or(&callee), several_vms),
+            );
             *times.entry(edge).or_default() += sum.weight as f64;
         }
     }

@@ -24,6 +24,8 @@ const SCRIPTS: [&str; 7] = [
     include_str!("../web/page.js"),
 ];
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
+const CUT: &str =
+    "There are too many different stacks for one page. The rarest end early, and count as their callers' own time.";
 
 /// All that a page shows. A part that is empty is left out.
 #[derive(Default)]
@@ -31,6 +33,8 @@ pub struct Page<'a> {
     pub title: String,
     /// Where and when it was recorded.
     pub subtitle: String,
+    /// The zero of the timeline, if that is before any sample.
+    pub start_unix_ns: Option<u64>,
     /// One line above the findings.
     pub verdict: Option<String>,
     pub findings: Vec<Card>,
@@ -111,6 +115,10 @@ impl<'a> Page<'a> {
 "#
         )?;
         self.write_findings(out)?;
+        let (data, is_cut) = data::encode(self, view)?;
+        if is_cut {
+            writeln!(out, r#"<ul class="missing"><li>{CUT}</li></ul>"#)?;
+        }
         let (first, rest) = self.tables.split_at(if self.base.is_some() { self.tables.len() } else { 0 });
         first.iter().try_for_each(|table| table.write(out))?;
         writeln!(
@@ -118,11 +126,7 @@ impl<'a> Page<'a> {
             r#"<div id="drawn"><noscript><p>The timeline and the graphs need JavaScript.</p></noscript></div>"#
         )?;
         rest.iter().try_for_each(|table| table.write(out))?;
-        writeln!(
-            out,
-            r#"</main><script id="data" type="application/octet-stream">{}</script>"#,
-            data::encode(self, view)?
-        )?;
+        writeln!(out, r#"</main><script id="data" type="application/octet-stream">{data}</script>"#)?;
         writeln!(out, "<script>\n\"use strict\";\n{}</script></body></html>", SCRIPTS.concat())
     }
 

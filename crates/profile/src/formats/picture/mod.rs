@@ -44,8 +44,8 @@ pub(super) struct Node {
 }
 
 pub(super) struct Picture {
-    /// By the frame's label.
-    pub looks: IndexMap<String, Look, foldhash::fast::RandomState>,
+    /// By the frame's kind and label. A process may be named after a function.
+    pub looks: IndexMap<(Kind, String), Look, foldhash::fast::RandomState>,
     pub nodes: crate::model::Interned<Node>,
     classes: Classes,
     view: View,
@@ -85,7 +85,7 @@ impl Picture {
     fn look(&mut self, profile: &Profile, viewed: &Viewed, frame: usize) -> u32 {
         let frame = &viewed.frames.0[frame];
         let package = profile.packages.get(&frame.name).filter(|_| frame.kind.is_function());
-        let entry = self.looks.entry(frame.label(true));
+        let entry = self.looks.entry((frame.kind, frame.label(true)));
         let index = entry.index() as u32;
         entry.or_insert_with(|| Look {
             name: frame.name.clone(),
@@ -97,13 +97,17 @@ impl Picture {
         index
     }
 
+    pub fn is_full(&self) -> bool {
+        self.nodes.len() >= MAX_NODES
+    }
+
     fn insert(&mut self, stack: &[u32]) -> u32 {
         let mut parent = ROOT;
         for &look in stack {
             let node = Node { parent, look };
             parent = match self.nodes.get_index_of(&node) {
                 Some(known) => known,
-                None if self.nodes.len() < MAX_NODES => self.nodes.insert_full(node).0,
+                None if !self.is_full() => self.nodes.insert_full(node).0,
                 None => break,
             } as u32;
         }

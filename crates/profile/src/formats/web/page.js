@@ -44,10 +44,12 @@ function showProfiles(data, into) {
   update();
 }
 
-load().then((data) => {
-  const drawn = /** @type {Element} */ (document.getElementById("drawn"));
-  if (data.waits.length > 0) drawn.append(drawWaits(data.waits));
-  showProfiles(data, drawn);
-  document.querySelectorAll("table").forEach(makeSortable);
-  document.body.dataset.ready = "";
-});
+const drawn = /** @type {Element} */ (document.getElementById("drawn"));
+load()
+  .then((data) => {
+    if (data.waits.length > 0) drawn.append(drawWaits(data.waits));
+    showProfiles(data, drawn);
+    document.querySelectorAll("table").forEach(makeSortable);
+    document.body.dataset.ready = "";
+  })
+  .catch((error) => drawn.append(element("p", {}, `The graphs cannot be drawn: ${error}`)));
