@@ -52,7 +52,8 @@ impl Inspector {
     /// The stack of the thread that has these registers, root first, and why it is less than whole.
     pub fn walk(&mut self, registers: Registers) -> (Vec<Frame>, Option<Stop>) {
         self.symbolizer.native.update(&self.target, &self.symbolizer.mappings, &mut self.libraries);
-        let raw = Walker::new(self.symbolizer.walk_config()).thread(&self.target, &self.libraries, registers, 0);
+        let raw =
+            Walker::new(self.symbolizer.walk_config()).thread(&self.target, &self.symbolizer.native, registers, 0);
         let stack = self.symbolizer.resolve(&raw, &self.target, &mut self.frames);
         (stack.frames.iter().map(|&frame| self.frames.get(frame).clone()).collect(), stack.stop)
     }

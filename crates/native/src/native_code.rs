@@ -7,7 +7,7 @@ use crate::libraries::{Libraries, Library};
 use beamsight_offsets::Arch;
 use beamsight_process::{Backing, Mappings, Memory, Region, Target};
 use beamsight_profile::{Frame, FrameId, Frames, Kind, UNKNOWN};
-use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping};
+use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping, TableChunk};
 use foldhash::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
@@ -31,8 +31,9 @@ impl MappedCode {
         })
     }
 
-    fn source_position(&self, address: u64) -> Option<SourcePosition> {
-        self.file.as_ref()?.binary.debug_info.as_ref()?.find(address.wrapping_sub(self.bias))
+    fn source_position(&self, address: u64, is_in_a_hurry: bool) -> Option<SourcePosition> {
+        let debug_info = self.file.as_ref()?.binary.debug_info.as_ref();
+        debug_info.filter(|it| !(is_in_a_hurry && it.is_slow_to_read()))?.find(address.wrapping_sub(self.bias))
     }
 }
 
@@ -47,6 +48,8 @@ pub struct NativeCode {
     physical_frames: HashMap<u64, FrameId>,
     /// The frames above that one, for those of the addresses that are in inlined code.
     inlined_frames: HashMap<u64, Box<[FrameId]>>,
+    /// See [`Self::hurry`].
+    is_in_a_hurry: bool,
     /// Names for code that is in no file.
     pub jit_symbols: JitSymbols,
 }
@@ -101,6 +104,14 @@ impl NativeCode {
         files.filter_map(|file| file.binary.debug_info.as_ref()).for_each(DebugInfo::read_ahead);
     }
 
+    /// In a hurry no large DWARF is read, and frames in such files have only their symbols. That is for a VM which may exit
+    /// while it is read, and whose own frames could then not be named at all.
+    pub fn hurry(&mut self, is_in_a_hurry: bool) {
+        if std::mem::replace(&mut self.is_in_a_hurry, is_in_a_hurry) && !is_in_a_hurry {
+            self.forget_frames();
+        }
+    }
+
     /// Forgets each mapping whose file has been replaced by another, as when a NIF is rebuilt and loaded again. The
     /// next [`Self::update`] then reads the new file.
     pub fn forget_replaced(&mut self, target: &dyn Target) {
@@ -121,6 +132,12 @@ impl NativeCode {
                 (mapping.index, mapping.pages) = (table.index, table.pages);
             }
         }
+    }
+
+    /// The chunk at this index of the pool, as [`Self::describe`] counts them, for a walk in user space.
+    pub fn table_chunk(&self, index: usize) -> Option<&TableChunk> {
+        let mut files = self.regions.iter().filter_map(|mapped| mapped.file.as_ref());
+        files.find_map(|file| file.binary.table.chunks.get(index.checked_sub(file.first_chunk.get())?))
     }
 
     fn find(&self, address: u64) -> Option<&MappedCode> {
@@ -216,7 +233,7 @@ impl NativeCode {
                 None => frames.named(Kind::NativeMarker, UNKNOWN),
             };
         };
-        let (location, inlined) = match mapped.source_position(address) {
+        let (location, inlined) = match mapped.source_position(address, self.is_in_a_hurry) {
             Some(SourcePosition { location, inlined }) => (location, inlined),
             None => (None, Vec::new()),
         };

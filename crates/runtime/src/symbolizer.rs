@@ -1,7 +1,7 @@
 //! Turns a raw record into its stack in user space: the VM's frames at the root, and native frames on top of them.
 
 use crate::{Context, RawSample, Vm, VmStack, Walker};
-use beamsight_native::{Libraries, NativeCode};
+use beamsight_native::NativeCode;
 use beamsight_process::{BlockedThread, Mappings, Memory};
 use beamsight_profile::{FrameId, Frames, Kind, TRUNCATED};
 use beamsight_unwinder::registers::FRAME;
@@ -51,14 +51,8 @@ impl Symbolizer {
     /// frame pointers also need the frame pointer, so the walk ends at the first such function, unless one of its
     /// callees saved that register. The frame pointer is then worked out from that function's code, and the walk is run
     /// again.
-    pub fn blocked_sample(
-        &self,
-        walker: &mut Walker,
-        memory: &dyn Memory,
-        libraries: &Libraries,
-        thread: &BlockedThread,
-    ) -> RawSample {
-        let mut raw = walker.thread(memory, libraries, thread.registers, thread.thread_pointer);
+    pub fn blocked_sample(&self, walker: &mut Walker, memory: &dyn Memory, thread: &BlockedThread) -> RawSample {
+        let mut raw = walker.thread(memory, &self.native, thread.registers, thread.thread_pointer);
         let last = walker.last_registers();
         // On aarch64 a function that calls nothing keeps its return address in a register, and nowhere else.
         let lacks_link = raw.native.len() == 1 && last.pc == 0;
@@ -68,7 +62,7 @@ impl Symbolizer {
         if lacks_frame && let Some(frame_pointer) = self.native.frame_pointer(memory, address, last.sp) {
             let mut registers = thread.registers;
             registers.tracked[FRAME] = frame_pointer;
-            let again = walker.thread(memory, libraries, registers, thread.thread_pointer);
+            let again = walker.thread(memory, &self.native, registers, thread.thread_pointer);
             // If the second walk also ends early, the frame pointer may be wrong, and so may the frames that it gave.
             if again.header.native_stop == 0 {
                 return again;

@@ -4,7 +4,7 @@
 //! out. This walks such stacks through [`Memory`], and gives the record that the kernel would have sent.
 
 use crate::RawSample;
-use beamsight_native::Libraries;
+use beamsight_native::NativeCode;
 use beamsight_process::Memory;
 use beamsight_process::clock::now_ns;
 use beamsight_unwinder::native::TableChunk;
@@ -43,13 +43,13 @@ impl Walker {
     pub fn thread(
         &mut self,
         memory: &dyn Memory,
-        libraries: &Libraries,
+        native: &NativeCode,
         registers: Registers,
         thread_pointer: u64,
     ) -> RawSample {
         self.walk.registers = registers;
         let first = self.walk.begin::<WalkMemory>(&self.config, now_ns(), 0, 0);
-        self.workspace().finish(first, &WalkMemory { memory, libraries: Some(libraries), thread_pointer });
+        self.workspace().finish(first, &WalkMemory { memory, native: Some(native), thread_pointer });
         self.record()
     }
 
@@ -77,14 +77,14 @@ impl Walker {
 /// Adapts a target's [`Memory`] to the trait through which the unwinder reads.
 pub struct WalkMemory<'a> {
     memory: &'a dyn Memory,
-    libraries: Option<&'a Libraries>,
+    native: Option<&'a NativeCode>,
     thread_pointer: u64,
 }
 
 impl<'a> WalkMemory<'a> {
     /// With no unwind tables and no thread pointer. That is enough for any part of the walk that does not unwind C.
     pub fn new(memory: &'a dyn Memory) -> Self {
-        Self { memory, libraries: None, thread_pointer: 0 }
+        Self { memory, native: None, thread_pointer: 0 }
     }
 }
 
@@ -102,6 +102,6 @@ impl beamsight_unwinder::Memory for WalkMemory<'_> {
     }
 
     fn table_chunk(&self, index: u32) -> Option<&TableChunk> {
-        self.libraries?.chunks_from(index as usize).next().map(|(_, chunk)| chunk)
+        self.native?.table_chunk(index as usize)
     }
 }

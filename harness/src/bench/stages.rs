@@ -25,7 +25,6 @@ impl Memory for Runs {
 pub struct Stages {
     memory: Runs,
     registers: Registers,
-    libraries: Libraries,
     walker: Walker,
     raw: RawSample,
     symbolizer: Symbolizer,
@@ -36,16 +35,16 @@ impl Stages {
     /// Of the snapshot's last sample.
     pub fn new(snapshot: &Replay) -> Option<Self> {
         let (runs, registers) = snapshot.last()?;
-        let (memory, libraries) = (Runs(runs), Libraries::default());
+        let memory = Runs(runs);
         let symbolizer = snapshot.symbolizer(&memory)?;
         let mut walker = Walker::new(symbolizer.walk_config());
-        let raw = walker.thread(&memory, &libraries, registers, 0);
-        Some(Self { memory, registers, libraries, walker, raw, symbolizer, frames: Frames::default() })
+        let raw = walker.thread(&memory, &symbolizer.native, registers, 0);
+        Some(Self { memory, registers, walker, raw, symbolizer, frames: Frames::default() })
     }
 
     /// What eBPF does.
     pub fn walk(&mut self) {
-        self.raw = self.walker.thread(&self.memory, &self.libraries, self.registers, 0);
+        self.raw = self.walker.thread(&self.memory, &self.symbolizer.native, self.registers, 0);
     }
 
     /// What user space does with the last walk. Returns the number of frames, if the stack is whole.

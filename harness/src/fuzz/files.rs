@@ -60,7 +60,7 @@ pub(super) fn elf(input: &[u8]) -> Vec<String> {
         functions.truncate(FUNCTIONS_VISITED);
         for (name, code) in &functions {
             let [from_entry, _] = [code.start, code.start.midpoint(code.end)].map(|pc| {
-                let raw = walker.thread(memory, &libraries, Registers { pc, sp: START, tracked: [START; _] }, 0);
+                let raw = walker.thread(memory, &native, Registers { pc, sp: START, tracked: [START; _] }, 0);
                 raw.native.iter().for_each(|&address| native.push_frames(address, &mut frames, &mut Vec::new()));
                 raw.header.native_stop != beamsight_unwinder::Stop::NoUnwindInfo.code()
             });

@@ -61,8 +61,7 @@ pub fn add_vm(pid: u32) -> Result<(), Error> {
     let mut process = LiveProcess::open(pid)?;
     let mut symbolizer = Symbolizer::new(registry.attach(&mut process)?, process.mappings()?);
     let target = Rc::new(Stopped { process, memory: Edited(Pages::new(LiveProcess::open(pid)?)) });
-    let mut libraries = Libraries::default();
-    symbolizer.native.update(&*target, &symbolizer.mappings, &mut libraries);
+    symbolizer.native.update(&*target, &symbolizer.mappings, &mut Libraries::default());
     symbolizer.vm.catch_up(&*target);
     let (title, kind) = (symbolizer.vm.title(), symbolizer.vm.info().walk);
     let own = symbolizer.vm.details(&*target).json["table"].clone();
@@ -72,8 +71,7 @@ pub fn add_vm(pid: u32) -> Result<(), Error> {
     processes.truncate(PROCESSES);
 
     let config = symbolizer.walk_config();
-    let vm =
-        Rc::new(Stage { target, libraries, config, symbolizer: Some(symbolizer).into(), frames: RefCell::default() });
+    let vm = Rc::new(Stage { target, config, symbolizer: Some(symbolizer).into(), frames: RefCell::default() });
     let scene = |name: &str, work: Box<Work>| {
         let vm = vm.clone();
         add(format!("{name} of {title}"), vm.target.clone(), move || vm.afresh(&*work));
@@ -123,7 +121,6 @@ fn edited(table: AnyTable, input: &[u8]) -> AnyTable {
 
 struct Stage {
     target: Rc<Stopped>,
-    libraries: Libraries,
     config: Box<WalkConfig>,
     symbolizer: RefCell<Option<Symbolizer>>,
     /// Those of threads. They stay, since the symbolizer remembers the ids of native ones.
@@ -188,7 +185,7 @@ impl Stage {
         symbolizer.vm.recover_registers(&mut threads, &symbolizer.mappings, memory);
         let (mut walker, mut frames) = (Walker::new(self.config.clone()), self.frames.borrow_mut());
         let stacks = threads.iter().map(|thread| {
-            let raw = symbolizer.blocked_sample(&mut walker, memory, &self.libraries, thread);
+            let raw = symbolizer.blocked_sample(&mut walker, memory, thread);
             let stack = symbolizer.resolve(&raw, memory, &mut frames);
             let process = if stack.in_process { symbolizer.vm.process(&raw, memory) } else { Default::default() };
             format!("{};{}", process.title(), names(&frames, &stack.frames))

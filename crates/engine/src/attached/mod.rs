@@ -203,6 +203,7 @@ impl<T: Target> AttachedVm<T> {
         let raw = raw_of_fork.as_ref().unwrap_or(raw);
         self.follow_unmapped_code(raw, fork.as_deref());
 
+        self.symbolizer.native.hurry(self.is_young());
         let mut stack = self.symbolizer.resolve(raw, &self.target, frames);
         stack.frames.extend(raw.kernel.iter().rev().map(|&address| kernel.frame(address, frames)));
         let origin = Origin {
@@ -242,12 +243,12 @@ impl<T: Target> AttachedVm<T> {
     }
 
     /// The stacks of the threads that are blocked or stopped now, which no event will report.
-    pub(crate) fn blocked_stacks(&mut self, libraries: &Libraries, frames: &mut Frames) -> Vec<BlockedStack> {
+    pub(crate) fn blocked_stacks(&mut self, frames: &mut Frames) -> Vec<BlockedStack> {
         let mut walker = Walker::new(self.walk_config());
         let mut threads = self.target.blocked_threads();
         self.symbolizer.vm.recover_registers(&mut threads, &self.symbolizer.mappings, &self.target);
         let stack = |thread: BlockedThread| {
-            let raw = self.symbolizer.blocked_sample(&mut walker, &self.target, libraries, &thread);
+            let raw = self.symbolizer.blocked_sample(&mut walker, &self.target, &thread);
             // If the thread has run during the walk, memory that the walk read may have gone to another of the VM's
             // processes.
             if !self.target.is_still_blocked(&thread) {

@@ -115,7 +115,7 @@ impl Turns {
         let holds = self.holds.get_mut(index)?;
         if holds.blocked_in.is_empty() && holds.spans.len() < STACK_ATTEMPTS as usize {
             vm.read_mappings(&mut self.libraries);
-            let stacks = vm.blocked_stacks(&self.libraries, frames);
+            let stacks = vm.blocked_stacks(frames);
             let own = stacks.iter().find(|it| it.origin.process.as_ref().is_some_and(|it| it.pid == process.pid));
             let newest_first = own.iter().flat_map(|it| it.stack.frames.iter().rev()).map(|&id| frames.get(id));
             let native = newest_first.clone().take(1).filter(|frame| frame.kind == Kind::Native);

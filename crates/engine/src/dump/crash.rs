@@ -15,10 +15,10 @@ pub struct CrashSite {
 
 impl CrashSite {
     pub(crate) fn of(vm: &mut AttachedVm<impl Target>, frames: &mut Frames) -> Option<Self> {
-        let (crash, libraries) = (vm.target.crash()?, &mut Libraries::default());
-        vm.read_mappings(libraries);
+        let crash = vm.target.crash()?;
+        vm.read_mappings(&mut Libraries::default());
         vm.symbolizer.native.read_debug_info_ahead();
-        let thread = vm.blocked_stacks(libraries, frames).into_iter().find(|it| Some(it.origin.thread) == crash.thread);
+        let thread = vm.blocked_stacks(frames).into_iter().find(|it| Some(it.origin.thread) == crash.thread);
         let (process, stack) = thread.map_or((None, Vec::new()), |it| (it.origin.process, it.stack.frames));
         Some(Self { crash, process, stack })
     }

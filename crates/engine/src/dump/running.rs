@@ -51,9 +51,8 @@ impl<'a> Lacking<'a> {
         if self.is_empty() {
             return;
         }
-        let mut libraries = Libraries::default();
-        vm.read_mappings(&mut libraries);
-        for BlockedStack { stack, origin, .. } in vm.blocked_stacks(&libraries, self.frames) {
+        vm.read_mappings(&mut Libraries::default());
+        for BlockedStack { stack, origin, .. } in vm.blocked_stacks(self.frames) {
             self.fill(origin.process.as_ref(), stack.frames);
         }
     }

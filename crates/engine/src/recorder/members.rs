@@ -140,7 +140,7 @@ impl Recorder {
         self.add_open_blocks(index..index + 1, Duration::ZERO);
         let mut vm = self.vms.remove(index);
         if let Some(wall) = &mut self.wall {
-            wall.remove(&mut vm, &self.libraries, &mut self.profile.frames);
+            wall.remove(&mut vm, &mut self.profile.frames);
         }
         self.blocks.forget(&vm);
         vm.assign_packages(&mut self.profile);

@@ -57,7 +57,7 @@ impl Recorder {
         if self.is_timing_blocks() {
             let since_ns = now_ns();
             let vm = &mut self.vms[index];
-            let threads = vm.blocked_stacks(&self.libraries, &mut self.profile.frames);
+            let threads = vm.blocked_stacks(&mut self.profile.frames);
             self.blocks.inherit(vm, threads, since_ns);
         }
     }

@@ -77,8 +77,8 @@ impl Recorder {
         // Sweeps stop at the deadline, so that the calls that were under way then are reported as still open.
         let goes_on = self.budget.as_ref().is_some_and(|budget| !budget.control.has_ended(now_ns()));
         if let Some(tracer) = self.tracer.as_mut().filter(|_| goes_on) {
-            let Self { vms, sampler, libraries, profile, start_ns, .. } = self;
-            for event in tracer.sweep(vms, sampler, libraries, &mut profile.frames, *start_ns) {
+            let Self { vms, sampler, profile, start_ns, .. } = self;
+            for event in tracer.sweep(vms, sampler, &mut profile.frames, *start_ns) {
                 event.add_to(profile, None);
             }
         }

@@ -79,7 +79,7 @@ impl Recorder {
     /// `drained_ns` is a time at which the kernel's buffer was empty.
     pub(super) fn finish_chains(&mut self, drained_ns: u64) {
         let Some(wall) = &mut self.wall else { return };
-        wall.finish_chains(&mut self.vms, &self.libraries, &mut self.profile.frames, drained_ns);
+        wall.finish_chains(&mut self.vms, &mut self.profile.frames, drained_ns);
         if wall.has_lost_the_beat() {
             self.align_timers();
         }

@@ -7,7 +7,6 @@
 use super::Unfinished;
 use crate::attached::{AttachedVm, BlockedStack};
 use crate::sampler::Sampler;
-use beamsight_native::Libraries;
 use beamsight_process::clock::now_ns;
 use beamsight_profile::{FrameId, Frames, Kind, Origin};
 use beamsight_runtime::{CallState, Walker};
@@ -83,7 +82,6 @@ struct Call {
 pub(super) struct SweepContext<'a> {
     pub vms: &'a mut [AttachedVm],
     pub sampler: &'a mut Sampler,
-    pub libraries: &'a Libraries,
     pub frames: &'a mut Frames,
     /// `None` for a call whose VM no longer has probes.
     pub probes_of: &'a dyn Fn(&Pending) -> Option<CallProbes>,
@@ -287,10 +285,9 @@ impl Call {
         }
         let vm = &mut sweep.vms[index];
         let [_, entry_sp] = self.key;
-        let blocked = cache.blocked.get_or_insert_with(|| BlockedThreads {
-            read_ns: now_ns(),
-            stacks: vm.blocked_stacks(sweep.libraries, sweep.frames),
-        });
+        let blocked = cache
+            .blocked
+            .get_or_insert_with(|| BlockedThreads { read_ns: now_ns(), stacks: vm.blocked_stacks(sweep.frames) });
         // The call's thread is found by the mapping that holds its stack, since ids differ between PID namespaces.
         let region = |address| vm.symbolizer.mappings.find(address).map(|region| region.start);
         let is_calls_thread =

@@ -5,7 +5,6 @@ use super::open_calls::{CallProbes, SweepContext, UnfinishedCall};
 use super::{Event, Message, Tracer, Unfinished};
 use crate::attached::AttachedVm;
 use crate::sampler::Sampler;
-use beamsight_native::Libraries;
 use beamsight_process::clock::own_cpu_ns;
 use beamsight_profile::{FrameId, Frames, Kind, Measure, Origin, Process, TRUNCATED};
 use beamsight_runtime::{Caller, Probe, RawSample};
@@ -104,7 +103,6 @@ impl Tracer {
         &mut self,
         vms: &mut [AttachedVm],
         sampler: &mut Sampler,
-        libraries: &Libraries,
         frames: &mut Frames,
         start_ns: u64,
     ) -> &[Event] {
@@ -125,7 +123,7 @@ impl Tracer {
                 None => CallProbes::outside_turn(function, is_in_window && call.action == action::ENTER),
             })
         };
-        let context = SweepContext { vms, sampler, libraries, frames, probes_of: &probes_of, least_ns };
+        let context = SweepContext { vms, sampler, frames, probes_of: &probes_of, least_ns };
         let reports = self.open_calls.sweep(context);
         let cost = Duration::from_nanos(own_cpu_ns() - cpu_before_ns);
         self.sweep_schedule.plan(began, cost, Duration::from_nanos(least_ns));

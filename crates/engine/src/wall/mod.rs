@@ -31,7 +31,6 @@ pub use stacks::WallSample;
 
 use crate::attached::AttachedVm;
 use crate::sampler::Beat;
-use beamsight_native::Libraries;
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Result, Target};
 use beamsight_profile::{Frames, Origin};
@@ -81,9 +80,9 @@ impl WallSampler {
     }
 
     /// Stops on a VM. Its samples must have been drained.
-    pub fn remove(&mut self, vm: &mut AttachedVm, libraries: &Libraries, frames: &mut Frames) {
+    pub fn remove(&mut self, vm: &mut AttachedVm, frames: &mut Frames) {
         if let Some(mut population) = self.populations.remove(&vm.serial) {
-            stacks::finish(&mut population, u64::MAX, self.options, vm, libraries, frames, &mut self.finished);
+            stacks::finish(&mut population, u64::MAX, self.options, vm, frames, &mut self.finished);
         }
     }
 
@@ -157,17 +156,11 @@ impl WallSampler {
     }
 
     /// Finishes the chains whose samples were due by `drained_ns`, at which time the kernel's buffer was empty.
-    pub fn finish_chains(
-        &mut self,
-        vms: &mut [AttachedVm],
-        libraries: &Libraries,
-        frames: &mut Frames,
-        drained_ns: u64,
-    ) {
+    pub fn finish_chains(&mut self, vms: &mut [AttachedVm], frames: &mut Frames, drained_ns: u64) {
         let until_ns = drained_ns.saturating_sub(DELIVERY_NS);
         for vm in vms {
             if let Some(population) = self.populations.get_mut(&vm.serial) {
-                stacks::finish(population, until_ns, self.options, vm, libraries, frames, &mut self.finished);
+                stacks::finish(population, until_ns, self.options, vm, frames, &mut self.finished);
             }
         }
     }

@@ -6,7 +6,6 @@ use super::population::Population;
 use super::stand_ins::StandIns;
 use super::visits::Visitor;
 use crate::attached::AttachedVm;
-use beamsight_native::Libraries;
 use beamsight_process::clock::now_ns;
 use beamsight_profile::{
     DEADLOCK, FrameId, Frames, Kind, OFF_CPU, Origin, Process, RUNNING, TRUNCATED, UNKNOWN, waiting_on,
@@ -38,7 +37,6 @@ pub(super) fn finish(
     until_ns: u64,
     options: WallOptions,
     vm: &mut AttachedVm,
-    libraries: &Libraries,
     frames: &mut Frames,
     finished: &mut Vec<WallSample>,
 ) {
@@ -50,8 +48,7 @@ pub(super) fn finish(
             by_pid.entry(pid).or_default().push(sample);
         }
     }
-    let mut builder =
-        Builder { options, vm, table: &*reader.table, libraries, frames, by_pid, stand_ins, next_blocked_ns };
+    let mut builder = Builder { options, vm, table: &*reader.table, frames, by_pid, stand_ins, next_blocked_ns };
     finished
         .extend(chains.extract_if(.., |chain| chain.until_ns <= until_ns).filter_map(|chain| builder.sample(&chain)));
     let oldest_ns = chains.first().map_or(until_ns, |chain| chain.time_ns);
@@ -62,7 +59,6 @@ struct Builder<'a> {
     options: WallOptions,
     vm: &'a mut AttachedVm,
     table: &'a dyn ProcessTable,
-    libraries: &'a Libraries,
     frames: &'a mut Frames,
     /// The timer's recent samples, by the pid of their process.
     by_pid: HashMap<Option<Arc<str>>, Vec<&'a WallSample>>,
@@ -163,7 +159,7 @@ impl<'a> Builder<'a> {
         let ticks = seen.ticks_off_cpu.replace(seen.ticks_off_cpu.get() + 1);
         if ticks > 0 && started_ns >= *self.next_blocked_ns && seen.blocked_stack.get().is_none() {
             let pid = self.table.pid(seen.reading.vitals.id);
-            let mut threads = self.vm.blocked_stacks(self.libraries, self.frames).into_iter();
+            let mut threads = self.vm.blocked_stacks(self.frames).into_iter();
             let own = threads.find(|it| it.origin.process.as_ref().is_some_and(|process| process.pid == pid));
             let is_unmoved = self.table.vitals(&self.vm.target, &[seen.address])[0] == Some(seen.reading.vitals);
             seen.blocked_stack.get_or_init(|| own.filter(|_| is_unmoved).map(|thread| thread.stack.frames));

@@ -147,6 +147,11 @@ impl DebugInfo {
         }
     }
 
+    /// Whether a lookup would first have to read more than a little.
+    pub fn is_slow_to_read(&self) -> bool {
+        matches!(&*self.0.borrow(), State::Unread(unread) if unread.bytes > SMALL_BYTES)
+    }
+
     /// Looks up one of the file's own addresses, and first reads the DWARF if that is still to do.
     pub fn find(&self, address: u64) -> Option<SourcePosition> {
         let state = &mut *self.0.borrow_mut();
