@@ -83,7 +83,7 @@ async function diagnosis(page) {
 async function difference(page) {
   assert.equal((await column(page, "What has changed"))[0], "shop:tax/1");
   const redness = (text) => bar(page, text).evaluate((it) => getComputedStyle(it).backgroundColor.match(/\d+/g).map(Number));
-  const [[red, , blue], same] = [await redness("shop:tax/1"), await redness(HOSTILE)];
+  const [[red, , blue], same] = [await redness("shop:tax/1"), await redness("shop:checkout/1")];
   assert.ok(red > blue + 50 && same[0] === same[2]);
 }
 

@@ -61,9 +61,11 @@ fn a_browser_zooms_searches_selects_and_sorts_and_a_hostile_name_stays_text() {
         let mut file = std::fs::File::create(folder.path().join(name)).unwrap();
         recording(period).write_capture(&mut file).unwrap();
     }
-    for command in
-        ["diagnose new -o diagnosis.html", "report new --base old -o difference.html", "report new -o flame.svg"]
-    {
+    for command in [
+        "diagnose new -o diagnosis.html",
+        "report new --base old --to 5500ms -o difference.html",
+        "report new -o flame.svg",
+    ] {
         succeeds(beamsight(command).current_dir(&folder));
     }
     let mut node = Command::new("node");

@@ -44,6 +44,8 @@ const FIRST_COUNTERS: u64 = 16;
 const COUNTERS_APART: usize = 8;
 /// The distance from a hash table's number of buckets to its array of segments.
 pub(crate) const BUCKETS_BEFORE_SEGMENTS: u32 = 16;
+/// The distance from where a tree has its root to where a hash table has that array: since OTP 25, and before.
+const ROOT_BEFORE_SEGMENTS: [u32; 2] = [32, 24];
 /// The places of a base node's tree and of a routing node's children, apart from the lock that is before each.
 const BASE_ROOT: u32 = 24;
 const ROUTE_CHILDREN: u32 = 48;
@@ -190,10 +192,22 @@ impl<'a> Table<'a> {
                 walk.follow_buckets(self.word_at(offset)?, buckets, 1, count)?;
             }
         } else {
-            let root = self.word_at(self.layout.get(Field::EtsRoot)?)?;
-            walk.follow(if self.is_plain_tree() { vec![root] } else { self.trees_under(memory, root)? });
+            walk.follow(if count == 0 { Vec::new() } else { self.trees(memory)? });
         }
         Some(())
+    }
+
+    /// The roots of an ordered_set that has rows.
+    fn trees(&self, memory: &dyn Memory) -> Option<Vec<u64>> {
+        let roots_at = |offset: u32| match self.word_at(offset)? {
+            root if self.is_plain_tree() => is_tree_row(memory, root).then(|| vec![root]),
+            root => self.trees_under(memory, root),
+        };
+        if let Some(offset) = self.layout.get(Field::EtsRoot) {
+            return roots_at(offset);
+        }
+        let segments = self.layout.get(Field::EtsSegments)?;
+        ROOT_BEFORE_SEGMENTS.iter().find_map(|&distance| roots_at(segments.checked_sub(distance)?))
     }
 
     /// The root of each base node's tree.
@@ -267,6 +281,10 @@ pub(crate) fn row(address: u64, bytes: &[u8], links: usize) -> Option<([u64; 6],
     let start = address.checked_add(8 * (links as u64 + 3))?;
     let is_row = tuple & 63 == 0 && (1..size).contains(&(tuple >> 6)) && size < MAX_ROW_WORDS;
     is_row.then(|| (words, Row { terms: start..start.saturating_add(8 * size), off_heap }))
+}
+
+pub(crate) fn is_tree_row(memory: &dyn Memory, address: u64) -> bool {
+    memory.bytes(address, 48).is_some_and(|bytes| row(address, &bytes, 2).is_some())
 }
 
 impl Row {

@@ -157,8 +157,8 @@ impl Inspect for BeamVm {
         let Some((reductions, _)) = known else { return Vec::new() };
         let turn = |current_process: u64| {
             let address = memory.word(current_process, 0).filter(|&address| address != 0)?;
-            let turn = Turn { id: memory.word(address, 0)?, address, serial: memory.word(address, reductions)? };
-            (memory.word(current_process, 0) == Some(address)).then_some(turn)
+            // The turn may end between these reads. The scheduler was busy all the same, and no later turn looks like that.
+            Some(Turn { id: memory.word(address, 0)?, address, serial: memory.word(address, reductions)? })
         };
         let normal = validated.schedulers.iter().filter(|scheduler| scheduler.registers != 0);
         normal.map(|scheduler| turn(scheduler.current_process)).collect()

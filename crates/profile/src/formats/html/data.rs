@@ -73,7 +73,7 @@ pub(super) fn encode(page: &Page, view: View) -> io::Result<(String, bool)> {
     let times = page.series.iter().flat_map(|series| &series.points).map(|&(time, _)| time);
     let start_ns = starts.chain(times.clone()).chain(page.start_unix_ns).min().unwrap_or(0);
     let ends = page.profiles.iter().map(|it| it.heading.start_unix_ns.saturating_add(it.duration.as_nanos() as u64));
-    let duration_ns = (ends.chain(times).max().unwrap_or(0) - start_ns).max(1);
+    let duration_ns = ends.chain(times).max().unwrap_or(0).saturating_sub(start_ns).max(1);
 
     let (mut picture, mut processes) = (Picture::new(view), Interned::from_iter([String::new(), "(others)".into()]));
     let mut place = |profile: &Profile| {

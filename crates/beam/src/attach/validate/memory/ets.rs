@@ -43,17 +43,12 @@ pub(super) fn fields(memory: &dyn Memory, validator: &mut Validator, processes: 
         most(tables.iter().filter(|table| table.is_hash()).map(|table| fits(table) == Some(true)))
     });
 
-    // A VM may have no ordered_set that has a row. The table is then trusted about the distance between the two fields.
+    // These processes may have no ordered_set that has a row. Each tree's root is then looked for when it is read.
     if let Some(segments) = validator.layout.get(Field::EtsSegments) {
-        let is_observed = |offset| {
+        let _ = validator.field(Field::EtsRoot, words_below(segments), |offset| {
             let roots = tables.iter().filter(|it| it.is_plain_tree()).filter_map(|it| memory.word(it.address, offset));
-            let is_row = |root| memory.bytes(root, 48).is_some_and(|bytes| ets::row(root, &bytes, 2).is_some());
-            most(roots.filter(|&root| root != 0).map(is_row))
-        };
-        let in_table = validator.offsets_in_table([Field::EtsRoot, Field::EtsSegments]);
-        let trusted = in_table.and_then(|[root, own_segments]| (segments + root).checked_sub(own_segments));
-        let trusted = trusted.filter(|_| !words_below(segments).any(is_observed));
-        let _ = validator.field(Field::EtsRoot, words_below(segments), |it| is_observed(it) || Some(it) == trusted);
+            most(roots.filter(|&root| root != 0).map(|root| ets::is_tree_row(memory, root)))
+        });
     }
     tables.iter().map(|table| table.address).collect()
 }
