@@ -37,8 +37,11 @@ stage(table, [Bytes]) ->
     [culprit(10, fun(_) -> table(sessions), Insert() end)];
 stage(binaries, [Bytes]) ->
     [culprit(10, fun(Held) -> [binary:part(binary:copy(<<"hunter2!">>, Bytes div 8), 8, 100) | Held] end)];
-stage(Kind, []) when Kind =:= heap; Kind =:= atoms; Kind =:= processes; Kind =:= malloc ->
+stage(Kind, []) when Kind =:= heap; Kind =:= atoms; Kind =:= processes ->
     [culprit(10, leaks:leak(Kind))];
+%% The first megabytes reuse what is resident already, and CI watches for only three seconds.
+stage(malloc, []) ->
+    [culprit(4, leaks:leak(malloc))];
 stage(files, []) ->
     [culprit(40, fun(Held) -> [file:open("/dev/null", [read, raw]) | Held] end)];
 %% Keys are drawn from a fixed set, nearly all of which have been seen after this many seconds.
