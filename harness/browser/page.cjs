@@ -31,6 +31,8 @@ const details = (page) => page.locator("#details").textContent();
 
 // For five seconds `price` has three quarters of the samples and `tax` the rest. For five more the hostile name has all.
 async function diagnosis(page) {
+  assert.equal(await bar(page, "[receive]").count(), 1);
+  await page.getByRole("button", { name: "CPU", exact: true }).click();
   assert.match(await page.locator("article h3").first().textContent(), /^30 processes wait on <\/script><img/);
   assert.ok((await page.locator("#waits title").allTextContents()).includes(HOSTILE));
   assert.ok((await column(page, "Memory of processes")).includes(HOSTILE));

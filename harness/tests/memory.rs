@@ -212,3 +212,18 @@ fn a_name_cannot_reorder_the_line_that_it_is_in() {
     let screen = text(node, "");
     assert!(screen.contains(r"'a\x{202E}b'") && !screen.contains('\u{202e}'), "{screen}");
 }
+
+/// A release boots so. Its first few hundred pids go to processes that each load one module.
+#[test]
+#[ignore = "needs root and downloads"]
+fn the_tables_of_a_node_in_embedded_mode_are_found() {
+    for name in ["stripped-26", "conda-27", "stripped-29"] {
+        let mut command = erl(name);
+        command.args(["-mode", "embedded", "-eval", r#"io:format("ready~n"), io:get_line(""), halt()"#]);
+        let node = beamsight_harness::driven::Node::spawn(command).unwrap();
+        let (text, _) = succeeds(&mut beamsight(&format!("memory --json --pid {}", node.pid())));
+        let all: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let has_table = all["ets"].as_array().is_some_and(|tables| tables.iter().any(|it| it["name"] == "ac_tab"));
+        assert!(has_table && all["classes"]["ets"].as_u64() > Some(0), "{name}: {}", all["missing"]);
+    }
+}

@@ -84,7 +84,7 @@ fn a_regression_tops_the_table_and_a_part_of_a_capture_has_no_findings() {
     let report = |options: &str| succeeds(beamsight(&format!("report new {options}")).current_dir(&folder));
     let (_, table) = report("--base old --to 5s -o /dev/null");
     assert!(table.lines().nth(3).is_some_and(|row| row.contains(" +2400% ") && row.ends_with("shop:tax/1")), "{table}");
-    assert!(report("--base new -o /dev/null").1.contains("Nothing has changed"));
+    assert!(report("--base new -o /dev/null").1.contains("No change stands out"));
     assert_eq!(report("--from 1s --to 2s --focus tax -f folded -o -").0, "shop:checkout/1;shop:tax/1 2500\n");
     let has_findings = |options: &str| report(&format!("{options} -f html -o -")).0.contains("<article");
     assert_eq!(["", "--focus tax", "--from 1s"].map(has_findings), [true, false, false]);

@@ -31,7 +31,7 @@ pub(crate) fn read(path: &Path, selection: Selection, registry: &Registry) -> Ou
     };
     let name = path.display();
     let mut capture = as_user(read).map_err(|error| format!("cannot read {name}: {error}"))?;
-    if !capture.is_whole {
+    if !capture.is_whole && (capture.facts.is_some() || !capture.profiles.is_empty()) {
         say("note: the capture was cut off, or is still being written; this is what it has");
     }
     if selection.has_range() && capture.profiles.iter().all(|profile| profile.duration.is_zero()) {
@@ -51,7 +51,9 @@ pub(crate) fn read(path: &Path, selection: Selection, registry: &Registry) -> Ou
         (Some(facts), _) => serde_json::from_value(facts).ok().and_then(Facts::checked),
         (None, profile) => profile.map(|profile| facts_of(profile, registry)),
     };
-    let facts = facts.ok_or_else(|| format!("cannot read {name}: its facts are missing, or make no sense"))?;
+    let why =
+        if capture.is_whole { "its facts are missing, or make no sense" } else { "it ends before its first content" };
+    let facts = facts.ok_or_else(|| format!("cannot read {name}: {why}"))?;
     Ok(Recording { facts, profiles: capture.profiles, notices })
 }
 

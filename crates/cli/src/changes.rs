@@ -22,7 +22,7 @@ pub(crate) fn verdict(difference: &Difference, measure: Measure) -> String {
     match (whole.has_changed(), difference.changes.is_empty()) {
         (true, _) => format!("In all, {old} before and {new} now: {}", percent_text(whole)),
         (false, false) => format!("In all, {old} before and {new} now, which is within sampling error"),
-        (false, true) => format!("Nothing has changed beyond sampling error: in all, {old} before and {new} now"),
+        (false, true) => format!("No change stands out from sampling error: in all, {old} before and {new} now"),
     }
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn lines(difference: &Difference, old: &Profile, new: &Profile) -> Ve
     if difference.changes.is_empty() {
         let margin = measure.rate_text(difference.whole.margin);
         lines.push(format!(
-            "A change of up to {margin} could be hidden. Longer recordings, or a higher --frequency, show less."
+            "A change of up to {margin} could be hidden. Longer recordings, or a higher --frequency, show smaller ones."
         ));
         return lines;
     }

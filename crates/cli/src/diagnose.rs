@@ -121,7 +121,7 @@ fn write_json(case: &Case, findings: &[Finding], out: &mut dyn Write) -> io::Res
 fn write_text(case: &Case, findings: &[Finding], out: &mut dyn Write) -> io::Result<()> {
     let facts = case.facts;
     let when = Page::subtitle(&facts.host, facts.start_unix_ns, facts.seconds);
-    writeln!(out, "{} ({}), {when}\n\n{}", facts.vm.runtime, facts.vm.details(), verdict(findings))?;
+    writeln!(out, "{} ({}), {when}\n\n{}", facts.vm.runtime, facts.vm.details(), verdict(case, findings))?;
     for (finding, number) in findings.iter().zip(1..) {
         writeln!(
             out,

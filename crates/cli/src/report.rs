@@ -40,7 +40,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
-    let Arguments { capture, base, from, to, focus, wall, output } = arguments;
+    let Arguments { capture, base, from, to, focus: typed, wall, output } = arguments;
     let (format, view) = (output.format(), output.view());
     if base.is_some() && !matches!(format, Format::Svg | Format::Html) {
         wrong_usage("--base gives a flame graph or a page: end the file's name in .svg or .html");
@@ -49,7 +49,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
     base.iter().chain([&capture]).try_for_each(|input| refuse_to_replace(captures::source(input), &target.path))?;
     let destination = Destination::check(target)?;
 
-    let matches = focus.as_deref().map(matcher);
+    let matches = typed.as_deref().map(matcher);
     let focus = matches.as_ref().map(|matches| matches as &dyn Fn(&str) -> bool);
     let selection = Selection { keeps_timeline: format.shows_time() || base.is_some(), from, to, focus };
     let recording = &captures::read(&capture, selection, registry)?;
@@ -67,8 +67,9 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
     }
 
     let profile = chosen(recording, wall, &capture)?;
-    if focus.is_some() && profile.samples == 0 {
-        say("note: no frame and no process matches --focus");
+    if let Some(typed) = typed.as_ref().filter(|_| profile.samples == 0) {
+        let invalid = Regex::new(typed).err().map(|error| format!(", which is no valid expression either: {error}"));
+        say(format!("note: no frame and no process matches --focus{}", invalid.unwrap_or_default()));
     }
     match base {
         Some(base) => {

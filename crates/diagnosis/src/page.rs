@@ -2,7 +2,7 @@
 
 use crate::facts::{Facts, Series, Source, latest};
 use crate::words::{count, size};
-use crate::{Case, Finding, verdict, vital_signs};
+use crate::{Case, Finding, Kind, verdict, vital_signs};
 use beamsight_profile::formats::html::{self, Card, Figure, Page, Table, Wait};
 use std::collections::BTreeMap;
 
@@ -20,15 +20,18 @@ pub fn page<'a>(case: &Case<'a>, findings: &[Finding]) -> Page<'a> {
     let resident = html::Series { name: "resident".into(), points: facts.resident.iter().map(at).collect() };
     // Samples alone do not show that all is well.
     let is_silent = facts.source == Source::Profile && findings.is_empty();
+    // The page opens with the profile that shows the first finding.
+    let is_of_waits = findings.first().is_some_and(|it| matches!(it.kind, Kind::Bottleneck | Kind::Deadlock));
+    let profiles = if is_of_waits { [case.wall, case.cpu] } else { [case.cpu, case.wall] };
     Page {
         title: format!("beamsight: {} ({})", facts.vm.runtime, facts.vm.details()),
         subtitle: Page::subtitle(&facts.host, facts.start_unix_ns, facts.seconds),
         start_unix_ns: Some(facts.start_unix_ns).filter(|&time| time > 0),
-        verdict: (!is_silent).then(|| verdict(findings)),
+        verdict: (!is_silent).then(|| verdict(case, findings)),
         findings: findings.iter().map(card).collect(),
         vital_signs: vital_signs(case),
         missing: facts.missing.iter().filter(|_| !is_silent).map(|line| format!("Missing: {line}")).collect(),
-        profiles: [case.cpu, case.wall].into_iter().flatten().collect(),
+        profiles: profiles.into_iter().flatten().collect(),
         base: None,
         series: Vec::from_iter((facts.resident.len() > 1).then_some(resident)),
         waits: waits(facts),

@@ -1,5 +1,6 @@
 //! Runs the rules, and puts their findings in order: the worst first, and each cause before its symptoms.
 
+use crate::facts::Source;
 use crate::finding::{Finding, Kind, Severity};
 use crate::{Case, rules};
 
@@ -11,8 +12,11 @@ pub fn findings(case: &Case) -> Vec<Finding> {
 }
 
 /// One line on all of them.
-pub fn verdict(findings: &[Finding]) -> String {
+pub fn verdict(case: &Case, findings: &[Finding]) -> String {
     match findings.iter().filter(|finding| finding.severity != Severity::Note).count() {
+        0 if case.facts.source == Source::Watched && !case.facts.missing.is_empty() => {
+            "Nothing found that calls for a warning, but not all could be read".into()
+        }
         0 if findings.is_empty() => "Nothing found".into(),
         0 => "Nothing found that calls for a warning".into(),
         1 => "1 problem found".into(),
@@ -51,10 +55,7 @@ fn ranked(mut all: Vec<Finding>) -> Vec<Finding> {
     all.sort_by(|one, other| {
         (one.kind, one.severity).cmp(&(other.kind, other.severity)).then(other.clues.size.total_cmp(&one.clues.size))
     });
-    all = all
-        .chunk_by(|one, other| one.kind == other.kind)
-        .flat_map(|kind| kind.iter().take(MAX_OF_A_KIND).cloned())
-        .collect();
+    all = all.chunk_by(|one, other| one.kind == other.kind).flat_map(first_few).collect();
     // Among leaks, the kind matters less than the rate.
     let is_leak = |it: &Finding| (Kind::EtsGrowth..=Kind::MemoryGrowth).contains(&it.kind);
     let leaks =
@@ -68,6 +69,16 @@ fn ranked(mut all: Vec<Finding>) -> Vec<Finding> {
         left[index].take().into_iter().for_each(|finding| place(finding, &mut left, &mut ranked));
     }
     ranked
+}
+
+/// Of findings of one kind. The last that is kept names the others.
+fn first_few(alike: &[Finding]) -> Vec<Finding> {
+    let (kept, others) = alike.split_at(alike.len().min(MAX_OF_A_KIND));
+    let (mut kept, subjects) = (kept.to_vec(), Vec::from_iter(others.iter().map(|it| &*it.subject)));
+    if let Some(last) = kept.last_mut().filter(|_| !subjects.is_empty()) {
+        last.evidence.push(format!("The same was found, and is left out, for: {}.", subjects.join(", ")));
+    }
+    kept
 }
 
 /// Adds `finding` after its likeliest cause, which is then taken to be as severe as it is.

@@ -81,7 +81,19 @@ pub fn is_levelling_off(samples: &[(f64, i64)]) -> bool {
         (to.1 - from.1) as f64 / (to.0 - from.0)
     };
     let is_smooth = longest_pause < (end - start) / 5.0;
-    has_stopped || is_smooth && rate(2, 4) < 0.82 * rate(0, 2) && rate(3, 4) < 0.72 * rate(0, 1)
+    let is_slowing = rate(2, 4) < 0.82 * rate(0, 2) && rate(3, 4) < 0.72 * rate(0, 1);
+    has_stopped || is_smooth && is_slowing && rate(0, 2) - rate(2, 4) > 3.0 * chance_difference(&floor)
+}
+
+/// The standard deviation of the difference between the rates in the two halves of `samples`, as when the bytes come with
+/// requests that arrive at random. The differences between neighbouring steps show that, and hardly any slow change.
+fn chance_difference(samples: &[(f64, i64)]) -> f64 {
+    let rates = samples.array_windows().map(|[before, after]| (after.1 - before.1) as f64 / (after.0 - before.0));
+    let rates = Vec::from_iter(rates.filter(|rate| rate.is_finite()));
+    let squares: f64 = rates.array_windows().map(|[before, after]| (after - before).powi(2)).sum();
+    let steps = rates.len().max(2) as f64;
+    let variance_of_step = squares / (2.0 * (steps - 1.0));
+    (4.0 * variance_of_step / steps).sqrt()
 }
 
 /// The rate at which the floor rises, if it does.
@@ -156,6 +168,20 @@ mod tests {
                 |period| !levels(&|time| time / period * 1000) && !levels(&|time| 500 * time + time % period * 900)
             )
         );
+    }
+
+    #[test]
+    fn a_leak_that_comes_with_random_requests_next_to_never_levels_off() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut leak = || {
+            let mut bytes = 0;
+            Vec::from_iter((0..32).map(|time| {
+                bytes += 200_000 * (0..60).filter(|_| random.f64() < 0.1).count() as i64;
+                (f64::from(time), bytes)
+            }))
+        };
+        let mistaken = (0..1000).filter(|_| is_levelling_off(&leak())).count();
+        assert!(mistaken <= 5, "{mistaken}");
     }
 
     #[test]

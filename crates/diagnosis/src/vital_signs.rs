@@ -39,12 +39,8 @@ pub fn vital_signs(case: &Case) -> Vec<(String, String)> {
                 .filter(|first| first.abs_diff(now) > now / 100)
                 .map(|it| format!(", from {}", size(it)));
             let limit = facts.memory_limit.map(|it| {
-                format!(
-                    "; {} of {} {} is in use",
-                    percent(it.share()),
-                    if it.is_of_cgroup { "its cgroup's" } else { "the machine's" },
-                    size(it.limit)
-                )
+                let whose = if it.is_of_cgroup { "its cgroup" } else { "the machine" };
+                format!("; {whose} uses {} of {}, without cached files", percent(it.share()), size(it.limit))
             });
             format!("{} resident{}{}", size(now), change.unwrap_or_default(), limit.unwrap_or_default())
         }),

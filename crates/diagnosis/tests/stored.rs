@@ -24,5 +24,8 @@ fn a_stored_diagnosis_keeps_its_facts_its_samples_and_its_finding() {
     assert!(capture.is_whole && has_all(&serde_json::to_value(&facts).unwrap(), &stored));
     assert_eq!(Vec::from_iter(capture.profiles.iter().map(|profile| profile.samples)), [7, 654]);
     let summary = &findings(&Case::new(&facts, &capture.profiles))[0].summary;
-    assert!(summary.starts_with("299 processes wait on pricing, which waits on culprit, which spends 100% "), "{summary}");
+    assert!(
+        summary.starts_with("299 processes wait on pricing, which waits on culprit, which spends 100% "),
+        "{summary}"
+    );
 }

@@ -22,6 +22,7 @@ pub use attached::Attached;
 pub(crate) use global_code::{BREAKPOINT_FRAGMENT, FETCH_FRAGMENT, Fragment, FragmentKind};
 pub use saved::SavedVm;
 pub(crate) use tables::Tables;
+pub(crate) use validate::first_processes;
 pub(crate) use validate::memory::{Entries, IndexTable, LITERALS_START, MemoryStructures};
 
 use crate::error::{BeamError, OLDEST_RELEASE};

@@ -4,19 +4,16 @@
 //! `#appl_data{}`, which has the modules, and ends with the applications that it needs (application_controller.erl).
 
 use super::BeamVm;
+use crate::attach::first_processes;
 use crate::processes::dictionary::tuple;
 use crate::structures::{BOXED_TAG, LIST_TAG, PRIMARY_TAG_MASK};
 use crate::terms::Terms;
 use crate::{ets, packages};
 use beamsight_process::{BudgetedMemory, CachedMemory, Memory, ReadBudget};
 use beamsight_profile::Package;
-use beamsight_runtime::ProcessTable;
 use foldhash::HashMap;
 use std::time::{Duration, Instant};
 
-/// The controller is among this many first processes. The VM puts each of those in a cache line of slots of its own.
-const FIRST_PROCESSES: u64 = 128;
-const SLOTS_PER_CACHE_LINE: u64 = 8;
 const MAX_ROWS: u64 = 1 << 14;
 const MAX_READS: u64 = 1 << 20;
 /// Reading them again, as modules are loaded, takes at most one part in this many of a core.
@@ -62,8 +59,8 @@ impl BeamVm {
     fn read_applications(&mut self, memory: &dyn Memory) -> Option<Vec<Loaded>> {
         let processes = self.table(memory)?;
         let terms = Terms { memory, vm: &self.vm };
-        let first_slots = (0..FIRST_PROCESSES).map(|number| number * SLOTS_PER_CACHE_LINE);
-        let addresses = Vec::from_iter(processes.look_up(memory, &Vec::from_iter(first_slots)).into_iter().flatten());
+        let validated = &self.vm.validated;
+        let addresses = first_processes(memory, &validated.layout, validated.process_table?, validated.normal_exit);
         let headers = processes.layout.copy(memory, &addresses);
         let is_named = |atom, name| terms.atom(atom).as_deref() == Some(name);
         let mut all = (0..addresses.len()).filter_map(|index| headers.get(index));

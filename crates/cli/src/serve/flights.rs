@@ -68,7 +68,7 @@ fn words(reason: Reason) -> (&'static str, &'static str) {
         Reason::Exit => ("exit", "has ended"),
         Reason::EarlyExit => ("early-exit", "has ended within a minute of its start"),
         Reason::NearLimit => ("limit", "is near its memory limit"),
-        Reason::Request => ("request", "was asked for"),
+        Reason::Request => ("request", "has had a capture requested"),
     }
 }
 

@@ -8,6 +8,8 @@ use crate::words::size;
 
 /// How many of the newest frames of a crash are given.
 const FRAMES: usize = 16;
+/// The age of the last sweep is given from this on.
+const STALE_SECONDS: f64 = 10.0;
 
 pub(super) fn stopped(case: &Case) -> Vec<Finding> {
     let pid = case.facts.vm.pid;
@@ -39,7 +41,10 @@ pub(super) fn exit(case: &Case) -> Vec<Finding> {
     } else {
         crash(ending)
     };
-    vec![finding.because(resident)]
+    let swept = case.holders().filter_map(|holder| Some(holder.bytes.last()?.0)).reduce(f64::max);
+    let age = swept.map(|time| case.facts.seconds - time).filter(|&age| age >= STALE_SECONDS);
+    let age = age.map(|age| format!("The figures of its processes and tables are from {age:.0} s before the end."));
+    vec![finding.because(resident).because(age)]
 }
 
 fn oom_kill(case: &Case) -> Finding {
@@ -57,7 +62,8 @@ fn oom_kill(case: &Case) -> Finding {
     let counted = "The kernel counted an out-of-memory kill as it ended.".to_owned();
     match culprit {
         Some(it) => {
-            Finding::new(Kind::Exit, Severity::Critical, &it.subject, format!("{summary}. {}", it.summary), it.next)
+            let next = format!("See the {} finding below.", it.kind.name());
+            Finding::new(Kind::Exit, Severity::Critical, &it.subject, format!("{summary}. {}", it.summary), next)
                 .because([counted])
         }
         None => {
@@ -96,6 +102,7 @@ fn plain(ending: &Ending, source: Source) -> Finding {
             format!("The VM was ended by {signal}"),
             "The kernel's log has its own kills. If a core was written, `beamsight diagnose --core FILE` tells where it was.",
         ),
+        (_, Some(0)) => ("The VM exited in order".into(), "Its own log says who asked it to."),
         (_, Some(code)) => (
             format!("The VM exited with the status {code}"),
             "Its own log says why, as does the slogan of a crash dump.",

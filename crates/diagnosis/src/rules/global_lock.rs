@@ -37,8 +37,10 @@ pub(super) fn contention(case: &Case) -> Vec<Finding> {
     let mut summary = format!("{waiting:.1} threads wait for the GVL on average");
     summary
         .extend(place.map(|(place, share)| format!(", while {} of the time under it goes to {place}", percent(share))));
-    // The time that the machine or a quota withholds is time under the lock too.
-    let cores = facts.cpu.as_ref().map(|cpu| cpu.cores + cpu.waiting.unwrap_or(0.0));
+    // The time that the machine or a quota withholds is time under the lock too. But a thread that only wakes up waits for a
+    // core as well, and on a full machine those waits outweigh all work.
+    let cores = facts.cpu.as_ref().map(|cpu| cpu.cores + cpu.waiting.unwrap_or(0.0).min(cpu.cores));
+    let withheld = facts.cpu.as_ref().and_then(|cpu| cpu.waiting).filter(|&waiting| waiting >= 0.2);
     let evidence = [
         holder
             .as_ref()
@@ -46,6 +48,7 @@ pub(super) fn contention(case: &Case) -> Vec<Finding> {
         facts.cpu.as_ref().map(|cpu| {
             format!("The process uses {:.2} cores, and under the GVL it cannot use more than one.", cpu.cores)
         }),
+        withheld.map(|waiting| format!("The machine is short of CPU too: {waiting:.1} threads wait for a core.")),
     ];
     let next = "More threads will not help. Make that code faster, move it to a job in another process, or run more processes with fewer threads each.";
     let severity = Severity::warning_if(waiting >= WAITING[1] && cores.is_none_or(|cores| cores >= SATURATED_CORES));

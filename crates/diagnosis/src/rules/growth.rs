@@ -10,6 +10,8 @@ use crate::words::{amount, count, roughly, size};
 
 /// A smaller gain is no finding. A process may have about 360 KiB of binaries as garbage.
 const LEAST_BYTES: i64 = 512 << 10;
+/// Over minutes, many a healthy heap rises more slowly than this until its next full collection.
+const LEAST_RATE_OF_HEAP: f64 = 2000.0;
 /// A slower leak is only a note, unless it reaches the limit within [`DAY`]. This is 8 GiB a day.
 const WARNING_RATE: f64 = 100_000.0;
 const DAY: f64 = 86_400.0;
@@ -102,7 +104,7 @@ pub(super) fn heaps_and_binaries(case: &Case) -> Vec<Finding> {
             leak(case, Kind::HeapGrowth, holder.who.title(), format!("The heap of {who}"), rise, next)
         };
         let clues = Clues { names: vec![holder.who.name.clone()], ..found.clues.clone() };
-        Some(found.with(clues))
+        Some(found.with(clues)).filter(|it| it.severity != Severity::Note || rise.rate >= LEAST_RATE_OF_HEAP)
     };
     rising.iter().filter_map(finding).collect()
 }

@@ -30,7 +30,7 @@ pub(super) fn deadlocks(case: &Case) -> Vec<Finding> {
         let (sweeps, seen) = (case.facts.calls.len(), case.facts.calls.iter().filter_map(in_sweep).count());
         let members = Vec::from_iter(ring.members.iter().map(|member| member.who.title()));
         let subject = members.join(", ") + if ring.size > members.len() as u64 { ", …" } else { "" };
-        let behind = if ring.behind > 0 { format!(", and {} more wait on them", count(ring.behind)) } else { String::new() };
+        let behind = if ring.behind > 0 { format!(", with {} more waiting on them", count(ring.behind)) } else { String::new() };
         let summary = format!("{} processes wait on each other in a ring{behind}: {subject}", count(ring.size));
         let call = |member: &Seen| {
             let place = member.functions.iter().find(|it| !it.starts_with("gen") && !it.starts_with("Gen")).or(member.functions.last());
@@ -108,6 +108,12 @@ fn bottleneck(case: &Case, last: &Calls, chain: &[Who], callers: u64) -> Finding
     let evidence = [
         Some(format!("At least {} were in a call to {whom} nearly all the time.", count(callers)))
             .filter(|_| case.facts.calls.len() > 1),
+        Some(
+            waiters(last)
+                .saturating_sub(queued(last, &first.name).fold(0, |sum, seen| sum.saturating_add(seen.callers))),
+        )
+        .filter(|&further| further > 0)
+        .map(|further| format!("Another {} wait on those callers.", count(further))),
         kinds.largest().map(|(kind, _)| format!("Most of the callers are {kind}.")),
     ];
     let next = match is_at_rest {

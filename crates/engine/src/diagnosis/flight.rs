@@ -40,6 +40,9 @@ const GAUGE_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const ROUTINE_DIVISOR: u32 = 500;
 const URGENT_DIVISOR: u32 = 10;
+/// From this share of the memory limit on, one collection can end the VM, and routine sweeps get this divisor.
+const TIGHT: f64 = 0.7;
+const TIGHT_DIVISOR: u32 = 100;
 /// The resident size is at a new height if it is this much above any at which the VM has been swept: a tenth of that, or a
 /// quarter of what is left until the limit, but at least the bytes.
 const LEAST_GROWTH: u64 = 4 << 20;
@@ -265,7 +268,9 @@ impl Flight {
             let cost = Duration::from_nanos(own_cpu_ns() - before_ns) * swept;
             self.urgent_allowed = now + cost * URGENT_DIVISOR;
             if is_routine {
-                self.routine_due = now + SWEEP_INTERVAL.max(cost * ROUTINE_DIVISOR);
+                let is_tight = self.gauges.limit.is_some_and(|it| it.concerns(resident) && it.share() >= TIGHT);
+                self.routine_due =
+                    now + SWEEP_INTERVAL.max(cost * if is_tight { TIGHT_DIVISOR } else { ROUTINE_DIVISOR });
             }
             self.heights.extend((resident > height).then_some((now, resident)));
         }

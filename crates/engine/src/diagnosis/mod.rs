@@ -111,7 +111,7 @@ pub fn watch(
         None => std::thread::sleep(limit),
     };
     let mut paces =
-        [(SWEEPS, 2 * LEAST_SAMPLES as u32), (CALL_SWEEPS, 3)].map(|(most, fewest)| Pace::new(duration, most, fewest));
+        [(SWEEPS, LEAST_SAMPLES as u32 + 2), (CALL_SWEEPS, 3)].map(|(most, fewest)| Pace::new(duration, most, fewest));
     gauges.read_all(&observer.vm.target, start.elapsed(), true);
     while goes_on() && !observer.vm.target.is_gone() {
         let is_over = start.elapsed() >= if observer.has_trend() { duration } else { duration * OVERTIME_FACTOR };

@@ -234,7 +234,10 @@ fn missing(sweep: &Sweep, history: Option<&History>) -> Vec<(&'static str, Strin
             changing(sweep.unread_owners.len(), "owners kept making or deleting tables")
                 .filter(|_| sweep.table_count > 0),
         ),
-        ("growth", history.filter(|it| !it.is_long_enough()).map(|it| format!("{} sweeps are too few", it.sweeps()))),
+        (
+            "growth",
+            history.filter(|it| !it.is_long_enough()).map(|it| format!("too few sweeps were made ({})", it.sweeps())),
+        ),
     ];
     parts.into_iter().filter_map(|(part, why)| Some((part, why?))).collect()
 }

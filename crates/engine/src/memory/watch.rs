@@ -82,11 +82,7 @@ impl Watch {
         // A process that was being collected at the last sweep is in the earlier ones.
         let is_told = |part: &str| !part.starts_with("some") && (part == "growth" || !reader.vm.target.is_gone());
         let missing = survey.missing.iter().filter(|(part, _)| is_told(part));
-        Some((
-            memory,
-            counters.collect(),
-            missing.map(|(part, why)| format!("Of the memory, {part}: {why}.")).collect(),
-        ))
+        Some((memory, counters.collect(), missing.map(|(part, why)| format!("The memory's {part}: {why}.")).collect()))
     }
 
     fn processes(&self, survey: &Survey) -> impl Iterator<Item = Holder> {

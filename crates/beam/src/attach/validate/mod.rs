@@ -25,6 +25,8 @@ mod process_table;
 mod processes;
 mod schedulers;
 
+pub(crate) use process_table::first_processes;
+
 use super::Hints;
 use super::executable::Executable;
 use super::global_code::GlobalCode;

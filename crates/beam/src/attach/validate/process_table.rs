@@ -14,7 +14,11 @@ use beamsight_unwinder::beam::DICTIONARY_SLOTS;
 /// The table spreads consecutive processes over cache lines, so they are this many slots apart.
 const SLOTS_APART: usize = 8;
 /// The first processes are the system's own: long-lived, of many sizes, and mostly idle.
+/// They are looked for among this many pids at a time, until half as many have been found.
 const PROCESSES_EXAMINED: usize = 64;
+/// A release uses up a pid for each of its modules before it starts the kernel's processes (init.erl, since OTP 26).
+const PIDS_AT_BOOT: u64 = 1 << 15;
+const PID_TAG_BITS: u32 = 4;
 /// How many slots of each dictionary are examined.
 const DICTIONARY_SLOTS_EXAMINED: u64 = 64;
 /// The lowest limit on processes that the VM accepts.
@@ -57,10 +61,23 @@ pub(super) fn fields(
 }
 
 /// The addresses of the oldest processes in the process `table`.
-pub(super) fn first_processes(memory: &dyn Memory, layout: &Layout, table: u64, normal_exit: u64) -> Vec<u64> {
-    let slots = memory.word(table, 0).and_then(|slots| memory.words(slots, SLOTS_APART * PROCESSES_EXAMINED));
-    let first = slots.unwrap_or_default().into_iter().step_by(SLOTS_APART);
-    first.filter(|&process| is_process(memory, layout, normal_exit, process)).collect()
+pub(crate) fn first_processes(memory: &dyn Memory, layout: &Layout, table: u64, normal_exit: u64) -> Vec<u64> {
+    let capacity = layout.get(Field::TableCapacity).and_then(|offset| memory.number(table, offset, 4));
+    let Some((slots, capacity)) = memory.word(table, 0).zip(capacity) else { return Vec::new() };
+    // Once the pids have gone round the table, newer processes have the slots in between.
+    let is_of_first_round = |process| memory.number(process, 0, 4).is_some_and(|pid| pid >> PID_TAG_BITS < capacity);
+    let mut processes = Vec::new();
+    for first in (0..PIDS_AT_BOOT.min(capacity / SLOTS_APART as u64)).step_by(PROCESSES_EXAMINED) {
+        let start = slots.wrapping_add(8 * SLOTS_APART as u64 * first);
+        let Some(words) = memory.words(start, SLOTS_APART * PROCESSES_EXAMINED) else { break };
+        let present =
+            words.into_iter().step_by(SLOTS_APART).filter(|&it| it != 0 && (first == 0 || is_of_first_round(it)));
+        processes.extend(present.filter(|&process| is_process(memory, layout, normal_exit, process)));
+        if processes.len() >= PROCESSES_EXAMINED / 2 {
+            break;
+        }
+    }
+    processes
 }
 
 /// Finds the table, which starts with a pointer to its slots. The second process in those is the purger.

@@ -27,6 +27,8 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("it is not a capture: those are made by `beamsight record -o NAME.beamsight`")]
     NotACapture,
+    #[error("it is a program or a core, and no capture: `diagnose`, `dump` and `memory` read a core with --core")]
+    Elf,
     #[error("it has format {0}, and this beamsight reads up to format {VERSION_WITH_FACTS}: upgrade beamsight")]
     Newer(u32),
     #[error("it is over the limit of {} GiB", MAX_BYTES >> 30)]
@@ -62,7 +64,10 @@ pub fn read(mut file: impl Read, size: u64, selection: Selection) -> Result<Capt
     if size > MAX_BYTES {
         return Err(Error::Oversized);
     }
-    let start = take(MAGIC.len() + 4)?.filter(|start| start.starts_with(MAGIC)).ok_or(Error::NotACapture)?;
+    let start = take(MAGIC.len() + 4)?.ok_or(Error::NotACapture)?;
+    if !start.starts_with(MAGIC) {
+        return Err(if start.starts_with(b"\x7fELF") { Error::Elf } else { Error::NotACapture });
+    }
     let word = |bytes: &[u8], index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
     let version = match word(&start, MAGIC.len() / 4) {
         known @ (VERSION | VERSION_WITH_FACTS) => known,

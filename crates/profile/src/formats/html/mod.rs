@@ -98,7 +98,7 @@ impl<'a> Page<'a> {
 
     pub fn subtitle(host: &str, start_unix_ns: u64, seconds: f64) -> String {
         let start = std::time::UNIX_EPOCH + std::time::Duration::from_nanos(start_unix_ns);
-        let place = if host.is_empty() { String::new() } else { format!(" on {host}") };
+        let place = if host.is_empty() { String::new() } else { format!(" on the host {host}") };
         let length = if seconds > 0.0 { format!("{seconds:.1} s from") } else { "at".into() };
         format!("{length} {}{place}", humantime::format_rfc3339_seconds(start))
     }
@@ -132,7 +132,7 @@ impl<'a> Page<'a> {
 
     fn write_findings(&self, out: &mut dyn Write) -> io::Result<()> {
         let items =
-            |lines: &[String]| String::from_iter(lines.iter().map(|line| format!("<li>{}</li>", encode_text(line))));
+            |lines: &[String]| String::from_iter(lines.iter().map(|line| format!("<li>{}</li>", with_code(line))));
         writeln!(out, r#"<section id="findings">"#)?;
         if let Some(verdict) = &self.verdict {
             writeln!(out, "<h2>{}</h2>", encode_text(verdict))?;
@@ -141,9 +141,9 @@ impl<'a> Page<'a> {
             writeln!(
                 out,
                 r#"<article class="{severity}"><p class="tag">{severity} · {kind}</p><h3>{}</h3><ul>{}</ul><p><b>Next:</b> {}</p></article>"#,
-                encode_text(summary),
+                with_code(summary),
                 items(evidence),
-                encode_text(next),
+                with_code(next),
             )?;
         }
         let sign = |(name, value): &(String, String)| {
@@ -152,6 +152,16 @@ impl<'a> Page<'a> {
         writeln!(out, "<dl>{}</dl>", String::from_iter(self.vital_signs.iter().map(sign)))?;
         writeln!(out, r#"<ul class="missing">{}</ul></section>"#, items(&self.missing))
     }
+}
+
+/// Escapes `text`, and sets what is between backticks as code.
+fn with_code(text: &str) -> String {
+    let pairs = text.matches('`').count() / 2;
+    let part = |(index, part): (usize, &str)| match index % 2 {
+        0 => encode_text(part).into_owned(),
+        _ => format!("<code>{}</code>", encode_text(part)),
+    };
+    text.splitn(2 * pairs + 1, '`').enumerate().map(part).collect()
 }
 
 impl Table {

@@ -57,8 +57,11 @@ class Timeline {
   /** @param {Entries} profile */
   addProfile(profile) {
     const { steps, step } = this.data;
-    const sums = new Array(steps).fill(0);
-    profile.steps.forEach((at, index) => (sums[at] += profile.weights[index]));
+    // A sample of waiting stands for all the time since its process was last read, so those are averaged over a second.
+    const span = profile.title === "wall clock" ? Math.ceil(1 / step) : 1;
+    const spans = new Array(Math.ceil(steps / span)).fill(0);
+    profile.steps.forEach((at, index) => (spans[Math.floor(at / span)] += profile.weights[index] / span));
+    const sums = Array.from({ length: steps }, (_, at) => spans[Math.floor(at / span)]);
     const peak = Math.max(...sums, 1);
     const outline = sums.map((sum, at) => `V${1 - sum / peak}H${at + 1}`).join("");
     const atOnce = (peak / 1e6 / step).toFixed(1);
