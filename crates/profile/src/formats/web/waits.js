@@ -50,7 +50,8 @@ function drawWaits(waits) {
     const width = 1 + (4 * count) / waits[0].count;
     const figure = count.toLocaleString("en", count < 10 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 0 });
     const line = { d: `M${x1},${y1}C${bend} ${x2},${y2}`, "stroke-width": width, "marker-end": "url(#arrow)", class: isForward ? "" : "ring" };
-    return [drawing("path", line, drawing("title", {}, `${figure} × ${caller} on ${callee}`)), drawing("text", { x: x1 + 6, y: y1 - 5 }, figure)];
+    const middle = { x: (x1 + x2) / 2, y: isForward ? (y1 + y2) / 2 - 5 : Math.min(y1, y2) - 4, "text-anchor": "middle" };
+    return [drawing("path", line, drawing("title", {}, `${figure} × ${caller} on ${callee}`)), drawing("text", middle, figure)];
   });
   const boxes = [...places].map(([name, { x, y }]) => {
     const text = drawing("text", { x: x + 6, y: y + 17 }, fit([name, name.slice(name.indexOf(".") + 1)], BOX.width - 8));
