@@ -397,7 +397,7 @@ fn a_hundred_kills_leave_the_vm_right_and_no_probe_behind() {
     let _turn = TURN.lock();
     // Most of a round is a wait for the kernel to take the probes out, so four VMs share the rounds.
     std::thread::scope(|scope| {
-        for (first, runtime) in ["conda-27", "stripped-26", "stripped-28", "stripped-29"].into_iter().enumerate() {
+        for (first, runtime) in ["conda-27", "stripped-26", "stripped-28", "conda-29"].into_iter().enumerate() {
             scope.spawn(move || kill_traces(runtime, (first..100).step_by(4)));
         }
     });

@@ -129,6 +129,8 @@ pub struct Holder {
     pub binaries: Series,
     /// What has survived a collection, with its share of binaries.
     pub surviving: Series,
+    /// The same with all its terms, live or not.
+    pub filled: Series,
     pub queue: Series,
     /// The share of its bytes that are in messages. `None` if those could not be read.
     pub queued_share: Option<f64>,
@@ -263,9 +265,9 @@ impl Facts {
 
     fn series_mut(&mut self) -> impl Iterator<Item = &mut Series> {
         let of_memory = self.memory.iter_mut().flat_map(|Memory { processes, tables, parts, .. }| {
-            let of_holders = processes
-                .iter_mut()
-                .flat_map(|it| [&mut it.members, &mut it.bytes, &mut it.binaries, &mut it.surviving, &mut it.queue]);
+            let of_holders = processes.iter_mut().flat_map(|it| {
+                [&mut it.members, &mut it.bytes, &mut it.binaries, &mut it.surviving, &mut it.filled, &mut it.queue]
+            });
             let of_tables = tables.iter_mut().flat_map(|it| [&mut it.bytes, &mut it.count]);
             of_holders.chain(of_tables).chain(parts.iter_mut().map(|(_, series)| series))
         });

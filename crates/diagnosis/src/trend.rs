@@ -49,17 +49,48 @@ pub fn judge(samples: &[(f64, i64)], least_change: i64) -> Option<Growth> {
     })
 }
 
-/// As [`judge`], for the `sizes` of a process. `surviving` is how what survives its collections has grown.
+/// What is in a heap over time: what has survived a collection, and all its terms, live or not.
+#[derive(Clone, Copy)]
+pub struct Contents<'a> {
+    pub surviving: &'a [(f64, i64)],
+    pub filled: &'a [(f64, i64)],
+}
+
+impl<'a> Contents<'a> {
+    /// The samples that show a steady rise of what the heap keeps, and its rate.
+    ///
+    /// A large heap may be collected only once while it is watched. It then fills steadily, and that collection frees
+    /// next to nothing.
+    pub fn rise(self, least_change: i64) -> Option<(&'a [(f64, i64)], f64)> {
+        let rate = |samples| judge(samples, least_change).filter(|it| it.trend == Trend::Rising).map(|it| it.rate);
+        let is_kept = gain(self.surviving) >= least_change && 3 * deepest_fall(self.filled) < gain(self.filled);
+        let of_filled = rate(self.filled).filter(|_| is_kept).map(|rate| (self.filled, rate));
+        of_filled.or_else(|| Some((self.surviving, rate(self.surviving)?)))
+    }
+}
+
+fn gain(samples: &[(f64, i64)]) -> i64 {
+    samples.last().zip(samples.first()).map_or(0, |(last, first)| last.1 - first.1)
+}
+
+/// From any earlier value.
+fn deepest_fall(samples: &[(f64, i64)]) -> i64 {
+    samples.iter().fold((i64::MIN, 0), |(peak, fall), &(_, it)| (peak.max(it), fall.max(peak.max(it) - it))).1
+}
+
+/// As [`judge`], for the `sizes` of a process.
 ///
-/// The older a leak, the rarer are the steps in which its heap grows. One is enough if what survives rises steadily.
-pub fn judge_heap(sizes: &[(f64, i64)], surviving: Option<Growth>, least_change: i64) -> Option<Growth> {
+/// The older a leak, the rarer are the steps in which its heap grows. One is enough if what it keeps rises steadily.
+pub fn judge_heap(sizes: &[(f64, i64)], contents: Contents, least_change: i64) -> Option<Growth> {
     let own = judge(sizes, least_change)?;
-    let surviving =
-        surviving.filter(|it| it.trend == Trend::Rising && !matches!(own.trend, Trend::Rising | Trend::Falling));
-    let Some(surviving) = surviving else { return Some(own) };
-    let (first, last) = (sizes.first()?.1, sizes.last()?.1);
-    let has_grown = last - first >= least_change && sizes.iter().all(|&(_, size)| size >= first);
-    Some(if has_grown { surviving } else { Growth { trend: Trend::Filling, rate: 0.0 } })
+    let Some((_, rate)) = contents.rise(least_change).filter(|_| own.trend != Trend::Falling) else { return Some(own) };
+    // A full collection may shrink a heap although all survives it.
+    let has_kept_all = 10 * deepest_fall(contents.surviving) < gain(contents.surviving);
+    let has_grown = gain(sizes) >= least_change && (has_kept_all || sizes.iter().all(|it| it.1 >= sizes[0].1));
+    Some(match own.trend == Trend::Rising || has_grown {
+        true => Growth { trend: Trend::Rising, rate },
+        false => Growth { trend: Trend::Filling, rate: 0.0 },
+    })
 }
 
 /// Whether a rise is coming to an end, as that of a cache does while it warms up: it has stopped, or it keeps getting slower.
@@ -102,9 +133,7 @@ fn steady_rise(samples: &[(f64, i64)], least_change: i64) -> Option<f64> {
         std::array::from_fn(|index| &samples[index * samples.len() / PERIODS..(index + 1) * samples.len() / PERIODS]);
     let floors = periods.map(|period| period.iter().map(|&(_, value)| value).min().unwrap_or(0));
     let rise = floors[PERIODS - 1] - floors[0];
-    // The deepest fall from any earlier value.
-    let fall =
-        samples.iter().fold((i64::MIN, 0), |(peak, fall), &(_, it)| (peak.max(it), fall.max(peak.max(it) - it))).1;
+    let fall = deepest_fall(samples);
     // One large step with a little drift beside it is a single step.
     let steps = floors.array_windows().filter(|[earlier, later]| later - earlier > rise / 16).count();
     // A heap grows in steps, so it may stand still for a period. The rise must then be the clearer.
@@ -151,6 +180,18 @@ mod tests {
         assert_eq!(judged(|time| time + if time > 9 { 9000 } else { 0 }), (Trend::Sawtooth, 0));
         assert_eq!(judged(|time| 3 * time), (Trend::Flat, 0));
         assert_eq!(judge(&[(0.0, 0), (1.0, 900)], 100), None);
+    }
+
+    #[test]
+    fn a_heap_that_is_collected_once_is_a_leak_if_that_frees_next_to_nothing() {
+        let series = |value: &dyn Fn(i64) -> i64| Vec::from_iter((0..32).map(|time| (time as f64, value(time))));
+        let step = |before, after| series(&|time| if time < 20 { before } else { after });
+        let trend = |surviving: &[_], freed: i64| {
+            let filled = &series(&|time| 2500 + 100 * time - if time < 20 { 0 } else { freed });
+            judge_heap(&step(6700, 8200), Contents { surviving, filled }, 400).unwrap().trend
+        };
+        assert_eq!(trend(&step(2500, 4500), 0), Trend::Rising);
+        assert_eq!([trend(&step(2500, 3000), 1500), trend(&step(2500, 2500), 0)], [Trend::Sawtooth; 2]);
     }
 
     #[test]

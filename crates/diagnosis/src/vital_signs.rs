@@ -66,5 +66,7 @@ pub fn vital_signs(case: &Case) -> Vec<(String, String)> {
             }
         }),
     );
+    let largest = case.holders().filter(|holder| holder.members.is_empty()).max_by_key(|holder| latest(&holder.bytes));
+    add("Largest process", largest.map(|it| format!("{}, {}", size(latest(&it.bytes)), it.who)));
     signs
 }

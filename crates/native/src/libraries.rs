@@ -52,6 +52,11 @@ pub struct Libraries {
 }
 
 impl Libraries {
+    /// Larger files have only their symbols.
+    pub fn with_only_small_dwarf() -> Self {
+        Self { dwarf_usage: DwarfUsage::only_small(), ..Self::default() }
+    }
+
     /// Reads the file that `target` has mapped at `region`, unless it is known. An error is a reason to show the user.
     pub(crate) fn load(&mut self, target: &dyn Target, region: &Region) -> Result<Rc<Library>, String> {
         let file = match region.backing {

@@ -138,8 +138,10 @@ pub struct Holder {
     pub site: u64,
     pub message_queue_len: Option<u64>,
     pub memory: Option<ProcessMemory>,
-    /// How much of its heap has survived a collection. That grows smoothly, where the heap itself grows in rare steps.
+    /// How much of its heap has survived a collection, and how much has terms at all, live or not. The second grows with
+    /// each term, the first with each collection, and the heap itself in rare steps.
     pub surviving: Option<u64>,
+    pub filled: Option<u64>,
     /// Those that its heap refers to.
     pub binaries: Option<HeldBinaries>,
     /// Those that the messages refer to which are not on its heap.

@@ -59,6 +59,7 @@ impl BeamAccounting {
                 message_queue_len: length.filter(|&length| length <= self.form.max_bytes / 32),
                 memory: parts.filter(|parts| parts.total() <= self.form.max_bytes),
                 surviving: header.surviving_bytes().filter(|&bytes| bytes <= self.form.max_bytes),
+                filled: header.filled_bytes().filter(|&bytes| bytes <= self.form.max_bytes),
                 binaries: None,
                 queued_binaries: HeldBinaries::default(),
                 owns_tables: ets::first_owned(copied, header) != 0,

@@ -210,6 +210,12 @@ impl Header<'_> {
         (high_water - young.start).checked_add(old.end.checked_sub(old.start)?)
     }
 
+    /// How much of its two heaps has terms, live or not.
+    pub fn filled_bytes(self) -> Option<u64> {
+        let [young, old] = self.used_heaps().map(|heap| heap.end.checked_sub(heap.start));
+        young?.checked_add(old?).filter(|_| !self.is_collecting())
+    }
+
     /// Whether it may have been collected between this header and a `later` one.
     pub fn was_collected_by(self, later: Header) -> bool {
         let counters = |it: Header| {

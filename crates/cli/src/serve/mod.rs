@@ -80,7 +80,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
-    let mut session = Session::start(&targets, registry, Mode::Cpu(rate.frequency), Streams::All)?;
+    let mut session = Session::start(&targets, registry, Mode::LeanCpu(rate.frequency), Streams::All)?;
     let profile = &mut session.recorder.profile;
     profile.keeps_timeline = false;
     profile.heading.host = printable(host.as_ref().unwrap_or(&profile.heading.host));

@@ -5,7 +5,7 @@ use super::rise::{LEAST_COUNT, Rise, members_rise};
 use crate::Case;
 use crate::facts::{Counter, Holder, Series, latest};
 use crate::finding::{Clues, Finding, Kind, Severity};
-use crate::trend::{self, Trend};
+use crate::trend::{self, Contents};
 use crate::words::{amount, count, roughly, size};
 
 /// A smaller gain is no finding. A process may have about 360 KiB of binaries as garbage.
@@ -55,12 +55,12 @@ fn leak(case: &Case, kind: Kind, subject: &str, what: String, rise: Rise, next: 
 }
 
 fn holder_rise(case: &Case, holder: &Holder) -> Option<Rise> {
-    let surviving = trend::judge(&holder.surviving, LEAST_BYTES);
-    let steady = || Rise::judged(case, &holder.bytes, |sizes| trend::judge_heap(sizes, surviving, LEAST_BYTES));
+    let contents = Contents { surviving: &holder.surviving, filled: &holder.filled };
+    let steady = || Rise::judged(case, &holder.bytes, |sizes| trend::judge_heap(sizes, contents, LEAST_BYTES));
     Rise::sudden(case, &holder.bytes).or_else(|| {
-        // A heap grows in steps, and what survives in it smoothly.
-        let smooth = surviving.filter(|growth| growth.trend == Trend::Rising).map(|_| &holder.surviving);
-        let is_levelling_off = |rise: Rise| smooth.map_or(rise.is_levelling_off, |it| trend::is_levelling_off(it));
+        // A heap grows in steps, and what it keeps more smoothly.
+        let smooth = contents.rise(LEAST_BYTES).map(|(samples, _)| samples);
+        let is_levelling_off = |rise: Rise| smooth.map_or(rise.is_levelling_off, trend::is_levelling_off);
         steady().map(|rise| Rise { is_levelling_off: is_levelling_off(rise) && !case.is_short_of_memory(), ..rise })
     })
 }

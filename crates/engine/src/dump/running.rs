@@ -59,8 +59,12 @@ impl<'a> Lacking<'a> {
 
     /// Records the VM until no stack is lacking. Only the kernel can see the registers of a thread that is running.
     pub fn fill_by_sampling(&mut self, pid: u32, registry: &Registry) -> Result<()> {
-        let mut recorder =
-            Recorder::start(&Scope::Pids(vec![pid]), Mode::Cpu(SAMPLING_FREQUENCY), registry.clone(), Transport::Best)?;
+        let mut recorder = Recorder::start(
+            &Scope::Pids(vec![pid]),
+            Mode::LeanCpu(SAMPLING_FREQUENCY),
+            registry.clone(),
+            Transport::Best,
+        )?;
         let start = Instant::now();
         while !self.is_empty() && start.elapsed() < LONGEST_SAMPLING && recorder.poll(SAMPLING_POLL)? {
             let profile = recorder.profile.take();

@@ -2,7 +2,7 @@
 
 use super::resident::Part;
 use super::sweep::{Sweep, binary_share, weight};
-use beamsight_diagnosis::trend::{self, Growth};
+use beamsight_diagnosis::trend::{self, Contents, Growth};
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +38,8 @@ pub enum Figure {
     Count,
     /// Of a process: what has survived a collection, with its share of binaries.
     Surviving,
+    /// The same with all its terms, live or not.
+    Filled,
     /// Of a group: the messages of all its members.
     Messages,
 }
@@ -84,8 +86,9 @@ impl History {
         if !matches!(subject, Subject::Process(_)) || figure != Figure::Bytes {
             return Some(own);
         }
-        let (surviving, key) = (self.judge(subject.clone(), Figure::Surviving), (subject, figure));
-        trend::judge_heap(&self.samples(&key), surviving, least_change(&key))
+        let [sizes, surviving, filled] =
+            [Figure::Bytes, Figure::Surviving, Figure::Filled].map(|figure| self.samples(&(subject.clone(), figure)));
+        trend::judge_heap(&sizes, Contents { surviving: &surviving, filled: &filled }, least_change(&(subject, figure)))
     }
 
     fn samples(&self, key: &(Subject, Figure)) -> Vec<(f64, i64)> {
@@ -157,10 +160,9 @@ impl History {
                 put(subject.clone(), Bytes, weight(holder));
                 put(subject.clone(), BinaryBytes, binary_share(holder));
             }
-            holder
-                .surviving
-                .zip(holder.binaries)
-                .map(|(bytes, _)| put(subject.clone(), Surviving, bytes + binary_share(holder)));
+            for (figure, bytes) in [(Surviving, holder.surviving), (Filled, holder.filled)] {
+                bytes.zip(holder.binaries).map(|(bytes, _)| put(subject.clone(), figure, bytes + binary_share(holder)));
+            }
             holder.message_queue_len.map(|length| put(subject, Count, length));
         }
         for (name, group) in &sweep.groups {
@@ -204,7 +206,7 @@ impl Round {
         self.values.get(key).copied().or_else(|| {
             let bound = match key {
                 (subject, _) if self.unread.contains(subject) => return None,
-                (_, Figure::Surviving | Figure::Messages) => return None,
+                (_, Figure::Surviving | Figure::Filled | Figure::Messages) => return None,
                 (Subject::Process(_), figure) => self.process_cutoffs[*figure as usize],
                 (Subject::Table(_), _) if !self.has_all_tables => return None,
                 (Subject::Table(_), Figure::Count) if self.table_cutoff > 0 => return None,

@@ -26,8 +26,9 @@ const RETRY_TIME: Duration = Duration::from_millis(150);
 const LEAST_ATTEMPTS: u32 = 400;
 const LONGEST_RETRY_TIME: Duration = Duration::from_millis(600);
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
-/// How many further attempts go to making an estimate exact.
+/// How many further attempts go to making an estimate exact, and how many if it has found no binary at all.
 const ATTEMPTS_FOR_EXACTNESS: u32 = 2;
+const ATTEMPTS_AT_TORN_LIST: u32 = 30;
 const MAX_RETRIED: usize = 512;
 /// How often the tables of one owner are listed, if it makes or deletes one meanwhile.
 const TABLE_ATTEMPTS: usize = 4;
@@ -279,8 +280,11 @@ impl Collector {
         let start = Instant::now();
         for attempt in 0.. {
             // A long queue takes long to walk.
-            let may_improve =
-                |holder: &Holder| attempt < ATTEMPTS_FOR_EXACTNESS && holder.message_queue_len < Some(10_000);
+            let may_improve = |holder: &Holder| {
+                let may_be_torn = holder.binaries.is_some_and(|held| held.is_estimate && held.references == 0);
+                let attempts = if may_be_torn { ATTEMPTS_AT_TORN_LIST } else { ATTEMPTS_FOR_EXACTNESS };
+                attempt < attempts && holder.message_queue_len < Some(10_000)
+            };
             let is_done =
                 |it: &mut Holder| is_whole(it) || it.memory.is_some() && it.binaries.is_some() && !may_improve(it);
             retried.extract_if(.., is_done).for_each(|holder| self.add(holder, reader));
@@ -297,7 +301,9 @@ impl Collector {
                 let Some(mut again) = again.filter(|again| again.at == holder.at) else { return false };
                 // Each part stands alone, so the better one of each is kept.
                 again.memory = again.memory.or(holder.memory);
-                again.binaries = again.binaries.or(holder.binaries);
+                // A list that a collection tears ends early, so of two estimates the larger is the better.
+                let readings = [holder.binaries, again.binaries].into_iter().flatten();
+                again.binaries = readings.max_by_key(|held| if held.is_estimate { held.bytes } else { u64::MAX });
                 if again.names.initial_call.is_none() {
                     again.names = holder.names.clone();
                 }

@@ -111,6 +111,7 @@ impl Watch {
                 bytes: series(Figure::Bytes),
                 binaries: series(Figure::BinaryBytes),
                 surviving: series(Figure::Surviving),
+                filled: series(Figure::Filled),
                 queue: series(Figure::Count),
                 queued_share: (!shapes.is_empty()).then(|| queued as f64 / weight(holder).max(1) as f64),
                 shapes: shapes.iter().take(3).map(|it| (it.shape.clone(), it.count)).collect(),

@@ -25,6 +25,8 @@ pub enum Scope {
 pub enum Mode {
     /// CPU time, with this many samples for each second of it.
     Cpu(u32),
+    /// The same with no large DWARF, which takes tens of MiB and a tenth of a second for each file.
+    LeanCpu(u32),
     /// The time that elapses for each process, whether it runs or waits. The timer has this frequency.
     Wall(u32, WallOptions),
     /// The time for which threads are blocked. Waits that the kernel cannot see are polled for this many times a
@@ -44,7 +46,7 @@ impl Mode {
     /// its cost.
     pub fn budget(&self) -> Option<&Budget> {
         match self {
-            Self::Cpu(_) | Self::Wall(..) => None,
+            Self::Cpu(_) | Self::LeanCpu(_) | Self::Wall(..) => None,
             Self::OffCpu(_, budget) | Self::Trace(_, budget) => Some(budget),
         }
     }
@@ -52,13 +54,13 @@ impl Mode {
     pub(super) fn trace_request(&self) -> Option<&Request> {
         match self {
             Self::Trace(request, _) => Some(request),
-            Self::Cpu(_) | Self::Wall(..) | Self::OffCpu(..) => None,
+            Self::Cpu(_) | Self::LeanCpu(_) | Self::Wall(..) | Self::OffCpu(..) => None,
         }
     }
 
     pub(super) fn trigger(&self) -> Trigger {
         match self {
-            Self::Cpu(frequency) | Self::Wall(frequency, _) => Trigger::Timer(*frequency),
+            Self::Cpu(frequency) | Self::LeanCpu(frequency) | Self::Wall(frequency, _) => Trigger::Timer(*frequency),
             Self::OffCpu(..) => Trigger::LeavingCpu,
             Self::Trace(request, _) => Trigger::Probe(Hook::of(&request.probe), request.threshold),
         }
@@ -66,7 +68,7 @@ impl Mode {
 
     pub(super) fn measure(&self) -> Measure {
         match self {
-            Self::Cpu(_) => Measure::Cpu,
+            Self::Cpu(_) | Self::LeanCpu(_) => Measure::Cpu,
             Self::Wall(..) => Measure::Wall,
             Self::OffCpu(..) => Measure::Blocked,
             Self::Trace(request, _) => request.probe.measure(),
@@ -75,7 +77,9 @@ impl Mode {
 
     pub(super) fn period_ns(&self) -> u64 {
         let frequency = match self {
-            Self::Cpu(frequency) | Self::Wall(frequency, _) | Self::OffCpu(frequency, _) => *frequency,
+            Self::Cpu(frequency) | Self::LeanCpu(frequency) | Self::Wall(frequency, _) | Self::OffCpu(frequency, _) => {
+                *frequency
+            }
             Self::Trace(..) => NOMINAL_TRACE_FREQUENCY,
         };
         1_000_000_000 / u64::from(frequency.max(1))

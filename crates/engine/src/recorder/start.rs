@@ -26,7 +26,10 @@ const LEAST_CAPACITY_WITH_DISCOVERY: Capacity = Capacity { targets: 4, table_chu
 impl Recorder {
     /// Attaches to the VMs that are running, and starts recording them.
     pub fn start(scope: &Scope, mode: Mode, registry: Registry, transport: Transport) -> Result<Self> {
-        let mut initial = InitialVms::attach(scope, &registry)?;
+        let libraries =
+            if matches!(mode, Mode::LeanCpu(_)) { Libraries::with_only_small_dwarf() } else { Libraries::default() };
+        let mut initial = InitialVms { libraries, ..InitialVms::default() };
+        initial.attach(scope, &registry)?;
         // The kernel's symbols are read while the unwind tables are made and the programs load. A probe's records have
         // no kernel frames.
         let kernel_reader = mode.trace_request().is_none().then(|| std::thread::spawn(KernelSymbols::load));
@@ -120,39 +123,37 @@ struct InitialVms {
 }
 
 impl InitialVms {
-    fn attach(scope: &Scope, registry: &Registry) -> Result<Self> {
+    fn attach(&mut self, scope: &Scope, registry: &Registry) -> Result<()> {
         let open = |pids: &[u32]| pids.iter().copied().map(LiveProcess::open).collect::<Result<Vec<_>>>();
         match scope {
-            Scope::Pids(pids) => Self::attach_to_each(open(pids)?, registry),
-            Scope::Below(pids) => Ok(Self::discover(Discovery::new(registry.clone(), Some(open(pids)?)))),
-            Scope::All => Ok(Self::discover(Discovery::new(registry.clone(), None))),
+            Scope::Pids(pids) => self.attach_to_each(open(pids)?, registry)?,
+            Scope::Below(pids) => self.discover(Discovery::new(registry.clone(), Some(open(pids)?))),
+            Scope::All => self.discover(Discovery::new(registry.clone(), None)),
         }
+        Ok(())
     }
 
     /// The user has named these processes, so failing to attach to any of them is an error.
-    fn attach_to_each(targets: Vec<LiveProcess>, registry: &Registry) -> Result<Self> {
-        let mut initial = Self::default();
+    fn attach_to_each(&mut self, targets: Vec<LiveProcess>, registry: &Registry) -> Result<()> {
         for mut target in targets {
-            let is_repeated = initial.vms.iter().any(|vm| vm.target.pid == target.pid);
+            let is_repeated = self.vms.iter().any(|vm| vm.target.pid == target.pid);
             if !is_repeated {
                 let vm = registry.attach(&mut target)?;
-                initial.add(FoundVm { target, vm });
+                self.add(FoundVm { target, vm });
             }
         }
-        Ok(initial)
+        Ok(())
     }
 
-    fn discover(mut discovery: Discovery) -> Self {
-        let mut initial = Self::default();
-        for found in discovery.find_running(&mut initial.libraries) {
+    fn discover(&mut self, mut discovery: Discovery) {
+        for found in discovery.find_running(&mut self.libraries) {
             match found {
-                Ok(found) => initial.add(found),
-                Err(error) => initial.refusals.push(error),
+                Ok(found) => self.add(found),
+                Err(error) => self.refusals.push(error),
             }
         }
-        initial.messages.extend(initial.vms.iter().map(announcement));
-        initial.discovery = Some(discovery);
-        initial
+        self.messages.extend(self.vms.iter().map(announcement));
+        self.discovery = Some(discovery);
     }
 
     fn add(&mut self, found: FoundVm) {

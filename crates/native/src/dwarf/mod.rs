@@ -65,6 +65,14 @@ pub(crate) struct InlinedCall {
 pub(crate) struct DwarfUsage {
     open_files: Rc<Cell<u64>>,
     bytes: Rc<Cell<u64>>,
+    /// Whether a file may have only [`SMALL_BYTES`].
+    is_only_small: bool,
+}
+
+impl DwarfUsage {
+    pub fn only_small() -> Self {
+        Self { is_only_small: true, ..Self::default() }
+    }
 }
 
 /// A share of one count in [`DwarfUsage`], which is given back on drop.
@@ -126,7 +134,7 @@ impl DebugInfo {
             bytes = bytes.saturating_add(stored.uncompressed_size.max(stored.compressed_size));
             sections.push((id, stored));
         }
-        if bytes > MAX_FILE_BYTES {
+        if bytes > if usage.is_only_small { SMALL_BYTES } else { MAX_FILE_BYTES } {
             tracing::debug!(bytes, "DWARF is not used: it is too large");
             return None;
         }
