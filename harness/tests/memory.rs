@@ -198,9 +198,10 @@ fn a_process_that_never_rests_has_its_binaries() {
     let _turn = TURN.lock();
     let node = node("stripped-28", "hoard restless");
     for _ in 0..10 {
-        let holder = &json(&node, "")["binary_holders"][0];
+        let survey = json(&node, "");
+        let (holder, missing) = (&survey["binary_holders"][0], &survey["missing"]);
         let bytes = holder["binary_bytes"].as_u64().unwrap_or(0);
-        assert!(holder["name"] == "restless" && (10_240_000..40_000_000).contains(&bytes), "{holder}");
+        assert!(holder["name"] == "restless" && (10_240_000..40_000_000).contains(&bytes), "{holder} {missing}");
     }
 }
 

@@ -5,9 +5,10 @@
 
 -spec start([string()]) -> driver:started().
 start([Kind]) ->
+    {Healthy, []} = start([]),
     Leaky = spawn(fun() -> ?MODULE:every(10, leak(list_to_atom(Kind)), []) end),
     true = register(leaky, Leaky),
-    {Healthy, []} = start([]),
+    timer:sleep(1500),
     {[Leaky | Healthy], []};
 start([]) ->
     Cache = spawn(fun() -> ?MODULE:cache(full_table(), queue_of([large(20000) || _ <- lists:seq(1, 500)])) end),

@@ -125,21 +125,26 @@ pub(crate) struct Counted {
 impl Counted {
     /// What a process's heaps hold, as far as its headers from `before` and `after` the count prove that.
     pub fn in_heaps(&self, index: usize, before: Header, after: Header) -> Option<HeldBinaries> {
-        let [mut young, old] = [YOUNG, OLD].map(|heap| self.accounts[ACCOUNTS * index + heap]);
-        let is_old_heap_kept = !before.old_heap().is_empty() && before.old_heap() == after.old_heap();
-        match self.reaches[index] {
-            Reach::Broken => None,
-            Reach::Scanned => {
-                let scanned = HeldBinaries { is_estimate: true, ..self.accounts[ACCOUNTS * index + SCANNED] };
-                (is_old_heap_kept && !after.is_collecting()).then_some(scanned)
-            }
+        let has_none =
+            |it: Header| !it.is_collecting() && it.off_heap_lists() == Some([0, 0]) && it.first_fragment() == 0;
+        if has_none(before) || has_none(after) {
+            return Some(HeldBinaries::default());
+        }
+        let [mut young, old, scanned] = [YOUNG, OLD, SCANNED].map(|heap| self.accounts[ACCOUNTS * index + heap]);
+        let in_old_heap = match self.reaches[index] {
+            Reach::Broken => return None,
+            Reach::Scanned if after.is_collecting() || scanned.references < old.references => return None,
+            Reach::Scanned => scanned,
             _ if !before.was_collected_by(after) => {
                 young.add(&old);
-                Some(young)
+                return Some(young);
             }
-            Reach::WithinHeaps if is_old_heap_kept => Some(HeldBinaries { is_estimate: true, ..old }),
-            _ => None,
-        }
+            Reach::WithinHeaps => old,
+            Reach::Unbounded => return None,
+        };
+        // A heap that a full collection has emptied shows no reference, and the next may have the same address and size.
+        let is_proved = before.keeps_old_heap_until(after) && in_old_heap.references > 0;
+        is_proved.then_some(HeldBinaries { is_estimate: true, ..in_old_heap })
     }
 
     pub fn in_queue(&self, index: usize) -> HeldBinaries {

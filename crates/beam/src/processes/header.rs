@@ -218,16 +218,27 @@ impl Header<'_> {
 
     /// Whether it may have been collected between this header and a `later` one.
     pub fn was_collected_by(self, later: Header) -> bool {
-        let counters = |it: Header| {
-            let (old_end, off_heap) =
-                it.layout.get(Field::ProcessOldHeapEnd).zip(it.layout.get(Field::ProcessOffHeap))?;
-            // `gen_gcs` is between the old heap and `off_heap` if there is room, and otherwise before `high_water`.
-            let count =
-                if off_heap > old_end + OLD_HEAP_AFTER_END + 8 { off_heap - 8 } else { old_end.checked_sub(16)? };
-            it.word_at(count).zip(it.word_at(old_end.checked_sub(HIGH_WATER_BEFORE_OLD_END)?))
-        };
-        let marks = |it: Header| (it.block(), it.used_heaps()[1].clone(), counters(it));
+        let high_water =
+            |it: Header| it.word_at(it.layout.get(Field::ProcessOldHeapEnd)?.checked_sub(HIGH_WATER_BEFORE_OLD_END)?);
+        let marks = |it: Header| (it.block(), it.used_heaps()[1].clone(), it.minor_collections(), high_water(it));
         self.is_collecting() || later.is_collecting() || marks(self) != marks(later)
+    }
+
+    /// Whether all that was in its old heap is still there. A full collection may be followed by a new old heap at the same
+    /// address, but it starts the count of minor ones anew.
+    pub fn keeps_old_heap_until(self, later: Header) -> bool {
+        let progress = |it: Header| (it.used_heaps()[1].end, it.minor_collections());
+        let ((top, count), (later_top, later_count)) = (progress(self), progress(later));
+        !self.old_heap().is_empty() && self.old_heap() == later.old_heap() && top <= later_top && count <= later_count
+    }
+
+    /// The word that has `gen_gcs`. It is between the old heap and `off_heap` if there is room, and otherwise before `high_water`.
+    fn minor_collections(self) -> Option<u64> {
+        let (old_end, off_heap) =
+            self.layout.get(Field::ProcessOldHeapEnd).zip(self.layout.get(Field::ProcessOffHeap))?;
+        let offset =
+            if off_heap > old_end + OLD_HEAP_AFTER_END + 8 { off_heap - 8 } else { old_end.checked_sub(16)? };
+        self.word_at(offset)
     }
 
     /// The first entries of its off-heap list, and of that of the binaries which it can append to.

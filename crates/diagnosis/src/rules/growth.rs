@@ -109,6 +109,22 @@ pub(super) fn heaps_and_binaries(case: &Case) -> Vec<Finding> {
     rising.iter().filter_map(finding).collect()
 }
 
+/// An old leak is large, and its heap may not have to grow while it is watched.
+pub(super) fn filling_heaps(case: &Case) -> Vec<Finding> {
+    let finding = |holder: &Holder| {
+        let (who, bytes) = (&holder.who, latest(&holder.bytes));
+        let (_, rate) = Contents { surviving: &holder.surviving, filled: &holder.filled }.rise(LEAST_BYTES)?;
+        let is_told = holder_rise(case, holder).is_some() || mailboxes::explains_bytes(case, holder);
+        (!is_told && rate >= WARNING_RATE && bytes >= latest(&case.facts.resident) / 10).then(|| {
+            let summary = format!("The heap of {who} has {}, and fills by {} a second", size(bytes), size(rate as u64));
+            let next =
+                "That survives its collections, but only a full one tells a leak from garbage. Watch for longer.";
+            Finding::new(Kind::HeapGrowth, Severity::Note, who.title(), summary, next)
+        })
+    };
+    case.holders().filter_map(finding).collect()
+}
+
 /// What to do, and the evidence for that.
 fn binary_advice(holder: &Holder) -> (String, Option<String>) {
     let half = latest(&holder.binaries) / 2;

@@ -14,7 +14,7 @@ mod waits;
 
 use crate::{Case, Finding};
 
-pub(crate) const ALL: [fn(&Case) -> Vec<Finding>; 21] = [
+pub(crate) const ALL: [fn(&Case) -> Vec<Finding>; 22] = [
     ending::exit,
     ending::stopped,
     waits::deadlocks,
@@ -22,6 +22,7 @@ pub(crate) const ALL: [fn(&Case) -> Vec<Finding>; 21] = [
     global_lock::contention,
     mailboxes::backlogs,
     growth::heaps_and_binaries,
+    growth::filling_heaps,
     growth::tables,
     growth::atoms,
     growth::processes,

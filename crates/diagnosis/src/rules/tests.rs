@@ -266,3 +266,13 @@ fn a_large_machine_may_have_some_long_turns_and_suspended_processes_are_no_run_q
         "long-schedule note hash"
     );
 }
+
+#[test]
+fn a_large_heap_that_only_fills_is_a_note() {
+    let heap = |resident: i64| {
+        let holder =
+            Holder { bytes: series(|_| 500 * MIB), surviving: series(|sweep| sweep * MIB), ..Holder::default() };
+        found(Facts { resident: series(|_| resident * MIB), ..holding(holder) })
+    };
+    assert_eq!([heap(1000), heap(9000)], ["heap-growth note cart", ""]);
+}

@@ -26,9 +26,8 @@ const RETRY_TIME: Duration = Duration::from_millis(150);
 const LEAST_ATTEMPTS: u32 = 400;
 const LONGEST_RETRY_TIME: Duration = Duration::from_millis(600);
 const RETRY_PAUSE: Duration = Duration::from_micros(200);
-/// How many further attempts go to making an estimate exact, and how many if it has found no binary at all.
-const ATTEMPTS_FOR_EXACTNESS: u32 = 2;
-const ATTEMPTS_AT_TORN_LIST: u32 = 30;
+/// A process is read again in the hope of an exact figure until it has given this many more estimates.
+const ESTIMATES_FOR_EXACTNESS: u32 = 4;
 const MAX_RETRIED: usize = 512;
 /// How often the tables of one owner are listed, if it makes or deletes one meanwhile.
 const TABLE_ATTEMPTS: usize = 4;
@@ -276,18 +275,17 @@ impl Collector {
         Ok(())
     }
 
-    fn retry(&mut self, mut retried: Vec<Holder>, reader: &mut Reader<impl Target>, budget: &ReadBudget) {
+    fn retry(&mut self, retried: Vec<Holder>, reader: &mut Reader<impl Target>, budget: &ReadBudget) {
         let start = Instant::now();
+        // Each with the number of its readings that have given an estimate.
+        let mut retried = Vec::from_iter(retried.into_iter().map(|holder| (holder, 0)));
         for attempt in 0.. {
-            // A long queue takes long to walk.
-            let may_improve = |holder: &Holder| {
-                let may_be_torn = holder.binaries.is_some_and(|held| held.is_estimate && held.references == 0);
-                let attempts = if may_be_torn { ATTEMPTS_AT_TORN_LIST } else { ATTEMPTS_FOR_EXACTNESS };
-                attempt < attempts && holder.message_queue_len < Some(10_000)
+            let is_done = |(holder, estimates): &mut (Holder, u32)| {
+                // A long queue takes long to walk.
+                let may_improve = *estimates < ESTIMATES_FOR_EXACTNESS && holder.message_queue_len < Some(10_000);
+                is_whole(holder) || holder.memory.is_some() && holder.binaries.is_some() && !may_improve
             };
-            let is_done =
-                |it: &mut Holder| is_whole(it) || it.memory.is_some() && it.binaries.is_some() && !may_improve(it);
-            retried.extract_if(.., is_done).for_each(|holder| self.add(holder, reader));
+            retried.extract_if(.., is_done).for_each(|(holder, _)| self.add(holder, reader));
             let is_over = start.elapsed() > if attempt < LEAST_ATTEMPTS { LONGEST_RETRY_TIME } else { RETRY_TIME };
             let is_over = is_over || self.sweep.depth == Depth::Light && attempt >= LIGHT_ATTEMPTS;
             // A snapshot has no residency, and never changes.
@@ -296,9 +294,10 @@ impl Collector {
             }
             std::thread::sleep(RETRY_PAUSE);
             (reader.meanwhile)(reader.vm, reader.processes, reader.frames);
-            retried.retain_mut(|holder| {
+            retried.retain_mut(|(holder, estimates)| {
                 let again = reader.accounting.holders(&reader.vm.target, &[holder.at.address], budget).pop().flatten();
                 let Some(mut again) = again.filter(|again| again.at == holder.at) else { return false };
+                *estimates += u32::from(again.binaries.is_some());
                 // Each part stands alone, so the better one of each is kept.
                 again.memory = again.memory.or(holder.memory);
                 // A list that a collection tears ends early, so of two estimates the larger is the better.
@@ -311,7 +310,7 @@ impl Collector {
                 true
             });
         }
-        retried.into_iter().for_each(|holder| self.add(holder, reader));
+        retried.into_iter().for_each(|(holder, _)| self.add(holder, reader));
     }
 
     fn add(&mut self, holder: Holder, reader: &Reader<impl Target>) {
