@@ -131,6 +131,8 @@ pub struct Holder {
     pub surviving: Series,
     /// The same with all its terms, live or not.
     pub filled: Series,
+    /// The same with only what it can reach. That is measured a few times at the end, and only if it grows.
+    pub live: Series,
     pub queue: Series,
     /// The share of its bytes that are in messages. `None` if those could not be read.
     pub queued_share: Option<f64>,
@@ -266,7 +268,15 @@ impl Facts {
     fn series_mut(&mut self) -> impl Iterator<Item = &mut Series> {
         let of_memory = self.memory.iter_mut().flat_map(|Memory { processes, tables, parts, .. }| {
             let of_holders = processes.iter_mut().flat_map(|it| {
-                [&mut it.members, &mut it.bytes, &mut it.binaries, &mut it.surviving, &mut it.filled, &mut it.queue]
+                [
+                    &mut it.members,
+                    &mut it.bytes,
+                    &mut it.binaries,
+                    &mut it.surviving,
+                    &mut it.filled,
+                    &mut it.live,
+                    &mut it.queue,
+                ]
             });
             let of_tables = tables.iter_mut().flat_map(|it| [&mut it.bytes, &mut it.count]);
             of_holders.chain(of_tables).chain(parts.iter_mut().map(|(_, series)| series))

@@ -112,19 +112,22 @@ pub fn is_levelling_off(samples: &[(f64, i64)]) -> bool {
         (to.1 - from.1) as f64 / (to.0 - from.0)
     };
     let is_smooth = longest_pause < (end - start) / 5.0;
-    let is_slowing = rate(2, 4) < 0.82 * rate(0, 2) && rate(3, 4) < 0.72 * rate(0, 1);
+    let is_slowing = rate(2, 4) < 0.86 * rate(0, 2) && rate(3, 4) < 0.79 * rate(0, 1);
     has_stopped || is_smooth && is_slowing && rate(0, 2) - rate(2, 4) > 3.0 * chance_difference(&floor)
 }
 
 /// The standard deviation of the difference between the rates in the two halves of `samples`, as when the bytes come with
-/// requests that arrive at random. The differences between neighbouring steps show that, and hardly any slow change.
+/// requests that arrive at random. The differences between neighbouring rates show that, and hardly any slow change.
 fn chance_difference(samples: &[(f64, i64)]) -> f64 {
-    let rates = samples.array_windows().map(|[before, after]| (after.1 - before.1) as f64 / (after.0 - before.0));
-    let rates = Vec::from_iter(rates.filter(|rate| rate.is_finite()));
-    let squares: f64 = rates.array_windows().map(|[before, after]| (after - before).powi(2)).sum();
-    let steps = rates.len().max(2) as f64;
-    let variance_of_step = squares / (2.0 * (steps - 1.0));
-    (4.0 * variance_of_step / steps).sqrt()
+    // Over several steps it matters less that a value is read a little after its time.
+    const STRIDE: usize = 3;
+    let rate = |first: usize| {
+        (samples[first + STRIDE].1 - samples[first].1) as f64 / (samples[first + STRIDE].0 - samples[first].0)
+    };
+    let squares =
+        (0..samples.len().saturating_sub(2 * STRIDE)).map(|first| (rate(first + STRIDE) - rate(first)).powi(2));
+    let variance_of_stride = squares.clone().sum::<f64>() / (2 * squares.len().max(1)) as f64;
+    (4.0 * variance_of_stride * STRIDE as f64 / samples.len() as f64).sqrt()
 }
 
 /// The rate at which the floor rises, if it does.

@@ -239,6 +239,8 @@ pub struct Message {
 /// What following a process's terms shows. Sizes of binaries are [shares](HeldBinaries::share).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HeapTrace {
+    /// The size of all terms that it can reach.
+    pub live_terms: u64,
     /// The binaries that it can no longer reach, which its next full collection will release.
     pub garbage: u64,
     /// The binaries of which it can reach only small pieces, and the size of those pieces.

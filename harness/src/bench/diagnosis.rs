@@ -27,7 +27,13 @@ pub fn incidents(beamsight: &Path) -> Result<()> {
         wrong += errors.len();
     };
     for it in INCIDENTS.iter().chain(&HEALTHY) {
-        count(it, if it.is_busy { host::cores() } else { AT_ONCE }, &|| it.check(beamsight, ""));
+        let at_once = match it.expected {
+            // A scheduler that spins gives way to any other work.
+            Some(("busy-wait", _)) => 1,
+            _ if it.is_busy => host::cores(),
+            _ => AT_ONCE,
+        };
+        count(it, at_once, &|| it.check(beamsight, ""));
     }
     FATAL_LEAKS.iter().for_each(|it| count(it, AT_ONCE, &|| it.check_fatal(beamsight)));
     ensure!(wrong == 0, "{wrong} runs were wrong");

@@ -206,8 +206,9 @@ impl BeamAccounting {
             self.with_header(memory.uncached(), at, |now| now.vitals().stamp == header.vitals().stamp)?;
 
         let mut marks = Marks::new(memory, self.form, heaps, MAX_WORDS);
-        marks.mark(roots);
+        let outside_dictionary = marks.mark(roots);
         trace.dictionary_terms = marks.mark(slots);
+        trace.live_terms = outside_dictionary + trace.dictionary_terms;
         (!marks.is_cut()).then_some(())?;
         self.weigh(memory.uncached(), references, &marks.pieces, &mut trace);
         Some((trace, has_stood_still))

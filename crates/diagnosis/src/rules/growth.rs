@@ -12,6 +12,8 @@ use crate::words::{amount, count, roughly, size};
 const LEAST_BYTES: i64 = 512 << 10;
 /// Over minutes, many a healthy heap rises more slowly than this until its next full collection.
 const LEAST_RATE_OF_HEAP: f64 = 2000.0;
+/// A heap's rise is garbage if what it can reach grows by less than this share of that.
+const LEAST_LIVE_SHARE: f64 = 0.15;
 /// A slower leak is only a note, unless it reaches the limit within [`DAY`]. This is 8 GiB a day.
 const WARNING_RATE: f64 = 100_000.0;
 const DAY: f64 = 86_400.0;
@@ -60,7 +62,13 @@ fn holder_rise(case: &Case, holder: &Holder) -> Option<Rise> {
     Rise::sudden(case, &holder.bytes).or_else(|| {
         // A heap grows in steps, and what it keeps more smoothly.
         let smooth = contents.rise(LEAST_BYTES).map(|(samples, _)| samples);
-        let is_levelling_off = |rise: Rise| smooth.map_or(rise.is_levelling_off, trend::is_levelling_off);
+        // A cache that is full and has its entries replaced goes on filling its heap, with garbage.
+        let live_rate =
+            holder.live.last_chunk().map(|[(start, before), (end, after)]| (after - before) as f64 / (end - start));
+        let is_levelling_off = |rise: Rise| {
+            live_rate.is_some_and(|live| live < LEAST_LIVE_SHARE * rise.rate)
+                || smooth.map_or(rise.is_levelling_off, trend::is_levelling_off)
+        };
         steady().map(|rise| Rise { is_levelling_off: is_levelling_off(rise) && !case.is_short_of_memory(), ..rise })
     })
 }

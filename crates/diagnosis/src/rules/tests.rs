@@ -276,3 +276,12 @@ fn a_large_heap_that_only_fills_is_a_note() {
     };
     assert_eq!([heap(1000), heap(9000)], ["heap-growth note cart", ""]);
 }
+
+#[test]
+fn a_heap_that_grows_by_garbage_alone_is_a_note() {
+    let heap = |gain: i64| {
+        let live = vec![(8.0, 20 * MIB), (10.0, (20 + gain) * MIB)];
+        found(holding(Holder { bytes: series(|sweep| sweep * MIB), live, ..Holder::default() }))
+    };
+    assert_eq!([heap(0), heap(5)], ["heap-growth note cart", "heap-growth warning cart"]);
+}

@@ -34,6 +34,8 @@ use turns::Turns;
 
 /// How many sweeps of calls a duration is divided among.
 const CALL_SWEEPS: u32 = 10;
+/// The shares of the duration after which the heaps that grow are traced.
+const TRACE_TIMES: [f64; 2] = [0.75, 0.95];
 /// A VM that is slow to sweep is watched for up to this many times the duration, to get enough sweeps for a trend.
 const OVERTIME_FACTOR: u32 = 3;
 
@@ -112,6 +114,7 @@ pub fn watch(
     };
     let mut paces =
         [(SWEEPS, LEAST_SAMPLES as u32 + 2), (CALL_SWEEPS, 3)].map(|(most, fewest)| Pace::new(duration, most, fewest));
+    let mut traces_due = TRACE_TIMES.map(|share| duration.mul_f64(share)).into_iter().peekable();
     gauges.read_all(&observer.vm.target, start.elapsed(), true);
     while goes_on() && !observer.vm.target.is_gone() {
         let is_over = start.elapsed() >= if observer.has_trend() { duration } else { duration * OVERTIME_FACTOR };
@@ -128,6 +131,9 @@ pub fn watch(
         paces[0].run(|| {
             observer.sweep_memory(Depth::Sampled, meanwhile);
             gauges.read_all(&observer.vm.target, start.elapsed(), false);
+            if traces_due.next_if(|&due| start.elapsed() >= due).is_some() {
+                observer.trace_growing();
+            }
         });
         paces[1].run(|| observer.sweep_calls(meanwhile));
         observer.lend(meanwhile);

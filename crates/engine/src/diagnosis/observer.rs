@@ -106,6 +106,15 @@ impl<T: Target> Observer<T> {
         self.with_reader(meanwhile, |watch, reader| watch.sweep(reader, time, depth).ok());
     }
 
+    /// See [`Watch::trace_growing`].
+    pub fn trace_growing(&mut self) {
+        let time = self.start.elapsed();
+        self.with_reader(&mut |_, _, _| {}, |watch, reader| {
+            watch.trace_growing(reader, time);
+            Some(())
+        });
+    }
+
     pub fn sweep_calls(&mut self, meanwhile: Meanwhile<T>) {
         let (time, wanted) = (self.start.elapsed(), self.watch.longest_queues());
         self.vm.symbolizer.vm.catch_up(&self.vm.target);

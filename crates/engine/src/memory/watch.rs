@@ -1,12 +1,12 @@
 //! Sweeps that a caller makes at a pace of its own, and what they come to as the facts of a diagnosis.
 
 use super::history::{Figure, History, Subject};
-use super::sweep::{Depth, Sweep, weight};
+use super::sweep::{Depth, Sweep, binary_share, weight};
 use super::{LEAST_KEPT, Options, ProcessRow, Reader, Survey, details};
-use beamsight_diagnosis::facts::{Counter, Holder, Memory, Table, Who};
+use beamsight_diagnosis::facts::{Counter, Holder, Memory, Series, Table, Who};
 use beamsight_process::{Result, Target};
 use beamsight_profile::{Process, UNKNOWN};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use std::time::Duration;
 
 /// How many of each ranking a light sweep keeps, and how many go into the facts.
@@ -15,11 +15,15 @@ const RECORDED: usize = 12;
 /// How many of the longest queues are worth a look at their processes, and from which length on.
 const WATCHED_QUEUES: usize = 3;
 const WATCHED_LENGTH: u64 = 20;
+/// How many of the fastest growing heaps are traced.
+const TRACED: usize = 2;
 
 #[derive(Default)]
 pub(crate) struct Watch {
     pub history: History,
     last: Option<Sweep>,
+    /// By the id of the process. See [`Holder::live`].
+    live: HashMap<u64, Series>,
 }
 
 impl Watch {
@@ -31,6 +35,23 @@ impl Watch {
             self.last = Some(sweep);
         }
         Ok(())
+    }
+
+    /// Measures what the fastest growing processes can still reach. To be called just after a sweep.
+    pub fn trace_growing(&mut self, reader: &Reader<impl Target>, time: Duration) {
+        let holders = self.last.iter().flat_map(|sweep| &sweep.heaviest.0);
+        let rising = holders.map(|holder| (self.history.rise(Subject::Process(holder.at.id), Figure::Bytes), holder));
+        let mut rising = Vec::from_iter(rising.filter(|&(rate, _)| rate > 0));
+        rising.sort_by_key(|&(rate, _)| std::cmp::Reverse(rate));
+        for (_, holder) in rising.into_iter().take(TRACED) {
+            let Some(trace) = reader.accounting.trace_heap(&reader.vm.target, holder.at) else { continue };
+            let outside_heap = binary_share(holder).saturating_sub(trace.garbage)
+                + holder.memory.map_or(0, |it| it.total().saturating_sub(it.heap));
+            self.live
+                .entry(holder.at.id)
+                .or_default()
+                .push((time.as_secs_f64(), (trace.live_terms + outside_heap) as i64));
+        }
     }
 
     /// Whether the VM's own totals were found. They are not while it is starting.
@@ -112,6 +133,7 @@ impl Watch {
                 binaries: series(Figure::BinaryBytes),
                 surviving: series(Figure::Surviving),
                 filled: series(Figure::Filled),
+                live: self.live.get(&holder.at.id).cloned().unwrap_or_default(),
                 queue: series(Figure::Count),
                 queued_share: (!shapes.is_empty()).then(|| queued as f64 / weight(holder).max(1) as f64),
                 shapes: shapes.iter().take(3).map(|it| (it.shape.clone(), it.count)).collect(),
