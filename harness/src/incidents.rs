@@ -20,7 +20,7 @@ pub struct Incident {
     pub cores: Option<f64>,
     /// The kind of the first finding, and a part of its subject. `None` for a healthy load, which must raise no warning.
     pub expected: Option<(&'static str, &'static str)>,
-    /// Whether it needs a core of its own.
+    /// Whether it takes most of a core.
     pub is_busy: bool,
 }
 
@@ -58,7 +58,8 @@ pub const INCIDENTS: [Incident; 21] = [
     busy(staged("ruby-40", "trouble lock", "bottleneck", "GVL, held by culprit")),
     busy(staged("ruby-debian-31", "trouble collections", "gc-pressure", "culprit")),
     busy(Incident {
-        flags: "+S 2 +sbwt very_long",
+        // The scheduler that polls for I/O sleeps there, and does not spin.
+        flags: "+S 1 +sbwt very_long +IOs false",
         ..staged("conda-27", "trouble trickle", "busy-wait", "schedulers")
     }),
 ];
@@ -66,9 +67,9 @@ pub const INCIDENTS: [Incident; 21] = [
 pub const HEALTHY: [Incident; 5] = [
     healthy("stripped-29", "trouble healthy"),
     healthy("ruby-34", "trouble healthy"),
-    // These keep their pace only with a core to spare.
-    busy(healthy("conda-27", "trouble warming 20")),
-    busy(healthy("stripped-28", "trouble filling 7")),
+    // These must keep their pace. On a shared machine a scheduler that spins, and so yields, gets its timers late.
+    Incident { flags: "+sbwt none", ..healthy("conda-27", "trouble warming 20") },
+    Incident { flags: "+sbwt none", ..healthy("stripped-28", "trouble filling 7") },
     busy(healthy("conda-27", "compiling")),
 ];
 

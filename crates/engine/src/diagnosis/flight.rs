@@ -38,7 +38,7 @@ const GAUGE_INTERVAL: Duration = Duration::from_secs(2);
 /// The shortest time between two routine sweeps. Those of all VMs together take one part in so many of a core, and those
 /// that growth brings about one part in so many.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
-const ROUTINE_DIVISOR: u32 = 500;
+const ROUTINE_DIVISOR: u32 = 1000;
 const URGENT_DIVISOR: u32 = 10;
 /// From this share of the memory limit on, one collection can end the VM, and routine sweeps get this divisor.
 const TIGHT: f64 = 0.7;
