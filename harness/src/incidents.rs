@@ -67,8 +67,8 @@ pub const INCIDENTS: [Incident; 21] = [
 pub const HEALTHY: [Incident; 5] = [
     healthy("stripped-29", "trouble healthy"),
     healthy("ruby-34", "trouble healthy"),
-    // These must keep their pace. On a shared machine a scheduler that spins, and so yields, gets its timers late.
-    Incident { flags: "+sbwt none", ..healthy("conda-27", "trouble warming 20") },
+    healthy("conda-27", "trouble warming 20"),
+    // It must be full in time. On a shared machine a scheduler that spins, and so yields, gets its timers late.
     Incident { flags: "+sbwt none", ..healthy("stripped-28", "trouble filling 7") },
     busy(healthy("conda-27", "compiling")),
 ];

@@ -20,7 +20,11 @@ pub(crate) fn verdict(difference: &Difference, measure: Measure) -> String {
     let whole = difference.whole;
     let [old, new] = [whole.old, whole.new].map(|rate| measure.rate_text(rate));
     match (whole.has_changed(), difference.changes.is_empty()) {
-        (true, _) => format!("In all, {old} before and {new} now: {}", percent_text(whole)),
+        (true, false) => format!("In all, {old} before and {new} now: {}", percent_text(whole)),
+        (true, true) => format!(
+            "In all, {old} before and {new} now: {}. No function stands out, as with another load or a busier machine",
+            percent_text(whole)
+        ),
         (false, false) => format!("In all, {old} before and {new} now, which is within sampling error"),
         (false, true) => format!("No change stands out from sampling error: in all, {old} before and {new} now"),
     }

@@ -46,7 +46,7 @@ stage(files, []) ->
     [culprit(40, fun(Held) -> [file:open("/dev/null", [read, raw]) | Held] end)];
 %% Keys are drawn from a fixed set, nearly all of which have been seen after this many seconds.
 stage(warming, [Seconds]) ->
-    Key = fun() -> erlang:phash2(make_ref(), 1500 * Seconds) end,
+    Key = fun() -> rand:uniform(1500 * Seconds) end,
     [culprit(10, fun(_) -> table(cache), ets:insert(cache, [{Key(), lists:seq(1, 40)} || _ <- lists:seq(1, 50)]) end)];
 %% A map in a process gets new keys for this many seconds, and then only has them replaced.
 stage(filling, [Seconds]) ->

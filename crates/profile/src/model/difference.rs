@@ -3,6 +3,8 @@
 //! A rate has two kinds of error. Samples are a random draw, which gives the variance of a Poisson sum. And the load
 //! itself wavers, which shows as variance between slices of one recording. Ten slices give only a
 //! rough estimate, so what they add is judged by Student's distribution. Lost samples may have been of any function.
+//!
+//! More load or a slower machine changes all functions alike. So a function must also have changed by more than the rest.
 
 use super::{BUSY_WAIT, Profile};
 use foldhash::HashMap;
@@ -15,6 +17,8 @@ const FALSE_ALARM: f64 = 0.01;
 /// own rate, and of the whole.
 const LEAST_OF_ITSELF: f64 = 0.03;
 const LEAST_OF_WHOLE: f64 = 0.005;
+/// A smaller share of the whole is too little to compare a function with.
+const LEAST_REST: f64 = 0.05;
 
 /// A weight for each second, in both recordings.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -32,6 +36,17 @@ impl Rates {
 
     pub fn has_changed(self) -> bool {
         self.change().abs() > self.margin
+    }
+
+    /// Widens the margin by what a change of everything by this factor would explain.
+    fn beyond(self, factor: f64) -> Self {
+        Self { margin: self.margin + ((factor - 1.0) * self.old * self.change().signum()).max(0.0), ..self }
+    }
+
+    /// The factor by which the rest of the `whole` has changed. `None` if there is next to no rest.
+    fn factor_of_rest(self, whole: Self) -> Option<f64> {
+        let (old, new) = (whole.old - self.old, whole.new - self.new);
+        (old > LEAST_REST * whole.old).then(|| new / old)
     }
 }
 
@@ -162,15 +177,26 @@ impl Difference {
                 margin: error.max(least).max(LEAST_OF_ITSELF * old.value.min(new.value)),
             }
         };
-        let change =
-            |(name, [own, total]): (Arc<str>, [[Sum; 2]; 2])| Change { name, own: rates(&own), total: rates(&total) };
+        let whole = rates(&wholes);
+        let beyond_rest = |sums: &[Sum; 2], otherwise: f64| {
+            let rates = rates(sums);
+            rates.beyond(rates.factor_of_rest(whole).unwrap_or(otherwise))
+        };
+        // A function that calls all others has changed by itself only if one of those stands out.
+        let is_uneven = sums.values().any(|[own, _]| beyond_rest(own, 1.0).has_changed());
+        let factor_of_roots = if is_uneven { 1.0 } else { whole.new / whole.old };
+        let change = |(name, [own, total]): (Arc<str>, [[Sum; 2]; 2])| Change {
+            name,
+            own: beyond_rest(&own, 1.0),
+            total: beyond_rest(&total, factor_of_roots),
+        };
         let mut changes = Vec::from_iter(sums.into_iter().map(change).filter(|it| it.leading().has_changed()));
         let class = |it: &Change| (it.leading().change() < 0.0, !it.own.has_changed());
         let size = |it: &Change| it.leading().change().abs();
         changes.sort_by(|one, other| {
             class(one).cmp(&class(other)).then(size(other).total_cmp(&size(one))).then(one.name.cmp(&other.name))
         });
-        Self { whole: rates(&wholes), changes }
+        Self { whole, changes }
     }
 }
 
@@ -221,8 +247,17 @@ mod tests {
     #[test]
     fn lost_samples_are_no_change() {
         let (mut old, new) = (recording(1, 60, |_, _| 0.04), recording(2, 60, |_, _| 0.05));
-        assert!(!changed(&old, &new).is_empty());
+        assert!(Difference::between(&old, &new).whole.has_changed());
         old.lost = old.samples / 4;
-        assert_eq!(changed(&old, &new), [""; 0]);
+        assert!(!Difference::between(&old, &new).whole.has_changed());
+    }
+
+    #[test]
+    fn a_slower_machine_changes_the_whole_and_no_function_and_hides_no_regression() {
+        let slower = |factor: f64| recording(2, 60, move |index, _| 0.6 * if index == 7 { factor } else { 1.0 });
+        let old = recording(1, 60, |_, _| 0.5);
+        assert!(Difference::between(&old, &slower(1.0)).whole.has_changed());
+        assert_eq!(changed(&old, &slower(1.0)), [""; 0]);
+        assert_eq!(changed(&old, &slower(1.3)), ["f7", "main"]);
     }
 }
