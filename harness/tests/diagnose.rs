@@ -11,7 +11,11 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
 use support::*;
+
+/// The tests that start many VMs take turns, so that the staged leaks keep their pace.
+static TURN: Mutex<()> = Mutex::new(());
 
 fn profiler() -> PathBuf {
     program().into()
@@ -20,12 +24,17 @@ fn profiler() -> PathBuf {
 #[test]
 #[ignore = "needs root and downloads"]
 fn each_staged_incident_comes_first_and_a_healthy_vm_has_no_warning() {
+    let _turn = TURN.lock();
     // Schedulers do not spin on a machine that has other work, and a cache needs the whole duration to level off.
     let is_quick = |it: &&_| !matches!(it, Incident { expected: Some(("busy-wait", _)), .. });
-    let (busy, quiet): (Vec<_>, Vec<_>) =
+    let (busy, mut quiet): (Vec<Incident>, Vec<_>) =
         INCIDENTS.iter().filter(is_quick).chain(&HEALTHY[..2]).partition(|it| it.is_busy);
-    for (incidents, at_once, options) in [(quiet, 6, "-d 3s"), (busy, 2, "-d 2s")] {
-        let errors = check_all(&incidents, at_once, |incident: &&Incident| incident.check(&profiler(), options));
+    // On a shared machine a scheduler that spins, and so yields, gets its timers late.
+    for incident in quiet.iter_mut().filter(|it| it.flags.is_empty() && !it.runtime.starts_with("ruby")) {
+        incident.flags = "+sbwt none +sbwtdcpu none +sbwtdio none";
+    }
+    for (incidents, at_once, options) in [(quiet, 4, "-d 3s"), (busy, 2, "-d 2s")] {
+        let errors = check_all(&incidents, at_once, |incident| incident.check(&profiler(), options));
         assert!(errors.is_empty(), "{}", Vec::from_iter(errors.into_iter().map(|(_, error)| error)).join("\n"));
     }
 }
@@ -33,6 +42,7 @@ fn each_staged_incident_comes_first_and_a_healthy_vm_has_no_warning() {
 #[test]
 #[ignore = "needs root and downloads"]
 fn a_vm_that_is_killed_at_its_limit_leaves_a_capture_that_names_what_grew() {
+    let _turn = TURN.lock();
     assert_eq!(check_all(&FATAL_LEAKS, 3, |leak| leak.check_fatal(&profiler())), []);
 }
 

@@ -43,7 +43,7 @@ stage(Kind, []) when Kind =:= heap; Kind =:= atoms; Kind =:= processes ->
 stage(malloc, []) ->
     [culprit(4, leaks:leak(malloc))];
 stage(files, []) ->
-    [culprit(40, fun(Held) -> [file:open("/dev/null", [read, raw]) | Held] end)];
+    [culprit(15, fun(Held) -> [file:open("/dev/null", [read, raw]) | Held] end)];
 %% Keys are drawn from a fixed set, nearly all of which have been seen after this many seconds.
 stage(warming, [Seconds]) ->
     Key = fun() -> rand:uniform(1500 * Seconds) end,
