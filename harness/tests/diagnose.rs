@@ -56,11 +56,9 @@ fn a_capture_gives_the_same_findings_and_without_ebpf_the_sweeps_give_theirs() {
     assert!(summary.contains(" processes wait on pricing, which waits on culprit, which spends "), "{summary}");
     assert!(summary.contains("in `timer:sleep/1`, under `trouble:"), "{summary}");
     assert_eq!(diagnose(&profiler(), &capture).unwrap()["findings"], live["findings"]);
-    let (folded, _) = succeeds(&mut beamsight(&format!("report {capture} --wall --focus culprit -f folded -o -")));
-    assert!(
-        folded.contains("[waiting on pricing]")
-            && folded.lines().all(|line| line.contains("culprit") || line.contains("timer:sleep/1"))
-    );
+    let (folded, _) =
+        succeeds(&mut beamsight(&format!("report {capture} --wall --focus culprit --group-by process -f folded -o -")));
+    assert!(folded.contains("[waiting on pricing]") && folded.lines().all(|line| line.contains("culprit")));
 
     let without_ebpf = ["setpriv", "--bounding-set=-bpf,-perfmon,-sys_admin"];
     let (text, _) = succeeds(&mut wrapped(&without_ebpf, &beamsight(&format!("diagnose --pid {} -d 1s", node.pid()))));
