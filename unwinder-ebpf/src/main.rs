@@ -17,6 +17,7 @@ mod blocks;
 mod budget;
 mod forks;
 mod hotplug;
+mod kernel_names;
 mod layout_probe;
 mod maps;
 mod memory;

@@ -167,8 +167,34 @@ pub fn count(counter: Counter) {
 
 /// Jumps to the program of `step`. Returns only if that failed, which user space sees as a sample that was taken and
 /// not sent.
+///
+/// Each step has a call of its own. The kernel turns a tail call with a constant index into a direct jump, which spares
+/// reading the table and the program's header. Between two samples both have left the CPU's caches.
 #[inline(always)]
 pub fn tail_call(context: &impl EbpfContext, step: Step) {
-    // SAFETY: nothing on the stack needs dropping.
-    unsafe { STEPS.tail_call(context, step as u32) }
+    macro_rules! one_call_each {
+        ($($step:ident)*) => {
+            match step {
+                $(Step::$step => tail_call_at::<{ Step::$step as u32 }>(context),)*
+            }
+        };
+    }
+    one_call_each!(Native Locate Suspended Identify Scan Place Label Enter Gather Fingerprint Emit);
+}
+
+/// It is assembly, because LLVM would merge calls that differ only in their index.
+#[inline(always)]
+fn tail_call_at<const INDEX: u32>(context: &impl EbpfContext) {
+    // SAFETY: helper 12 is `bpf_tail_call`, which takes these three arguments and overwrites only r0 to r5. Nothing on
+    // the stack needs dropping.
+    unsafe {
+        core::arch::asm!(
+            "r3 = {index}",
+            "call 12",
+            index = const INDEX,
+            inout("r1") context.as_ptr() => _,
+            inout("r2") &raw const STEPS => _,
+            out("r0") _, out("r3") _, out("r4") _, out("r5") _,
+        );
+    }
 }

@@ -12,6 +12,11 @@ pub const REGISTERING_PERIOD: u64 = 100_000;
 /// When the ring buffer holds more than this, user space is woken without waiting for its timer.
 pub const WAKE_AT_BYTES: u64 = 256 * 1024;
 
+/// A format for `bpf_snprintf`, and the name of a kernel function that it gives. Both end with a zero. The longest name is
+/// the kernel's `KSYM_NAME_LEN`.
+pub type NameFormat = [u8; 8];
+pub type KernelName = [u8; 512];
+
 /// The indices of the per-CPU counters that the programs keep.
 #[derive(Clone, Copy)]
 #[repr(u32)]

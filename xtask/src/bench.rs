@@ -14,6 +14,8 @@ enum Benchmark {
     Sample,
     /// A whole recording, beside perf's
     Recording,
+    /// `serve` after a minute of scrapes, beside the floor and on a restless node
+    Steady,
     /// `serve`, on usual and on large VMs
     Scale,
     /// The target's slowdown, beside perf and tprof
@@ -62,6 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Parts, _) => Ok(cmd!(shell, "cargo bench --locked -p beamsight-harness --bench parts").run()?),
         (Benchmark::Sample, Some(profiler)) => bench::sample::run(profiler),
         (Benchmark::Recording, Some(profiler)) => bench::recording::run(profiler),
+        (Benchmark::Steady, Some(profiler)) => bench::steady::run(profiler),
         (Benchmark::Scale, Some(profiler)) => bench::scale::run(profiler),
         (Benchmark::Slowdown, Some(profiler)) => bench::slowdown::run(profiler),
         (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
@@ -76,7 +79,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Turnover, Some(profiler)) => bench::memory::under_churn(profiler),
         (Benchmark::Soak, Some(profiler)) => endurance::soak::run(profiler, Duration::from_secs(30 * 60)),
         (_, None) => {
-            if benchmark == Benchmark::Sample {
+            if matches!(benchmark, Benchmark::Sample | Benchmark::Steady) {
                 crate::ebpf::cargo(&["build"], &[])?;
             }
             let (sudo, own, profiler) = (host::sudo(), std::env::current_exe()?, crate::release_binary()?);

@@ -21,8 +21,8 @@ const FLAGS: &str = "--cfg bpf_target_arch=\"x86_64\" -Clink-arg=--disable-expan
 const LAST_HELPER_OF_5_4: i32 = 110;
 /// aya turns `bpf_probe_read_user` and `bpf_probe_read_kernel` into `bpf_probe_read` where they are missing.
 const REWRITTEN_HELPERS: [i32; 2] = [112, 113];
-/// They are loaded only where the kernel has ring buffers.
-const NEWER_PROGRAMS: [&str; 2] = ["emit_ring_buffer", "hotplug_ring_buffer"];
+/// They are loaded only where the kernel has ring buffers, or `bpf_snprintf`.
+const NEWER_PROGRAMS: [&str; 3] = ["emit_ring_buffer", "hotplug_ring_buffer", "name_address"];
 
 #[derive(clap::Args)]
 pub struct Arguments {

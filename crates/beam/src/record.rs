@@ -24,9 +24,10 @@ pub(super) fn split(raw: &RawSample) -> (&[u64], &[u64]) {
 impl<'a> Record<'a> {
     pub fn new(raw: &'a RawSample) -> Self {
         let (pointer_words, _) = split(raw);
-        let mut pointers = pointer_words.as_chunks().0.iter().map(|&pair| Pointer::unpack(pair));
-        let roles = std::array::from_fn(|_| pointers.next().unwrap_or_default());
-        let mut stack: Vec<_> = pointers.collect();
+        let pairs = pointer_words.as_chunks().0;
+        let roles =
+            std::array::from_fn(|role| pairs.get(role).map_or(Pointer::default(), |&pair| Pointer::unpack(pair)));
+        let mut stack = Vec::from_iter(pairs.iter().skip(role::COUNT).map(|&pair| Pointer::unpack(pair)));
         let mut root = stack.split_off(stack.len().saturating_sub(raw.header.vm.beam().root_pointers as usize));
         root.sort_by_key(|pointer| pointer.slot);
         Self { raw, roles, stack, root, is_stack_in_doubt: raw.header.has(flag::RELOCATED) }

@@ -7,8 +7,8 @@ use beamsight_offsets::Arch;
 use beamsight_unwinder::native::{Base, Rule};
 use beamsight_unwinder::registers::{DWARF_AARCH64, DWARF_X86_64, FRAME, LINK, TRACKED};
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EndianSlice, LittleEndian, Operation, Register, RegisterRule, UnwindContext,
-    UnwindOffset, UnwindSection, UnwindTableRow,
+    BaseAddresses, CfaRule, CieOrFde, CommonInformationEntry, EndianSlice, LittleEndian, Operation, Register,
+    RegisterRule, UnwindContext, UnwindOffset, UnwindSection, UnwindTableRow,
 };
 use object::{Object, ObjectSection, ReadRef};
 use std::borrow::Cow;
@@ -57,12 +57,18 @@ fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     let mut context = UnwindContext::new();
     let mut entries = section.entries(bases);
     let mut rules = Vec::new();
+    // Nearly every function has the same CIE as the one before.
+    let mut last_cie: Option<CommonInformationEntry<Slice>> = None;
     while let Ok(Some(entry)) = entries.next() {
         let CieOrFde::Fde(partial) = entry else { continue };
         if cie_length(data, UnwindOffset::into(partial.cie_offset())).is_none_or(|length| length > MAX_CIE_BYTES) {
             continue;
         }
-        let Ok(function) = partial.parse(S::cie_from_offset) else { continue };
+        let cie = |section: &S, bases: &BaseAddresses, offset: S::Offset| match &last_cie {
+            Some(last) if last.offset() == UnwindOffset::into(offset) => Ok(last.clone()),
+            _ => Ok(last_cie.insert(section.cie_from_offset(bases, offset)?).clone()),
+        };
+        let Ok(function) = partial.parse(cie) else { continue };
         let Ok(mut rows) = function.rows(section, bases, &mut context) else { continue };
         rules.clear();
         let mut end = function.initial_address();

@@ -25,6 +25,6 @@ mod rule;
 mod symbols;
 mod table;
 
-pub use kernel::KernelSymbols;
+pub use kernel::{Kallsyms, KernelSymbols};
 pub use libraries::Libraries;
 pub use native_code::NativeCode;

@@ -31,9 +31,9 @@ impl MappedCode {
         })
     }
 
-    fn source_position(&self, address: u64, is_in_a_hurry: bool) -> Option<SourcePosition> {
+    fn source_position(&self, address: u64, postpones_large_dwarf: bool) -> Option<SourcePosition> {
         let debug_info = self.file.as_ref()?.binary.debug_info.as_ref();
-        debug_info.filter(|it| !(is_in_a_hurry && it.is_slow_to_read()))?.find(address.wrapping_sub(self.bias))
+        debug_info.filter(|it| !(postpones_large_dwarf && it.is_slow_to_read()))?.find(address.wrapping_sub(self.bias))
     }
 }
 
@@ -48,8 +48,8 @@ pub struct NativeCode {
     physical_frames: HashMap<u64, FrameId>,
     /// The frames above that one, for those of the addresses that are in inlined code.
     inlined_frames: HashMap<u64, Box<[FrameId]>>,
-    /// See [`Self::hurry`].
-    is_in_a_hurry: bool,
+    /// See [`Self::postpone_large_dwarf`].
+    postpones_large_dwarf: bool,
     /// Names for code that is in no file.
     pub jit_symbols: JitSymbols,
 }
@@ -94,8 +94,8 @@ impl NativeCode {
         true
     }
 
-    /// Reads the DWARF that samples are likeliest to need. A file takes about a tenth of a second, and a recorder that
-    /// spent that on a first sample would be too late for the code and the waits that end meanwhile.
+    /// Reads the DWARF that samples are likeliest to need. A large file takes some 30 ms, and a recorder that
+    /// spent that on a first sample would be too late for the waits that end meanwhile.
     pub fn read_debug_info_ahead(&self) {
         // The program comes first in the address space. Libraries are mapped from the top down, so those that it was
         // linked with, such as the C library, are above those that it loaded later.
@@ -104,10 +104,10 @@ impl NativeCode {
         files.filter_map(|file| file.binary.debug_info.as_ref()).for_each(DebugInfo::read_ahead);
     }
 
-    /// In a hurry no large DWARF is read, and frames in such files have only their symbols. That is for a VM which may exit
-    /// while it is read, and whose own frames could then not be named at all.
-    pub fn hurry(&mut self, is_in_a_hurry: bool) {
-        if std::mem::replace(&mut self.is_in_a_hurry, is_in_a_hurry) && !is_in_a_hurry {
+    /// While this is set, no large DWARF is read, and frames in such files have only their symbols. That is for a VM which
+    /// may exit while it is read, and whose own frames could then not be named at all.
+    pub fn postpone_large_dwarf(&mut self, postpones: bool) {
+        if std::mem::replace(&mut self.postpones_large_dwarf, postpones) && !postpones {
             self.forget_frames();
         }
     }
@@ -233,7 +233,7 @@ impl NativeCode {
                 None => frames.named(Kind::NativeMarker, UNKNOWN),
             };
         };
-        let (location, inlined) = match mapped.source_position(address, self.is_in_a_hurry) {
+        let (location, inlined) = match mapped.source_position(address, self.postpones_large_dwarf) {
             Some(SourcePosition { location, inlined }) => (location, inlined),
             None => (None, Vec::new()),
         };

@@ -56,7 +56,8 @@ impl Symbols {
         let underscores = |symbol: &Symbol| {
             self.strings[symbol.name as usize..].iter().take(4).take_while(|&&byte| byte == b'_').count()
         };
-        self.symbols.sort_by_key(|symbol| (symbol.start, symbol.size == 0, underscores(symbol)));
+        let rank = |symbol: &Symbol| (symbol.size == 0, underscores(symbol));
+        self.symbols.sort_by(|one, other| one.start.cmp(&other.start).then_with(|| rank(one).cmp(&rank(other))));
         self.symbols.dedup_by_key(|symbol| symbol.start);
     }
 

@@ -15,24 +15,37 @@ pub struct RawSample {
 }
 
 impl RawSample {
-    /// Parses a record as the kernel sends it: a header, and then words. `None` if it is shorter than its header says.
-    pub fn parse(bytes: &[u8]) -> Option<Self> {
+    /// Becomes the record in `bytes`, as the kernel sends it: a header, and then words. `None` if that is shorter than
+    /// its header says. One value serves many records, so that a record needs no allocation.
+    pub fn parse(&mut self, bytes: &[u8]) -> Option<&Self> {
         let (header, words) = bytes.split_at_checked(size_of::<Header>())?;
         // SAFETY: `header` has the size of a `Header`, which holds only integers.
-        let header = unsafe { header.as_ptr().cast::<Header>().read_unaligned() };
-        Self::new(header, &words.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect::<Vec<_>>())
+        self.header = unsafe { header.as_ptr().cast::<Header>().read_unaligned() };
+        self.fill(words.as_chunks().0, u64::from_le_bytes).map(|()| &*self)
     }
 
     /// Splits `words` by the counts in `header`. `None` if there are too few.
     pub fn new(header: Header, words: &[u64]) -> Option<Self> {
+        let mut raw = Self { header, ..Self::default() };
+        raw.fill(words, |word| word).map(|()| raw)
+    }
+
+    fn fill<W: Copy>(&mut self, words: &[W], value: impl Fn(W) -> u64) -> Option<()> {
+        let header = &self.header;
         let (kernel, words) = words.get(..header.words() as usize)?.split_at_checked(header.kernel_frames as usize)?;
         let (native, vm) = words.split_at_checked(header.native_frames as usize)?;
-        Some(Self { header, kernel: call_sites(kernel), native: call_sites(native), vm: vm.into() })
+        for (part, words) in [(&mut self.kernel, kernel), (&mut self.native, native), (&mut self.vm, vm)] {
+            part.clear();
+            part.extend(words.iter().map(|&word| value(word)));
+        }
+        move_to_call_sites(&mut self.kernel);
+        move_to_call_sites(&mut self.native);
+        Some(())
     }
 }
 
 /// Subtracts one from each return address, which is every frame but the first. A call may be the last instruction of
 /// its function, and its return address would then be named as the next function.
-fn call_sites(frames: &[u64]) -> Vec<u64> {
-    frames.iter().enumerate().map(|(index, address)| address.wrapping_sub(u64::from(index > 0))).collect()
+fn move_to_call_sites(frames: &mut [u64]) {
+    frames.iter_mut().skip(1).for_each(|address| *address = address.wrapping_sub(1));
 }

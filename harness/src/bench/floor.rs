@@ -27,8 +27,8 @@ impl Floor {
         Ok(Self { samples: object.take_map("SAMPLES").context("it has no buffer")?.try_into()?, _timers: timers })
     }
 
-    /// Keeps its buffer from filling up.
-    pub fn discard(&mut self) {
-        while self.samples.next().is_some() {}
+    /// Keeps its buffer from filling up. Returns how many samples that had.
+    pub fn discard(&mut self) -> usize {
+        std::iter::from_fn(|| self.samples.next().map(drop)).count()
     }
 }

@@ -11,6 +11,7 @@ pub mod sample;
 pub mod scale;
 pub mod slowdown;
 pub mod stages;
+pub mod steady;
 pub mod trace;
 pub mod wall;
 

@@ -8,7 +8,7 @@ use crate::supply::scratch;
 use anyhow::{Context, Result, ensure};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use xshell::{Shell, cmd};
 
 const ROUNDS: usize = 3;
@@ -29,24 +29,35 @@ pub fn run(beamsight: &Path) -> Result<()> {
             format!("record -N -e cpu-clock --call-graph fp -p {} -F {FREQUENCY} -- sleep {SECONDS}", prepared.pid());
         let record = measure(&perf, &arguments, work.path(), false)?;
         let script = measure(&perf, "script", work.path(), false)?;
-        ratios.push([own[0] / (record[0] + script[0]), own[1] / record[1].max(script[1])]);
-        theirs.push([record[0] + script[0], record[1].max(script[1])]);
+        let peer = [record[0] + script[0], record[1] + script[1], record[2].max(script[2])];
+        ratios.push(std::array::from_fn(|column| own[column] / peer[column]));
+        theirs.push(peer);
         ours.push(own);
     }
-    heading(&["", "CPU time", "Peak memory"]);
-    row("`beamsight record`", &ours, [" s", " MiB"]);
-    row("`perf record` and `perf script`", &theirs, [" s", " MiB"]);
-    row("Ratio", &ratios, [""; _]);
+    heading(&["", "User space and system calls", "With eBPF", "Peak memory"]);
+    row("`beamsight record`", &ours, [" s", " s", " MiB"]);
+    row("`perf record` and `perf script`", &theirs, [" s", " s", " MiB"]);
+    row::<3>("Ratio", &ratios, [""; _]);
 
-    let stock = node("", &["compiling"])?;
-    heading(&["", "Time to the first sample"]);
-    let starts = (0..STARTS).map(|_| Ok([first_sample(beamsight, stock.pid(), work.path())?]));
-    row("`beamsight record`", &starts.collect::<Result<Vec<_>>>()?, [" ms"]);
+    let (idle, busy) = (node("", &[])?, node("", &["compiling"])?);
+    let times = |time: &dyn Fn() -> Result<f64>| (0..STARTS).map(|_| Ok([time()?])).collect::<Result<Vec<_>>>();
+    heading(&["", "From the program's start"]);
+    row("The first sample of `record`", &times(&|| first_sample(beamsight, busy.pid(), work.path()))?, [" ms"]);
+    row("The end of `dump`, of the compiler", &times(&|| dump(beamsight, busy.pid()))?, [" ms"]);
+    drop(busy);
+    row("The end of `dump`, of an idle node", &times(&|| dump(beamsight, idle.pid()))?, [" ms"]);
     Ok(())
 }
 
-/// Seconds and MiB. Those of eBPF are added if the program `samples` for [`SECONDS`].
-fn measure(program: &Path, arguments: &str, folder: &Path, samples: bool) -> Result<[f64; 2]> {
+/// Milliseconds from the program's start.
+fn dump(beamsight: &Path, pid: u32) -> Result<f64> {
+    let (shell, pid, start) = (Shell::new()?, pid.to_string(), Instant::now());
+    quietly(cmd!(shell, "{beamsight} dump -p {pid}"))?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// The process's seconds, the same with those of eBPF, and MiB. eBPF counts if the program `samples` for [`SECONDS`].
+fn measure(program: &Path, arguments: &str, folder: &Path, samples: bool) -> Result<[f64; 3]> {
     let mut command = Command::new(host::require("time", "time")?);
     command.args(["-f", "%U %S %M", "-o", "usage"]).arg(program).args(arguments.split(' ')).current_dir(folder);
     let mut timer = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -60,7 +71,7 @@ fn measure(program: &Path, arguments: &str, folder: &Path, samples: bool) -> Res
     ensure!(timer.wait()?.success(), "{} {arguments} failed", program.display());
     let usage = std::fs::read_to_string(folder.join("usage"))?;
     let usage = usage.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    Ok([usage[0] + usage[1] + kernel[0], usage[2] / 1024.0 + kernel[1]])
+    Ok([usage[0] + usage[1], usage[0] + usage[1] + kernel[0], usage[2] / 1024.0 + kernel[1]])
 }
 
 /// Milliseconds from the program's start, by the times in its capture.

@@ -22,7 +22,7 @@ pub fn run(beamsight: &Path) -> Result<()> {
         let measure = |pid, between: &mut dyn FnMut()| runs(pid, frequency, Duration::from_secs(seconds), between);
         for _ in 0..ROUNDS {
             let mut program = Floor::start(node.pid(), frequency)?;
-            let least = measure(std::process::id(), &mut || program.discard())?;
+            let least = measure(std::process::id(), &mut || _ = program.discard())?;
             drop(program);
             let serving = Serving::start(beamsight, &format!("--pid {} --frequency {frequency}", node.pid()))?;
             let own = measure(serving.pid(), &mut || ())?;

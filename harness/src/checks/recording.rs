@@ -81,7 +81,7 @@ pub(crate) fn start(pid: u32, mode: Mode, registry: Registry, transport: Transpo
 
 /// Throws away what has been recorded, and what is waiting in the kernel's buffer.
 pub(crate) fn discard(recorder: &mut Recorder) {
-    while recorder.sampler.drain(drop) {}
+    while recorder.sampler.drain(|_| ()) {}
     recorder.profile.take();
 }
 

@@ -1,6 +1,6 @@
 %% OTP's own compiler, at work on a large module: deep, varied stacks, with over half the time in C.
 -module(compiling).
--export([start/1, run/1, check/3]).
+-export([start/1, run/1, check/3, forms/1]).
 
 -define(FUNCTIONS, 150).
 

@@ -10,6 +10,10 @@ pub const ROOT_POINTERS: u64 = 112;
 /// How many are left for the leaf end.
 pub const LEAF_POINTERS: u64 = MAX_POINTERS as u64 - ROOT_POINTERS;
 
+/// User space is woken for an instance of a module at most once in each window of 2 to this power of nanoseconds, which is
+/// 8.6 s. So it must keep its copy for that long, even after a purge.
+pub const WAKE_WINDOW_BITS: u32 = 33;
+
 /// The bits of [`crate::record::Header::flags`].
 pub mod flag {
     /// The thread is a normal scheduler.

@@ -75,7 +75,7 @@ impl Analysis {
         let is_fetch = |target| unit.fetches_message.is_some_and(|fetch| fetch == unit.follow(target));
         let receives = Receive::all(&instructions, &paths, is_fetch);
         let mut analysis = Self { start: unit.span.start, detours, paths, receives, ..Self::default() };
-        for (instruction, &mark) in instructions.iter().zip(graph.marks()) {
+        for (index, (instruction, &mark)) in instructions.iter().zip(graph.marks()).enumerate() {
             let state = mark.state();
             if analysis.states.last().is_none_or(|&(_, last)| last != state) {
                 analysis.states.push(((instruction.address - analysis.start) as u32, state));
@@ -84,8 +84,8 @@ impl Analysis {
             match instruction.flow {
                 _ if mark == Mark::Unreached => {}
                 Flow::Return | Flow::Jump(None) => analysis.exits.push(None),
-                Flow::Jump(Some(target)) | Flow::Branch(target) if !unit.span.contains(&unit.follow(target)) => {
-                    analysis.exits.push(Some(unit.follow(target)));
+                Flow::Jump(Some(target)) | Flow::Branch(target) if !graph.jumps_within(index) => {
+                    analysis.exits.extend(Some(unit.follow(target)).filter(|to| !unit.span.contains(to)).map(Some));
                 }
                 _ => {}
             }

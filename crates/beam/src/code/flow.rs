@@ -21,14 +21,13 @@
 //! - **Paths with different depths can meet.** The code from there on is [`Mark::Ambiguous`], and a sample in it is
 //!   truncated.
 
+use super::edges::Edges;
 use super::paths::{Jump, Paths};
-use super::{Effect, Flavour, Flow, Instruction, State, Unit, calls};
+use super::{Effect, Flavour, Flow, Instruction, State, Unit};
 use beamsight_process::ReadBudget;
-use std::collections::{BTreeMap, HashSet};
+use foldhash::HashSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
-
-/// A longer jump table is not followed. Those of `select_val` hold a few thousand labels at most.
-const MAX_TABLE_ENTRIES: u64 = 1 << 16;
 
 /// How many instructions of an unreached block are followed in search of something that fixes its depth.
 const MAX_DEDUCTION_STEPS: usize = 4096;
@@ -81,10 +80,7 @@ pub(super) struct FlowGraph<'a> {
     instructions: &'a [Instruction],
     /// One for each instruction.
     marks: Vec<Mark>,
-    /// The instructions that some jump leads to.
-    labels: HashSet<usize>,
-    /// The addresses of the calls that never return.
-    dead_ends: HashSet<u64>,
+    edges: Edges,
     /// Edges that are yet to be followed: the instruction that each leads to, and the mark that it brings there.
     certain_edges: Vec<(usize, Mark)>,
     /// Likewise, for edges that may never be taken: falling through from a call or a branch into a label, and going to
@@ -95,55 +91,30 @@ pub(super) struct FlowGraph<'a> {
 
 impl<'a> FlowGraph<'a> {
     pub fn new(unit: &'a Unit<'a>, instructions: &'a [Instruction]) -> Self {
-        let mut graph = Self {
+        let steps = ReadBudget::new(MAX_STEPS);
+        Self {
             unit,
             instructions,
             marks: vec![Mark::Unreached; instructions.len()],
-            labels: HashSet::new(),
-            dead_ends: dead_ends(unit, instructions),
+            edges: Edges::new(unit, instructions, &steps),
             certain_edges: Vec::new(),
             tentative_edges: BTreeMap::new(),
-            steps: ReadBudget::new(MAX_STEPS),
-        };
-        graph.labels = instructions.iter().flat_map(|instruction| graph.targets(instruction)).collect();
-        graph
+            steps,
+        }
     }
 
     pub fn marks(&self) -> &[Mark] {
         &self.marks
     }
 
+    /// Whether the instruction at `index` jumps to one of this unit's.
+    pub fn jumps_within(&self, index: usize) -> bool {
+        self.edges.targets(index, &ReadBudget::new(u64::MAX)).next().is_some()
+    }
+
     /// If so, some edges were not followed, and the marks must not be used.
     pub fn is_over_budget(&self) -> bool {
         self.steps.is_exhausted()
-    }
-
-    fn index(&self, address: u64) -> Option<usize> {
-        self.instructions.binary_search_by_key(&address, |instruction| instruction.address).ok()
-    }
-
-    /// The instructions of this unit to which `instruction` jumps.
-    fn targets(&self, instruction: &Instruction) -> Vec<usize> {
-        if self.steps.spend(1).is_none() {
-            return Vec::new();
-        }
-        let addresses = match instruction.flow {
-            Flow::Jump(Some(target)) | Flow::Branch(target) => vec![target],
-            Flow::Table { address, count } if count <= MAX_TABLE_ENTRIES && self.steps.spend(count).is_some() => {
-                self.unit.code.words(address, count as usize).unwrap_or_default()
-            }
-            _ => return Vec::new(),
-        };
-        addresses.into_iter().filter_map(|target| self.index(self.unit.follow(target))).collect()
-    }
-
-    /// Whether the next instruction in memory can run after `instruction`.
-    fn falls_through(&self, instruction: &Instruction) -> bool {
-        match instruction.flow {
-            Flow::Call(_) => !self.dead_ends.contains(&instruction.address),
-            Flow::Next | Flow::Padding | Flow::Branch(_) => true,
-            Flow::Jump(_) | Flow::Table { .. } | Flow::Return | Flow::Trap => false,
-        }
     }
 
     /// Marks all the code that the entry reaches.
@@ -161,7 +132,8 @@ impl<'a> FlowGraph<'a> {
                     self.propagate(index, State::at_depth(self.unit.flavour, depth));
                 } else {
                     // Leave the whole block unreached.
-                    index += self.instructions[index..].iter().take_while(|next| self.falls_through(next)).count();
+                    index +=
+                        (index..self.instructions.len()).take_while(|&next| self.edges.falls_through(next)).count();
                 }
             }
             index += 1;
@@ -207,26 +179,29 @@ impl<'a> FlowGraph<'a> {
         let flavour = self.unit.flavour;
         let instruction = &self.instructions[index];
         let after = before.after(instruction.effect, flavour);
-        for target in self.targets(instruction) {
+        for target in self.edges.targets(index, &self.steps) {
             self.certain_edges.push((target, after));
         }
         // Whatever later jumps to a label whose address is taken does so from Erlang code, and not from the C stack.
         if let Effect::Label(label) = instruction.effect
-            && let Some(label) = self.index(label)
+            && let Some(label) = self.edges.index(label)
         {
             self.tentative_edges.entry(label).or_insert(after.after(Effect::LeaveRuntime, flavour));
         }
-        if self.falls_through(instruction) {
-            let next = index + 1;
-            let following = self.instructions[next..].iter().take(MAX_PADDING);
-            let padding = following.take_while(|instruction| instruction.flow == Flow::Padding).count();
-            let falls_into_label = (next..=next + padding).any(|index| self.labels.contains(&index));
-            if falls_into_label && instruction.flow != Flow::Next {
-                self.tentative_edges.entry(next).or_insert(after);
+        if self.edges.falls_through(index) {
+            if instruction.flow != Flow::Next && self.is_padded_label(index + 1) {
+                self.tentative_edges.entry(index + 1).or_insert(after);
             } else {
-                self.certain_edges.push((next, after));
+                self.certain_edges.push((index + 1, after));
             }
         }
+    }
+
+    /// Whether a jump leads to the instruction at `index`, or to the end of the padding that starts there.
+    fn is_padded_label(&self, index: usize) -> bool {
+        let following = self.instructions[index..].iter().take(MAX_PADDING);
+        let padding = following.take_while(|instruction| instruction.flow == Flow::Padding).count();
+        (index..=index + padding).any(|index| self.edges.is_label(index))
     }
 
     /// The depth with which the unreached code at `start` must be entered.
@@ -245,7 +220,7 @@ impl<'a> FlowGraph<'a> {
 
         let flavour = self.unit.flavour;
         let mut pending = vec![Visit { index: start, state: State::at_depth(flavour, 0), follows_call: false }];
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         let mut depth_from_join = None;
         while seen.len() < MAX_DEDUCTION_STEPS
             && let Some(Visit { index, state, follows_call }) = pending.pop()
@@ -268,12 +243,12 @@ impl<'a> FlowGraph<'a> {
             }
 
             let state = state.after(instruction.effect, flavour);
-            for target in self.targets(instruction) {
+            for target in self.edges.targets(index, &self.steps) {
                 pending.push(Visit { index: target, state, follows_call: false });
             }
             if let Some(continuation) = self.continuation(index) {
                 pending.push(Visit { index: continuation, state, follows_call: false });
-            } else if self.falls_through(instruction) {
+            } else if self.edges.falls_through(index) {
                 let follows_call =
                     matches!(instruction.flow, Flow::Call(_)) || (follows_call && instruction.flow == Flow::Padding);
                 pending.push(Visit { index: index + 1, state, follows_call });
@@ -290,7 +265,7 @@ impl<'a> FlowGraph<'a> {
         let jump = &self.instructions[index];
         let may_be_call = self.unit.flavour == Flavour::Separate && matches!(jump.flow, Flow::Jump(_));
         match self.instructions[index.checked_sub(2)?].effect {
-            Effect::Label(label) if may_be_call && label >= jump.end() => self.index(label),
+            Effect::Label(label) if may_be_call && label >= jump.end() => self.edges.index(label),
             _ => None,
         }
     }
@@ -346,41 +321,33 @@ impl<'a> FlowGraph<'a> {
         let entry = self.unit.span.start;
         let offset = |index: usize| (self.instructions[index].address - entry) as u32;
         let mut jumps = Vec::new();
+        let mut is_jump_target = vec![false; self.instructions.len()];
         for (index, instruction) in self.instructions.iter().enumerate() {
             // Where a jump leads to another jump, `targets` gives only the final target. The jump in between runs too.
             let direct = match (instruction.flow, instruction.effect) {
-                (Flow::Jump(Some(target)) | Flow::Branch(target), _) | (_, Effect::Label(target)) => self.index(target),
+                (Flow::Jump(Some(target)) | Flow::Branch(target), _) | (_, Effect::Label(target)) => {
+                    self.edges.index(target)
+                }
                 _ => None,
             };
-            for target in self.targets(instruction).into_iter().chain(direct) {
+            for target in self.edges.targets(index, &self.steps).chain(direct) {
+                is_jump_target[target] = true;
                 jumps.push(Jump { from: offset(index), to: offset(target) });
             }
         }
 
-        let jump_targets: HashSet<u32> = jumps.iter().map(|jump| jump.to).collect();
         let mut block_starts = Vec::new();
         let mut has_block_ended = false;
         for (index, instruction) in self.instructions.iter().enumerate() {
             if has_block_ended {
                 // The padding between two blocks never runs.
-                if instruction.flow == Flow::Padding && !jump_targets.contains(&offset(index)) {
+                if instruction.flow == Flow::Padding && !is_jump_target[index] {
                     continue;
                 }
                 block_starts.push(offset(index));
             }
-            has_block_ended = !self.falls_through(instruction);
+            has_block_ended = !self.edges.falls_through(index);
         }
         Paths::new(entry, jumps, block_starts)
     }
-}
-
-/// The addresses of the calls that never return, because they lead to a fragment or a BIF that does not.
-fn dead_ends(unit: &Unit, instructions: &[Instruction]) -> HashSet<u64> {
-    let never_returns = |&(call, argument): &(&Instruction, Option<u64>)| {
-        let Flow::Call(Some(target)) = call.flow else { return false };
-        let target = unit.follow(target);
-        (unit.fragment_returns)(target) == Some(false)
-            || argument.is_some_and(|argument| (unit.raises)(target, argument))
-    };
-    calls(instructions).filter(never_returns).map(|(call, _)| call.address).collect()
 }

@@ -5,7 +5,7 @@
 //! they show whatever was there before, old return addresses included. So the size is worked out from the code:
 //!
 //! 1. `x86_64` and `aarch64` decode a function into `Instruction`s, which are the same for both architectures.
-//! 2. `flow` follows every path through the instructions, and gives each one a [`State`].
+//! 2. `edges` finds where each leads. `flow` follows every path through them, and gives each one a [`State`].
 //! 3. [`Analysis`] stores the result, for the symbolizer to look up by address.
 //!
 //! `paths` uses the same control flow to decide whether an instruction's line number can be trusted, and
@@ -13,6 +13,7 @@
 
 mod aarch64;
 mod analysis;
+mod edges;
 mod flow;
 mod instruction;
 mod paths;

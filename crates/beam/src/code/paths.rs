@@ -3,7 +3,7 @@
 //! A module's line table has an entry, here called a marker, only before code that can raise an exception. The
 //! nearest marker before an instruction in memory may therefore belong to a clause that did not run.
 
-use std::collections::HashSet;
+use foldhash::HashSet;
 use std::ops::Range;
 
 /// A transfer of control within a function. Both ends are offsets from the function's entry.
@@ -42,7 +42,7 @@ impl Paths {
     pub(super) fn leading_to(&self, ends: impl Iterator<Item = u64>, floor: u64) -> Vec<Range<u64>> {
         let offset = |address: u64| address.saturating_sub(self.entry) as u32;
         let mut pending = Vec::from_iter(ends.map(offset));
-        let mut followed = HashSet::new();
+        let mut followed = HashSet::default();
         let mut ranges = Vec::new();
         while let Some(last) = pending.pop() {
             let blocks_before = &self.block_starts[..self.block_starts.partition_point(|&start| start <= last)];
@@ -65,7 +65,7 @@ impl Paths {
         let offset = |address: u64| address.saturating_sub(self.entry) as u32;
         let (_, line) = marker(address);
         let mut pending = vec![offset(address)];
-        let mut followed = HashSet::new();
+        let mut followed = HashSet::default();
         while let Some(place) = pending.pop() {
             let (marker_address, marker_line) = marker(self.entry + u64::from(place));
             if marker_line != line {

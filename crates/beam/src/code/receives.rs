@@ -33,9 +33,10 @@ impl Receive {
     /// `is_fetch` says whether a call's target is the fragment that gives the next message.
     pub(super) fn all(instructions: &[Instruction], paths: &Paths, is_fetch: impl Fn(u64) -> bool) -> Vec<Self> {
         let receive = |(index, call): (usize, &Instruction)| {
-            matches!(call.flow, Flow::Call(Some(target)) if is_fetch(target)).then_some(())?;
+            let Flow::Call(Some(target)) = call.flow else { return None };
             let takes_own_address = |&at: &usize| instructions[at].effect == Effect::Label(instructions[at].address);
-            let first = (index.saturating_sub(LONGEST_HEAD)..index).rfind(takes_own_address)?;
+            let first =
+                (index.saturating_sub(LONGEST_HEAD)..index).rfind(takes_own_address).filter(|_| is_fetch(target))?;
             let padded = (0..first).rev().take_while(|&at| instructions[at].flow == Flow::Padding).last();
             let head = instructions[padded.unwrap_or(first)].address..call.end();
 

@@ -20,6 +20,8 @@ const FOURTH_ARGUMENT: Register = Register::RCX;
 
 /// The length of `jmp [rip + offset]`, the longer form of a veneer.
 const MAX_VENEER_BYTES: usize = 6;
+/// The opcodes of a veneer's two forms. The assembler may put one prefix before them.
+const JUMP_OPCODES: [u8; 2] = [0xe9, 0xff];
 
 /// Only within this many bytes of its entry does a function jump over data.
 const MAX_PROLOGUE_BYTES: u64 = 64;
@@ -70,7 +72,12 @@ pub(super) fn stack_pointer_patterns(flavour: Flavour, stop: u32) -> StackPointe
 }
 
 pub(super) fn veneer_target(code: &dyn Memory, address: u64) -> Option<u64> {
-    let bytes = code.bytes(address, MAX_VENEER_BYTES)?;
+    let mut bytes = [0; MAX_VENEER_BYTES];
+    code.read(address, &mut bytes).ok()?;
+    // Nearly every target is no veneer, and this is much quicker than making a decoder.
+    if !bytes[..2].iter().any(|byte| JUMP_OPCODES.contains(byte)) {
+        return None;
+    }
     let first = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
     if first.mnemonic() == Mnemonic::Jmp && !first.is_jmp_short() { target(&first, code) } else { None }
 }
@@ -81,13 +88,15 @@ pub(super) fn decode(flavour: Flavour, code: &dyn Memory, bytes: &[u8], start: u
     let mut jump_targets = BTreeSet::new();
     // What the last `cmp` compared with. Before a jump through a table, that is the number of entries.
     let mut bound = 0;
+    let mut decoded = Decoded::default();
     while decoder.can_decode() {
-        let decoded = decoder.decode();
+        decoder.decode_out(&mut decoded);
+        while jump_targets.first().is_some_and(|&landing| landing <= decoded.ip()) {
+            jump_targets.pop_first();
+        }
         // A prologue or a NIF's stub jumps over data. If decoding that data has run past the jump's target, start
         // again at the target.
-        if let Some(&landing) =
-            jump_targets.range(decoded.ip() + 1..).next().filter(|&&landing| landing < decoded.next_ip())
-        {
+        if let Some(&landing) = jump_targets.first().filter(|&&landing| landing < decoded.next_ip()) {
             decoder.set_ip(landing);
             if decoder.set_position((landing - start) as usize).is_err() {
                 break;
@@ -142,6 +151,10 @@ fn flow(decoded: &Decoded, code: &dyn Memory) -> Flow {
 }
 
 fn effect(decoded: &Decoded, flavour: Flavour) -> Effect {
+    use Mnemonic::{Add, Inc, Lea, Leave, Mov, Pop, Push, Sub};
+    if !matches!(decoded.mnemonic(), Add | Inc | Lea | Leave | Mov | Pop | Push | Sub) {
+        return Effect::None;
+    }
     let native = flavour.uses_native_stack();
     let stack = if native { Register::RSP } else { Register::RBP };
     let destination = decoded.op0_register();
@@ -154,37 +167,37 @@ fn effect(decoded: &Decoded, flavour: Flavour) -> Effect {
     let words = |bytes: i64| i32::try_from(bytes / 8).map_or(Effect::None, Effect::Push);
 
     match (decoded.mnemonic(), immediate) {
-        (Mnemonic::Sub, Some(bytes)) if destination == stack => words(bytes as i64),
-        (Mnemonic::Add, Some(bytes)) if destination == stack => words((bytes as i64).wrapping_neg()),
-        (Mnemonic::Lea, _) if destination == stack && base == stack => words(displacement.wrapping_neg()),
-        (Mnemonic::Push, _) if native => Effect::Push(1),
-        (Mnemonic::Pop, _) if native => Effect::Push(-1),
-        (Mnemonic::Leave, _) if native => Effect::LeaveFrame,
-        (Mnemonic::Lea, _) if destination == Register::RSP && base == SCHEDULER_REGISTERS => Effect::EnterRuntime,
-        (Mnemonic::Lea, _) if decoded.is_ip_rel_memory_operand() => Effect::Label(decoded.ip_rel_memory_address()),
+        (Sub, Some(bytes)) if destination == stack => words(bytes as i64),
+        (Add, Some(bytes)) if destination == stack => words((bytes as i64).wrapping_neg()),
+        (Lea, _) if destination == stack && base == stack => words(displacement.wrapping_neg()),
+        (Push, _) if native => Effect::Push(1),
+        (Pop, _) if native => Effect::Push(-1),
+        (Leave, _) if native => Effect::LeaveFrame,
+        (Lea, _) if destination == Register::RSP && base == SCHEDULER_REGISTERS => Effect::EnterRuntime,
+        (Lea, _) if decoded.is_ip_rel_memory_operand() => Effect::Label(decoded.ip_rel_memory_address()),
         // `c_p->catches++`
-        (Mnemonic::Inc, _) if base == PROCESS => Effect::Catch,
+        (Inc, _) if base == PROCESS => Effect::Catch,
 
-        (Mnemonic::Mov, _) if base == PROCESS => Effect::Field(Access {
+        (Mov, _) if base == PROCESS => Effect::Field(Access {
             offset: displacement as u32,
             bytes: decoded.memory_size().size() as u8,
             store: stores,
             stack_pointer: destination == stack || origin == stack,
         }),
-        (Mnemonic::Mov, _) if destination == Register::RSP => Effect::LeaveRuntime,
-        (Mnemonic::Mov, _) if origin == Register::RSP => match (flavour, destination) {
+        (Mov, _) if destination == Register::RSP => Effect::LeaveRuntime,
+        (Mov, _) if origin == Register::RSP => match (flavour, destination) {
             (Flavour::Native { saved_in: FRAME }, Register::RBP) => Effect::SaveStack,
             (Flavour::Native { saved_in: SECOND_STACK }, Register::R12) => Effect::SaveStack,
             (Flavour::Separate, _) if base == SCHEDULER_REGISTERS => Effect::EnterRuntime,
             _ => Effect::None,
         },
         // Without the native stack, a function returns by loading the top slot into rdx, clearing it, and jumping.
-        (Mnemonic::Mov, _) if !native && at_top && destination == Register::RDX => Effect::MoveLink(role::LINK),
-        (Mnemonic::Mov, Some(_)) if !native && at_top => Effect::ClearTop,
-        (Mnemonic::Mov, Some(value)) if !stores => {
+        (Mov, _) if !native && at_top && destination == Register::RDX => Effect::MoveLink(role::LINK),
+        (Mov, Some(_)) if !native && at_top => Effect::ClearTop,
+        (Mov, Some(value)) if !stores => {
             Effect::Constant { value, argument: destination.full_register() == FOURTH_ARGUMENT }
         }
-        (Mnemonic::Mov, _) if destination == PROCESS && origin == Register::RAX => Effect::SetProcess,
+        (Mov, _) if destination == PROCESS && origin == Register::RAX => Effect::SetProcess,
         _ => Effect::None,
     }
 }

@@ -2,7 +2,7 @@
 
 use super::BeamVm;
 use super::functions::Functions;
-use super::module::{Instance, Module};
+use super::module::{Instance, Module, RaisingBifs};
 use crate::attach::Attached;
 use crate::code::{Effect, Flavour, Flow, Instruction};
 use crate::spellings::TypedName;
@@ -53,14 +53,14 @@ impl BeamVm {
         if address == vm.validated.normal_exit {
             return Some(Caller::Direct);
         }
-        let module = Module::copy(memory, vm, Instance::at(memory, vm, address)?)?;
+        let module = Module::copy(memory, vm, Instance::at(memory, vm, address)?, RaisingBifs::default())?;
         let function = module.function(address - 1)?;
-        let instructions = vm.global_code.flavour.decode(memory, module.code(vm, function))?;
+        let instructions = vm.global_code.flavour.decode(memory, module.code(function))?;
         let index = instructions.iter().position(|call| call.end() == address && matches!(call.flow, Flow::Call(_)))?;
         let call = instructions[index];
 
         let called = if let Flow::Call(Some(target)) = call.flow {
-            let local = module.function(target).filter(|&local| module.code(vm, local).start == target);
+            let local = module.function(target).filter(|&local| module.code(local).start == target);
             local.map(|local| module.name(local))
         } else {
             let before = instructions[..index].iter().rev().filter(|before| before.flow != Flow::Padding);
@@ -164,9 +164,9 @@ fn describe_callee(
     name: String,
 ) -> Option<Callee> {
     let flavour = vm.global_code.flavour;
-    let decode = |function| flavour.decode(memory, module.code(vm, function)).unwrap_or_default();
+    let decode = |function| flavour.decode(memory, module.code(function)).unwrap_or_default();
     let fragment = |target| vm.global_code.fragment(flavour.veneer_target(memory, target).unwrap_or(target));
-    let span = module.code(vm, function);
+    let span = module.code(function);
     let instructions = decode(function);
 
     let is_tail_call = |instruction: &Instruction| match instruction.flow {

@@ -1,7 +1,7 @@
 //! Names addresses in modules, and caches the modules, frames and names for as long as they can be needed.
 
 use super::mailbox_scans::MailboxScans;
-use super::module::{Instance, Module, current_epoch};
+use super::module::{Instance, Module, RaisingBifs, current_epoch};
 use crate::attach::Attached;
 use crate::info::FUNCTION;
 use crate::names;
@@ -10,14 +10,20 @@ use beamsight_offsets::Field;
 use beamsight_process::clock::now_ns;
 use beamsight_process::{CachedMemory, Memory};
 use beamsight_profile::{Frame, FrameId, Frames, printable};
-use beamsight_unwinder::beam::record::Pointer;
+use beamsight_unwinder::beam::record::{Pointer, WAKE_WINDOW_BITS};
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 /// How much code of the most recently copied modules is kept. A function is analysed at its first sample, and by the
 /// time that sample is resolved, its module may have been purged.
 const MAX_IMAGE_BYTES: usize = 2 << 20;
+
+/// How long the copy of a purged module is kept. Samples in it may be waiting in the buffer. And if it is loaded again
+/// within a window of [`WAKE_WINDOW_BITS`], the eBPF program does not wake the recorder to copy it again.
+const PURGED_LIFETIME_NS: u64 = (1 << WAKE_WINDOW_BITS) + 2_000_000_000;
 
 /// An address within an instruction of an Erlang function. The variant says how its line is found.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -32,10 +38,17 @@ struct CachedModule {
     module: Module,
     /// The frames that have been named, by position and by whether the module's lines were known for the sample.
     frames: HashMap<(Position, bool), Option<FrameId>>,
-    /// The last check found the module purged, and no sample has been in it since.
-    is_purged: bool,
+    /// When a check first found the module purged, if no sample has been in it since.
+    purged_at_ns: Option<u64>,
     /// The epoch of the last check, if that found the module loaded. Until this epoch ends it needs no other check.
     loaded_in_epoch: Option<u64>,
+}
+
+/// The frame of a return address. It holds for the samples of `epochs`, in a module that has this `fingerprint`.
+struct Caller {
+    frame: FrameId,
+    fingerprint: u32,
+    epochs: RangeInclusive<u64>,
 }
 
 /// All that is cached about one VM's Erlang functions.
@@ -46,7 +59,12 @@ pub(super) struct Functions {
     images: VecDeque<(Instance, usize)>,
     /// The sum of those sizes.
     image_bytes: usize,
+    /// By return address. Nearly all frames are callers that have been seen before, and each takes only this lookup.
+    callers: HashMap<u64, Caller>,
     names: HashMap<Mfa, Arc<str>>,
+    /// By their atoms.
+    module_names: HashMap<u64, Arc<str>>,
+    raising_bifs: RaisingBifs,
     /// By the address of an export entry. The VM never frees those.
     exports: HashMap<u64, Mfa>,
     gone: GoneInstances,
@@ -97,16 +115,17 @@ impl Functions {
 
     fn cached_module(&mut self, memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<&mut CachedModule> {
         if !self.modules.contains_key(&instance) {
-            let module = self.gone.unless_gone(instance, now_ns, || Module::copy(memory, vm, instance))?;
+            let copy = || Module::copy(memory, vm, instance, self.raising_bifs.clone());
+            let module = self.gone.unless_gone(instance, now_ns, copy)?;
             self.drop_oldest_images();
             let bytes = module.image.as_ref().map_or(0, |image| image.bytes.len());
             self.images.push_back((instance, bytes));
             self.image_bytes += bytes;
-            let cached = CachedModule { module, frames: HashMap::default(), is_purged: false, loaded_in_epoch: None };
+            let cached = CachedModule { module, frames: HashMap::default(), purged_at_ns: None, loaded_in_epoch: None };
             self.modules.insert(instance, cached);
         }
         let cached = self.modules.get_mut(&instance)?;
-        cached.is_purged = false;
+        cached.purged_at_ns = None;
         Some(cached)
     }
 
@@ -121,19 +140,20 @@ impl Functions {
         }
     }
 
-    /// Forgets the modules that were already purged at the last call, and have had no sample since. A module that has
-    /// only just been purged is kept, because it may still have samples waiting in the buffer.
+    /// Forgets the modules that have been purged, with no sample, for [`PURGED_LIFETIME_NS`].
     pub fn forget_purged_modules(&mut self, memory: &dyn Memory, vm: &Attached) {
-        let epoch = current_epoch(memory, vm);
+        let (epoch, now, count) = (current_epoch(memory, vm), now_ns(), self.modules.len());
         let memory = &CachedMemory::new(memory);
         self.modules.retain(|instance, cached| {
-            let was_purged = cached.is_purged;
             let is_same_epoch = epoch.is_some() && cached.loaded_in_epoch == epoch;
             let is_loaded = is_same_epoch || instance.end_if_loaded(memory, vm).is_some();
-            cached.is_purged = !is_loaded;
+            cached.purged_at_ns = if is_loaded { None } else { cached.purged_at_ns.or(Some(now)) };
             cached.loaded_in_epoch = if is_loaded { epoch } else { None };
-            is_loaded || !was_purged
+            cached.purged_at_ns.is_none_or(|time| now - time < PURGED_LIFETIME_NS)
         });
+        if self.modules.len() < count {
+            self.callers.clear();
+        }
         self.images.retain(|(instance, _)| self.modules.contains_key(instance));
         self.image_bytes = self.images.iter().map(|&(_, bytes)| bytes).sum();
     }
@@ -146,7 +166,23 @@ impl Functions {
         for cached in self.modules.values_mut() {
             cached.frames = HashMap::default();
         }
+        self.callers.clear();
+        self.module_names.clear();
         self.names.retain(|_, name| Arc::strong_count(name) > 1);
+    }
+
+    /// What [`Self::remember_caller`] was told of this return address, if that holds in `epoch`.
+    pub fn known_caller(&self, pointer: Pointer, epoch: u64) -> Option<FrameId> {
+        let caller = self.callers.get(&pointer.address)?;
+        (caller.fingerprint == pointer.fingerprint && caller.epochs.contains(&epoch)).then_some(caller.frame)
+    }
+
+    /// `frame` is what [`Self::frame`] has just given for the call that returns to `pointer`.
+    pub fn remember_caller(&mut self, pointer: Pointer, epoch: u64, frame: FrameId) {
+        if let Some(cached) = self.modules.get(&Instance::of(pointer)) {
+            let epochs = cached.module.epochs_like(epoch);
+            self.callers.insert(pointer.address, Caller { frame, fingerprint: pointer.fingerprint, epochs });
+        }
     }
 
     /// The frame of the instruction at `position`, in the module of `pointer`, for a sample that was taken in `epoch`.
@@ -192,7 +228,11 @@ impl Functions {
             return Some(name.clone());
         }
         let text = |atom| vm.validated.atoms.text(memory, atom);
-        let name = names::function(&text(mfa.module)?, &text(mfa.function)?, mfa.arity.into(), vm.banner.release);
+        let module = match self.module_names.entry(mfa.module) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(text(mfa.module)?.into()),
+        };
+        let name = names::function(module, &text(mfa.function)?, mfa.arity.into(), vm.banner.release);
         Some(self.names.entry(mfa).or_insert(printable(&name).into()).clone())
     }
 

@@ -4,12 +4,17 @@ use crate::attach::Attached;
 use crate::code::Paths;
 use crate::structures::{is_atom, little_endian, string};
 use beamsight_offsets::Field;
-use beamsight_process::Memory;
+use beamsight_process::{Gathered, Memory, ReadError};
 use beamsight_profile::{Location, printable};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 const MAX_ENTRIES: usize = 1 << 24;
+/// A table that is in more pieces than this has no [`Source`].
+const MAX_SOURCE_RANGES: usize = 1024;
 
 /// From this release the table's file names are strings, and include the module's own file. Before it they are atoms,
 /// and file 0 is implicitly `MODULE.erl`.
@@ -33,14 +38,75 @@ pub(super) struct Lines {
     files: BTreeMap<u32, Arc<str>>,
 }
 
+/// The memory from which a table's lines and files were read. One system call can show that it is as it was.
+///
+/// The table's addresses are left out. They follow from the code, which the module's fingerprint vouches for.
+#[derive(PartialEq)]
+pub(super) struct Source {
+    ranges: Vec<Range<u64>>,
+    digest: u64,
+}
+
+impl Source {
+    /// The purge epoch now, if the memory is unchanged.
+    pub fn epoch_if_unchanged(&self, memory: &dyn Memory, vm: &Attached) -> Option<u64> {
+        let address = vm.validated.epoch?;
+        // The epoch is read first, so that no load in an epoch up to this one can come after the comparison.
+        let epoch = memory.word(address, 0)?;
+        let copies = Gathered::read(memory, &self.ranges);
+        let bytes = (0..self.ranges.len()).map(|index| copies.get(index)).collect::<Option<Vec<_>>>()?;
+        (digest(bytes) == self.digest).then_some(epoch)
+    }
+}
+
+fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    let mut hasher = foldhash::quality::FixedState::default().build_hasher();
+    parts.into_iter().for_each(|part| hasher.write(part));
+    hasher.finish()
+}
+
+/// Keeps all that is read through it. Reads that follow one another in memory, as of a list's cells, become one.
+struct Logged<'a> {
+    memory: &'a dyn Memory,
+    reads: RefCell<Vec<(u64, Vec<u8>)>>,
+}
+
+impl Memory for Logged<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), ReadError> {
+        self.memory.read(address, into)?;
+        let reads = &mut *self.reads.borrow_mut();
+        match reads.last_mut() {
+            Some((start, bytes)) if *start + bytes.len() as u64 == address => bytes.extend(&*into),
+            _ if into.is_empty() => {}
+            _ => reads.push((address, into.into())),
+        }
+        Ok(())
+    }
+}
+
+impl Logged<'_> {
+    fn source(&self) -> Option<Source> {
+        let reads = self.reads.borrow();
+        let ranges = reads.iter().map(|(start, bytes)| *start..start + bytes.len() as u64).collect();
+        (reads.len() <= MAX_SOURCE_RANGES).then(|| Source { ranges, digest: digest(reads.iter().map(|it| &*it.1)) })
+    }
+}
+
 impl Lines {
     /// Reads the table of the module at `start`, whose name is the atom `name`. It is empty if the module has none.
-    pub fn read(memory: &dyn Memory, vm: &Attached, start: u64, name: u64, function_count: usize) -> Option<Self> {
+    pub fn read(
+        memory: &dyn Memory,
+        vm: &Attached,
+        start: u64,
+        name: u64,
+        function_count: usize,
+    ) -> Option<(Self, Option<Source>)> {
+        let logged = &Logged { memory, reads: RefCell::default() };
         let layout = &vm.validated.layout;
         let atoms = &vm.validated.atoms;
-        let table = layout.get(Field::HeaderLineTable).map_or(Some(0), |offset| memory.word(start, offset))?;
+        let table = layout.get(Field::HeaderLineTable).map_or(Some(0), |offset| logged.word(start, offset))?;
         if table == 0 {
-            return Some(Self::default());
+            return Some((Self::default(), logged.source()));
         }
 
         // `func_tab` has a pointer for each function, into one array that has a code address for each entry.
@@ -55,17 +121,17 @@ impl Lines {
         let offsets = addresses.into_iter().map(|address| address.wrapping_sub(start) as u32).collect();
 
         let width =
-            memory.number(table, layout[Field::LinesLocationSize], 4).filter(|width| [2, 4].contains(width))? as usize;
-        let bytes = memory.bytes(memory.word(table, layout[Field::LinesLocations])?, count * width)?;
+            logged.number(table, layout[Field::LinesLocationSize], 4).filter(|width| [2, 4].contains(width))? as usize;
+        let bytes = logged.bytes(logged.word(table, layout[Field::LinesLocations])?, count * width)?;
         let locations: Vec<u32> = bytes.chunks(width).map(|bytes| little_endian(bytes) as u32).collect();
 
-        let file_names = memory.word(table, layout[Field::LinesFiles])?;
+        let file_names = logged.word(table, layout[Field::LinesFiles])?;
         let first_listed_file = u32::from(vm.banner.release < FIRST_RELEASE_TO_LIST_OWN_FILE);
         let file_name = |number: u32| match number.checked_sub(first_listed_file) {
             None => Some(atoms.text(memory, name)? + ".erl"),
-            Some(index) => match memory.word(file_names, 8 * index)? {
+            Some(index) => match logged.word(file_names, 8 * index)? {
                 term if is_atom(term) => atoms.text(memory, term),
-                list => string(memory, list),
+                list => string(logged, list),
             },
         };
         let mut files = BTreeMap::new();
@@ -74,7 +140,7 @@ impl Lines {
             files.entry(number).or_insert_with(|| file_name(number));
         }
         let files = files.into_iter().filter_map(|(number, name)| Some((number, printable(&name?).into()))).collect();
-        Some(Self { first_entries, offsets, locations, files })
+        Some((Self { first_entries, offsets, locations, files }, logged.source()))
     }
 
     /// The file and line of the instruction at `address`, in `function` of the module at `start`.

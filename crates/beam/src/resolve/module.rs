@@ -21,7 +21,7 @@
 //! Every read of an instance's memory goes through [`Instance::read`], which checks both. A [`Module`] that was copied
 //! in time goes on naming its samples after the purge.
 
-use super::lines::Lines;
+use super::lines::{Lines, Source};
 use crate::attach::{Attached, FETCH_FRAGMENT, FragmentKind};
 use crate::code::{Analysis, Paths, Unit};
 use crate::structures::{MAX_FUNCTIONS, Mfa};
@@ -30,6 +30,7 @@ use beamsight_process::{CachedMemory, Image, Memory};
 use beamsight_profile::Location;
 use beamsight_unwinder::beam::record::{Pointer, fingerprint};
 use foldhash::HashMap;
+use std::cell::{Cell, RefCell};
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
@@ -106,17 +107,29 @@ pub(super) fn current_epoch(memory: &dyn Memory, vm: &Attached) -> Option<u64> {
     }
 }
 
-/// Whether a call to `fragment` with the export entry `export` runs a BIF that always raises an exception. The compiler
-/// emits nothing after such a call, so the code that follows it is another block. `None` also means no.
-fn always_raises(memory: &dyn Memory, vm: &Attached, fragment: u64, export: u64) -> Option<bool> {
-    if vm.global_code.fragment(fragment)?.kind != FragmentKind::LightBif {
-        return None;
+/// Which BIFs always raise an exception, by the address of their export entry. The VM never frees those. All modules of a
+/// VM share one.
+#[derive(Clone, Default)]
+pub(super) struct RaisingBifs(Rc<RefCell<HashMap<u64, bool>>>);
+
+impl RaisingBifs {
+    /// Whether a call to `fragment` with the export entry `export` runs such a BIF. The compiler emits nothing after that
+    /// call, so the code that follows it is another block. `None` also means no.
+    fn is_called(&self, memory: &dyn Memory, vm: &Attached, fragment: u64, export: u64) -> Option<bool> {
+        if vm.global_code.fragment(fragment)?.kind != FragmentKind::LightBif {
+            return None;
+        }
+        if let Some(&raises) = self.0.borrow().get(&export) {
+            return Some(raises);
+        }
+        let mfa = Mfa::read(memory, export, vm.validated.layout.get(Field::ExportMfa)?)?;
+        let text = |atom| vm.validated.atoms.text(memory, atom);
+        let raises =
+            matches!((text(mfa.function)?.as_str(), mfa.arity), ("error" | "nif_error", _) | ("exit" | "throw", 1))
+                && text(mfa.module)? == "erlang";
+        self.0.borrow_mut().insert(export, raises);
+        Some(raises)
     }
-    let mfa = Mfa::read(memory, export, vm.validated.layout.get(Field::ExportMfa)?)?;
-    let text = |atom| vm.validated.atoms.text(memory, atom);
-    let raises =
-        matches!((text(mfa.function)?.as_str(), mfa.arity), ("error" | "nif_error", _) | ("exit" | "throw", 1));
-    Some(raises && text(mfa.module)? == "erlang")
 }
 
 /// What has been copied of one [`Instance`]. Its functions are referred to by their index. In the VM it looks like
@@ -134,22 +147,28 @@ pub(super) struct Module {
     functions: Vec<u32>,
     /// One for each function.
     names: Vec<Mfa>,
+    code_info_bytes: u32,
+    /// The last epoch in which a read found it loaded.
+    loaded_in_epoch: Cell<u64>,
     lines: Lines,
+    /// The memory that `lines` was last read from.
+    line_source: Option<Source>,
     /// The epochs for which `lines` is known to be right: from the first to the last in which it was read as it is now.
     /// The MD5 ignores line numbers, so a module can be loaded again with the same fingerprint and other lines.
     line_epochs: Option<RangeInclusive<u64>>,
     /// By function, for those that have been needed. `None` if the analysis failed.
     analyses: HashMap<usize, Option<Rc<Analysis>>>,
+    raising_bifs: RaisingBifs,
     /// A copy of the whole instance. Only the newest modules keep theirs, since they are the likeliest to be purged.
     pub image: Option<Image>,
 }
 
 impl Module {
     /// `None` if `instance` is no longer loaded, or its header makes no sense.
-    pub fn copy(memory: &dyn Memory, vm: &Attached, instance: Instance) -> Option<Self> {
+    pub fn copy(memory: &dyn Memory, vm: &Attached, instance: Instance, raising_bifs: RaisingBifs) -> Option<Self> {
         let layout = &vm.validated.layout;
         let start = instance.start;
-        let (bytes, _) = instance.read(memory, vm, |end| Some(Image::copy(memory, start, end)?.bytes))?;
+        let (bytes, epoch) = instance.read(memory, vm, |end| Some(Image::copy(memory, start, end)?.bytes))?;
         let image = Image { start, bytes };
 
         let count =
@@ -165,20 +184,39 @@ impl Module {
             instance,
             functions: addresses.iter().map(|address| (address - start) as u32).collect(),
             names,
+            code_info_bytes: layout[Field::CodeInfoSize],
+            loaded_in_epoch: epoch.into(),
             lines: Lines::default(),
+            line_source: None,
             line_epochs: None,
             analyses: HashMap::default(),
+            raising_bifs,
             image: Some(image),
         };
         module.read_lines(memory, vm)?;
         Some(module)
     }
 
+    /// Like [`Instance::read`]. While the epoch stays the one in which the module was last found, that takes no search.
+    fn read<T: PartialEq>(&self, memory: &dyn Memory, vm: &Attached, read: impl Fn() -> Option<T>) -> Option<(T, u64)> {
+        let is_same_epoch = || current_epoch(memory, vm) == Some(self.loaded_in_epoch.get());
+        if is_same_epoch() {
+            let result = read();
+            if is_same_epoch() {
+                return Some((result?, self.loaded_in_epoch.get()));
+            }
+        }
+        let (result, epoch) = self.instance.read(memory, vm, |_| read())?;
+        self.loaded_in_epoch.set(epoch);
+        Some((result, epoch))
+    }
+
     /// Reads the line table from the VM. Returns whether it has changed, or `None` if the instance is gone.
     fn read_lines(&mut self, memory: &dyn Memory, vm: &Attached) -> Option<bool> {
         let name = self.names.first()?.module;
         let read = || Lines::read(&CachedMemory::new(memory), vm, self.instance.start, name, self.names.len());
-        let (lines, epoch) = self.instance.read(memory, vm, |_| Some(read().unwrap_or_default()))?;
+        let ((lines, source), epoch) = self.read(memory, vm, || Some(read().unwrap_or_default()))?;
+        self.line_source = source;
         let has_changed = lines != self.lines;
         let first_epoch = match &self.line_epochs {
             Some(epochs) if !has_changed => *epochs.start(),
@@ -189,10 +227,23 @@ impl Module {
         Some(has_changed)
     }
 
-    /// Reads the line table again if `epoch` is later than the last reading. Returns whether the lines have changed.
+    /// Checks the line table again if `epoch` is later than the last check. Returns whether the lines have changed.
     pub fn refresh_lines(&mut self, memory: &dyn Memory, vm: &Attached, epoch: u64) -> bool {
-        let is_outdated = self.line_epochs.as_ref().is_none_or(|epochs| epoch > *epochs.end());
-        is_outdated && self.read_lines(memory, vm) == Some(true)
+        if let Some(epochs) = &mut self.line_epochs {
+            if epoch <= *epochs.end() {
+                return false;
+            }
+            if let Some(now) = self.line_source.as_ref().and_then(|source| source.epoch_if_unchanged(memory, vm)) {
+                *epochs = *epochs.start()..=now;
+                return false;
+            }
+        }
+        self.read_lines(memory, vm) == Some(true)
+    }
+
+    /// The epochs around `epoch` in which a sample gets the same lines as in that one.
+    pub fn epochs_like(&self, epoch: u64) -> RangeInclusive<u64> {
+        self.line_epochs.clone().filter(|epochs| epochs.contains(&epoch)).unwrap_or(epoch..=epoch)
     }
 
     /// Whether the lines are known to be right for a sample that was taken in `epoch`.
@@ -223,9 +274,9 @@ impl Module {
     }
 
     /// The addresses of a function's code, from its entry. Its code info is not included.
-    pub fn code(&self, vm: &Attached, function: usize) -> Range<u64> {
+    pub fn code(&self, function: usize) -> Range<u64> {
         let code_info = |index: usize| self.instance.start + u64::from(self.functions[index]);
-        code_info(function) + u64::from(vm.validated.layout[Field::CodeInfoSize])..code_info(function + 1)
+        code_info(function) + u64::from(self.code_info_bytes)..code_info(function + 1)
     }
 
     /// Runs `read` on the module's code: on the copy if there still is one, and otherwise on the VM's memory.
@@ -237,7 +288,7 @@ impl Module {
     ) -> Option<T> {
         match &self.image {
             Some(image) => read(image),
-            None => self.instance.read(memory, vm, |_| read(&CachedMemory::new(memory))).map(|(result, _)| result),
+            None => self.read(memory, vm, || read(&CachedMemory::new(memory))).map(|(result, _)| result),
         }
     }
 
@@ -247,10 +298,9 @@ impl Module {
             return known.clone();
         }
         let flavour = vm.global_code.flavour;
-        let span = self.code(vm, function);
+        let span = self.code(function);
         let fragment_returns = &|address| vm.global_code.fragment_returns(address);
-        let exports = CachedMemory::new(memory);
-        let raises = &|fragment, export| always_raises(&exports, vm, fragment, export) == Some(true);
+        let raises = &|fragment, export| self.raising_bifs.is_called(memory, vm, fragment, export) == Some(true);
         let fetches_message = vm.global_code.named(FETCH_FRAGMENT).map(|fragment| fragment.span.start);
         let analysis = self
             .with_code(memory, vm, |code| {

@@ -13,7 +13,7 @@ use beamsight_runtime::{Context, VmStack};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::record::{flag, role};
 use beamsight_unwinder::record::Header;
-use std::collections::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet};
 
 /// A dirty scheduler's loop is among this many of its outermost C frames. The few outside it only start the thread.
 const FRAMES_SEARCHED_FOR_DIRTY_LOOP: usize = 6;
@@ -72,9 +72,9 @@ impl BeamVm {
         let fragment = self.vm.global_code.fragment(record.roles[role::JIT_PC].address);
         let loop_fragment =
             fragment.filter(|fragment| fragment.kind == FragmentKind::Scheduler).map(Fragment::frame_name);
-        let schedule_frame = record.native.iter().position(|&address| {
-            context.native.function(address).is_some_and(|function| Some(function.start) == self.vm.schedule_function)
-        });
+        let schedule = self.vm.schedule_function.filter(|_| !record.native.is_empty());
+        let schedule = schedule.and_then(|start| context.native.function(start).filter(|code| code.start == start));
+        let schedule_frame = schedule.and_then(|code| record.native.iter().position(|address| code.contains(address)));
 
         let root = match self.activity(record, context, loop_fragment.is_some(), schedule_frame) {
             Activity::RunningProcess => return self.walk(record, context).running(),

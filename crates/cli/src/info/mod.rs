@@ -6,7 +6,7 @@ use crate::console::{Outcome, say};
 use beamsight_engine::recorder::DEFAULT_FREQUENCY;
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::{Capacity, Sampler, Support, Transport, Trigger};
-use beamsight_native::KernelSymbols;
+use beamsight_native::Kallsyms;
 use beamsight_offsets::Arch;
 use beamsight_process::{Error, LiveProcess};
 use beamsight_profile::{Kind, printable};
@@ -151,7 +151,7 @@ impl Kernel {
             user_stacks_in_kernel: support.map(|support| support.saved_registers.is_ok()),
             stacks: limited_runtimes(registry).map(|(key, _)| (key, has_thread_pointer)).collect(),
             limited_by: support.and_then(|support| support.thread_pointer.err()).map(|why| why.to_string()),
-            kernel_symbols: !KernelSymbols::load().is_empty(),
+            kernel_symbols: support.is_some_and(|support| support.names_on_demand) || !Kallsyms::load().is_empty(),
         }
     }
 }

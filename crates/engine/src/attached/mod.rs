@@ -203,9 +203,9 @@ impl<T: Target> AttachedVm<T> {
         let raw = raw_of_fork.as_ref().unwrap_or(raw);
         self.follow_unmapped_code(raw, fork.as_deref());
 
-        self.symbolizer.native.hurry(self.is_young());
+        self.symbolizer.native.postpone_large_dwarf(self.is_young());
         let mut stack = self.symbolizer.resolve(raw, &self.target, frames);
-        stack.frames.extend(raw.kernel.iter().rev().map(|&address| kernel.frame(address, frames)));
+        kernel.push_frames(&raw.kernel, frames, &mut stack.frames);
         let origin = Origin {
             os_process: fork.unwrap_or_else(|| self.os_process.clone()),
             thread: raw.header.thread,

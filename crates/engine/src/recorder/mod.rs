@@ -140,13 +140,13 @@ impl Recorder {
         let period_ns = self.profile.heading.period_ns;
         let has_more = self.sampler.drain(|raw| {
             let Some(vm) = self.vms.iter_mut().find(|vm| vm.serial == raw.header.serial) else { return };
-            let (stack, origin) = vm.resolve(&raw, &mut self.kernel, &mut self.profile.frames);
+            let (stack, origin) = vm.resolve(raw, &mut self.kernel, &mut self.profile.frames);
             if let Some(wall) = &mut self.wall {
-                wall.add_sample(vm, &raw, &stack, &origin);
+                wall.add_sample(vm, raw, &stack, &origin);
             }
             if let Some(tracer) = &mut self.tracer {
                 let frames = &mut self.profile.frames;
-                if let Some(event) = tracer.event(&raw, vm, stack.frames, origin, frames, self.start_ns) {
+                if let Some(event) = tracer.event(raw, vm, stack.frames, origin, frames, self.start_ns) {
                     event.add_to(&mut self.profile, stack.stop);
                 }
             } else if is_off_cpu {

@@ -8,17 +8,21 @@ use super::{Mode, Recorder, Scope};
 use crate::attached::AttachedVm;
 use crate::discovery::{Discovery, FoundVm};
 use crate::registry::Registry;
-use crate::sampler::{Capacity, Sampler, Transport};
+use crate::sampler::{Capacity, KernelNames, Sampler, Transport};
 use crate::trace::Tracer;
-use beamsight_native::{KernelSymbols, Libraries};
+use beamsight_native::{Kallsyms, KernelSymbols, Libraries};
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Error, LiveProcess, Privilege, Result, why_denied};
 use beamsight_profile::{Heading, Profile, printable};
 use beamsight_unwinder::WalkKind;
+use std::panic::resume_unwind;
 use std::time::SystemTime;
 
 /// Room for the unwind tables of libraries that are loaded later: 1 MiB.
 const SPARE_TABLE_CHUNKS: usize = 64;
+
+/// Room for the unwind tables of most VMs, with their NIFs or extensions: 2 MiB.
+const USUAL_TABLE_CHUNKS: usize = 128;
 
 /// The least capacity of a sampler when more VMs may be discovered, so that the first few need no larger one.
 const LEAST_CAPACITY_WITH_DISCOVERY: Capacity = Capacity { targets: 4, table_chunks: 192 };
@@ -29,15 +33,37 @@ impl Recorder {
         let libraries =
             if matches!(mode, Mode::LeanCpu(_)) { Libraries::with_only_small_dwarf() } else { Libraries::default() };
         let mut initial = InitialVms { libraries, ..InitialVms::default() };
-        initial.attach(scope, &registry)?;
-        // The kernel's symbols are read while the unwind tables are made and the programs load. A probe's records have
-        // no kernel frames.
-        let kernel_reader = mode.trace_request().is_none().then(|| std::thread::spawn(KernelSymbols::load));
-        initial.read_native_code();
+        // The programs load while the VMs are attached to, and their unwind tables are made. Each takes tens of ms.
+        let trigger = mode.trigger();
+        let early_load = likely_needs(scope, &registry)
+            .map(|(capacity, walks)| std::thread::spawn(move || Sampler::load(trigger, capacity, walks, transport)));
+        let attached = initial.attach(scope, &registry);
+        // A probe's records have no kernel frames.
+        let has_kernel_frames = attached.is_ok() && mode.trace_request().is_none();
+        let listing = (has_kernel_frames && !KernelNames::are_offered()).then(|| std::thread::spawn(Kallsyms::load));
+        initial.read_native_code(&mode);
+        let early = early_load.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        attached?;
 
-        let mut sampler = Sampler::load(mode.trigger(), initial.capacity(), initial.walks(&registry), transport)?;
+        let (capacity, walks) = (initial.capacity(), initial.walks(&registry));
+        let fits = |early: &Sampler| {
+            early.capacity.table_chunks >= initial.libraries.chunks_used()
+                && early.capacity.targets >= capacity.targets
+                && walks.iter().all(|walk| early.walks.contains(walk))
+        };
+        let mut sampler = match early.transpose()?.filter(fits) {
+            Some(early) => early,
+            None => Sampler::load(trigger, capacity, walks, transport)?,
+        };
         sampler.upload(initial.libraries.chunks_from(0))?;
-        let kernel = kernel_reader.and_then(|thread| thread.join().ok()).unwrap_or_default();
+        let kernel = match listing {
+            Some(thread) => KernelSymbols::Listed(thread.join().unwrap_or_default().into()),
+            None if !has_kernel_frames => KernelSymbols::default(),
+            None => match sampler.kernel_names() {
+                Some(mut names) => KernelSymbols::on_demand(Box::new(move |address| names.name(address))),
+                None => KernelSymbols::Listed(Kallsyms::load().into()),
+            },
+        };
 
         let refusals = std::mem::take(&mut initial.refusals);
         let mut recorder = Self::new(initial, &mode, registry, sampler, kernel);
@@ -54,7 +80,7 @@ impl Recorder {
         }
         if let Mode::Wall(_, options) = mode {
             recorder.start_wall(options)?;
-            while recorder.sampler.drain(drop) {}
+            while recorder.sampler.drain(|_| ()) {}
         }
         // Setting probes takes a while, as does a first look at every process. That is no part of the recording.
         if recorder.budget.is_some() || recorder.wall.is_some() {
@@ -110,7 +136,15 @@ impl Recorder {
     }
 }
 
-/// The VMs that are running when a recording starts. They are attached to before the sampler is loaded, so that it can
+/// What a sampler for `scope` will probably need, as far as that shows before attaching. `None` if it does not show.
+fn likely_needs(scope: &Scope, registry: &Registry) -> Option<(Capacity, Vec<WalkKind>)> {
+    let Scope::Pids(pids) = scope else { return None };
+    let [pid] = pids[..] else { return None };
+    let walk = registry.detect_process(pid)?.info().walk;
+    Some((Capacity { targets: 1, table_chunks: USUAL_TABLE_CHUNKS }, vec![walk]))
+}
+
+/// The VMs that are running when a recording starts. They are attached to before the sampler is started, so that it can
 /// be made large enough for them, and so that the time this takes is no part of the recording.
 #[derive(Default)]
 struct InitialVms {
@@ -161,11 +195,14 @@ impl InitialVms {
         self.vms.push(prepare(found, serial, &mut self.messages));
     }
 
-    /// Reads each VM's mappings, makes the unwind tables of the files in them, and reads their DWARF.
-    fn read_native_code(&mut self) {
+    /// Reads each VM's mappings, and makes the unwind tables of the files in them. Samples of CPU time can wait while a
+    /// file's DWARF is read, so for those it is read only if one needs it.
+    fn read_native_code(&mut self, mode: &Mode) {
         for vm in &mut self.vms {
             vm.read_mappings(&mut self.libraries);
-            vm.symbolizer.native.read_debug_info_ahead();
+            if !matches!(mode, Mode::Cpu(_) | Mode::LeanCpu(_)) {
+                vm.symbolizer.native.read_debug_info_ahead();
+            }
         }
     }
 

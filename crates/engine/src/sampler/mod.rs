@@ -8,6 +8,7 @@
 //! - `configs` tells the kernel which processes to sample, and how to walk their stacks.
 //! - `timers` and `probes` are the events that begin a walk, and `budget` limits what probes may cost.
 //! - `buffers` carries the records to user space.
+//! - `kernel_names` asks the kernel for the names of its own functions.
 //! - `hotplug` opens timers and buffers on the CPUs that come online later.
 
 mod budget;
@@ -15,9 +16,11 @@ mod buffers;
 mod configs;
 mod error;
 mod hotplug;
+mod kernel_names;
 mod object;
 mod patches;
 mod probes;
+mod syscall;
 mod task_layout;
 mod timers;
 mod uprobe_links;
@@ -26,6 +29,7 @@ pub use budget::{Budget, DEFAULT_MAX_OVERHEAD, ProbeControl};
 pub use buffers::Transport;
 pub(crate) use configs::sees_global_ids;
 pub use error::{UnknownLayout, verifier_log};
+pub(crate) use kernel_names::KernelNames;
 pub use object::skip_kernel_btf;
 pub(crate) use probes::CallsFromSite;
 pub use probes::Hook;
@@ -90,6 +94,8 @@ pub struct Capacity {
 pub struct Support {
     /// Whether records come through a ring buffer, as opposed to perf buffers.
     pub ring_buffer: bool,
+    /// Whether the kernel names its own functions when it is asked, so that `/proc/kallsyms` is not needed.
+    pub names_on_demand: bool,
     /// Whether eBPF can find a thread's saved user registers. Without them a sample in the kernel has no user stack.
     pub saved_registers: Result<(), UnknownLayout>,
     /// Whether eBPF can find a thread's local storage. Some runtimes, such as Ruby, keep the way to their stack there.
@@ -174,6 +180,12 @@ impl Sampler {
         })
     }
 
+    /// `None` if this kernel cannot be asked for names. It can be called only once.
+    pub(crate) fn kernel_names(&mut self) -> Option<KernelNames> {
+        let log = |error: &beamsight_process::Error| tracing::debug!(%error, "the kernel cannot be asked for names");
+        KernelNames::load(&mut self.object).inspect_err(log).ok()
+    }
+
     /// Appends to the kernel's pool of unwind tables. Each chunk comes with its index in the pool.
     pub fn upload<'a>(&mut self, chunks: impl Iterator<Item = (usize, &'a TableChunk)>) -> Result<()> {
         for (index, chunk) in chunks {
@@ -222,9 +234,10 @@ impl Sampler {
     }
 
     /// Calls `take` with each record that is waiting, up to a limit. Returns true if more may be waiting.
-    pub fn drain(&mut self, mut take: impl FnMut(RawSample)) -> bool {
+    pub fn drain(&mut self, mut take: impl FnMut(&RawSample)) -> bool {
+        let mut room = RawSample::default();
         self.buffers.drain(|bytes| {
-            if let Some(raw) = RawSample::parse(bytes) {
+            if let Some(raw) = room.parse(bytes) {
                 take(raw);
             }
         })
@@ -296,6 +309,7 @@ fn adapt_to_kernel(object: &mut BpfObject, trigger: Trigger) -> Result<Support> 
     let task = task_layout::learn(object)?;
     let support = Support {
         ring_buffer: object.has_ring_buffer,
+        names_on_demand: KernelNames::are_offered(),
         saved_registers: task.map(drop),
         thread_pointer: task_layout::has_thread_pointer(task),
     };

@@ -4,12 +4,13 @@
 //! uprobe first waits for a grace period, and then for every other uprobe that is being closed: a tenth of a second
 //! each.
 
+use super::syscall::{new_descriptor, no_attributes};
 use aya::util::KernelVersion;
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type};
+use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type};
 use std::collections::{HashMap, HashSet};
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const ATTACH_TYPE: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 
@@ -60,7 +61,7 @@ fn load(instructions: &[bpf_insn], license: &CString) -> io::Result<OwnedFd> {
     attributes.__bindgen_anon_3.insn_cnt = instructions.len() as u32;
     attributes.__bindgen_anon_3.license = license.as_ptr() as u64;
     // SAFETY: the command makes a descriptor, and only reads the instructions and the licence, which outlive it.
-    unsafe { new_descriptor(bpf_cmd::BPF_PROG_LOAD, &attributes) }
+    unsafe { new_descriptor(bpf_cmd::BPF_PROG_LOAD, &mut attributes) }
 }
 
 /// Runs `program` whenever the process `pid` comes to `offset` in the file at `path`, until the link is closed.
@@ -74,23 +75,5 @@ pub(super) fn attach(program: BorrowedFd, path: &str, offset: u64, pid: u32) -> 
     attributes.link_create.__bindgen_anon_3.uprobe_multi.cnt = 1;
     attributes.link_create.__bindgen_anon_3.uprobe_multi.pid = pid;
     // SAFETY: the command makes a descriptor, and only reads the path and the one offset, which outlive it.
-    unsafe { new_descriptor(bpf_cmd::BPF_LINK_CREATE, &attributes) }
-}
-
-fn no_attributes() -> bpf_attr {
-    // SAFETY: `bpf_attr` is a union of structures of integers, for which zeros are valid.
-    unsafe { std::mem::zeroed() }
-}
-
-/// # Safety
-///
-/// `command` must return a new descriptor, and what `attributes` points to must be valid for it.
-unsafe fn new_descriptor(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
-    // SAFETY: the caller promises both, and a new descriptor has no other owner.
-    unsafe {
-        match libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes, size_of::<bpf_attr>()) {
-            ..0 => Err(io::Error::last_os_error()),
-            descriptor => Ok(OwnedFd::from_raw_fd(descriptor as i32)),
-        }
-    }
+    unsafe { new_descriptor(bpf_cmd::BPF_LINK_CREATE, &mut attributes) }
 }

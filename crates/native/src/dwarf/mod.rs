@@ -22,7 +22,8 @@ use std::rc::Rc;
 use units::Units;
 
 /// The sections that functions and lines need. Those that describe variables and macros are never read.
-const SECTIONS: [SectionId; 9] = [
+const SECTIONS: [SectionId; 10] = [
+    SectionId::DebugAranges,
     SectionId::DebugInfo,
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,

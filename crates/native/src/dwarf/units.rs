@@ -75,11 +75,18 @@ impl Units {
         }
         let mut scan_budget = MAX_SCAN_READS;
         let mut ranges = Vec::new();
+        let mut listed = meter.run(&mut scan_budget, || listed_ranges(&dwarf)).unwrap_or_default();
         let mut headers = dwarf.units();
         while let Some(header) = meter.run(&mut scan_budget, || headers.next().ok()?) {
+            let start = header.debug_info_offset()?.0;
+            let unit = start..start + header.length_including_self();
+            if let Some(own) = listed.remove(&start) {
+                ranges.extend(own.into_iter().map(|addresses| UnitRange { addresses, unit: unit.clone() }));
+                continue;
+            }
             // Damage costs only the unit that has it.
             let mut budget = MAX_HEADER_READS;
-            meter.run(&mut budget, || add_ranges(&dwarf, header, &mut ranges));
+            meter.run(&mut budget, || add_ranges(&dwarf, header, unit, &mut ranges));
             scan_budget = scan_budget.checked_sub(MAX_HEADER_READS - budget)?;
         }
         ranges.sort_by_key(|range| range.addresses.start);
@@ -178,10 +185,28 @@ fn longest_abbreviation(section: &[u8]) -> usize {
     longest
 }
 
-/// Takes the ranges from the unit's own entry, since clang writes no `.debug_aranges`.
-fn add_ranges(dwarf: &Dwarf, header: gimli::UnitHeader<MeteredReader>, ranges: &mut Vec<UnitRange>) -> Option<()> {
-    let start = header.debug_info_offset()?.0;
-    let unit = start..start + header.length_including_self();
+/// The code of each unit that `.debug_aranges` lists, by the unit's offset. `None` if that section is damaged.
+fn listed_ranges(dwarf: &Dwarf) -> Option<HashMap<usize, Vec<Range<u64>>>> {
+    let (mut listed, mut count) = (HashMap::<_, Vec<_>>::default(), 0);
+    let mut headers = dwarf.debug_aranges.headers();
+    while let Some(header) = headers.next().ok()? {
+        let own = listed.entry(header.debug_info_offset().0).or_default();
+        let mut entries = header.entries();
+        while let Some(entry) = entries.next().ok()? {
+            own.extend(Some(entry.range().begin..entry.range().end).filter(|range| !range.is_empty()));
+            count = Some(count + 1).filter(|&count| count < MAX_UNIT_RANGES)?;
+        }
+    }
+    Some(listed)
+}
+
+/// Takes the ranges from the unit's own entry, which is slower. clang writes no `.debug_aranges`.
+fn add_ranges(
+    dwarf: &Dwarf,
+    header: gimli::UnitHeader<MeteredReader>,
+    unit: Range<usize>,
+    ranges: &mut Vec<UnitRange>,
+) -> Option<()> {
     let mut own = dwarf.unit_ranges(&dwarf.unit(header).ok()?).ok()?;
     while ranges.len() < MAX_UNIT_RANGES
         && let Some(range) = own.next().ok()?

@@ -86,15 +86,16 @@ pub(super) fn write(profile: &Profile, base: Option<Base>, view: View, out: &mut
         let look = picture.looks.get_index(picture.nodes[node as usize].look as usize).map(|(_, look)| look);
         let spellings = look.map_or(&all[..], |look| &look.spellings);
         let (x, share) = (100.0 * left as f64 / whole as f64, 100.0 * width(node) as f64 / whole as f64);
-        let mut figures = format!("{}, {share:.2}%", sums[node as usize].text(measure));
+        let mut figures = format!("{}, {}%", sums[node as usize].text(measure), Decimal::<2>(share));
         let mut colour = look.map_or(UNCHANGED, |look| shaded(look.class.colour(), &look.name));
         if let Some(comparison) = &comparison {
             colour = comparison.judge(&picture, node, sums[node as usize], &mut figures);
         }
         let text = fit(spellings, ((0.98 * WIDTH * share / 100.0 - PADDING) / CHARACTER) as usize);
+        let (x, share) = (Decimal::<5>(x), Decimal::<5>(share));
         writeln!(
             out,
-            r#"<g data-name="{}"><title>{} ({figures})</title><rect x="{x:.5}%" y="{}" width="{share:.5}%" height="{}" fill="{}"/><text x="{x:.5}%" dx="3" y="{}">{}</text></g>"#,
+            r#"<g data-name="{}"><title>{} ({figures})</title><rect x="{x}%" y="{}" width="{share}%" height="{}" fill="{}"/><text x="{x}%" dx="3" y="{}">{}</text></g>"#,
             drawn.insert_full(spellings).0,
             encode_text(&spellings[0]),
             depth * ROW,
@@ -107,6 +108,18 @@ pub(super) fn write(profile: &Profile, base: Option<Base>, view: View, out: &mut
     let spellings = serde_json::to_string(&Vec::from_iter(drawn))?;
     writeln!(out, r#"</svg><metadata id="spellings">{}</metadata>"#, encode_text(&spellings))?;
     writeln!(out, "<script><![CDATA[\n{FIT_SCRIPT}{SCRIPT}]]></script></svg>")
+}
+
+/// A number that is not negative, with this many digits after the point. `{:.5}` takes several times as long.
+#[derive(Clone, Copy)]
+struct Decimal<const DIGITS: usize>(f64);
+
+impl<const DIGITS: usize> std::fmt::Display for Decimal<DIGITS> {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let scale = 10u64.pow(DIGITS as u32);
+        let scaled = (self.0 * scale as f64).round() as u64;
+        write!(out, "{}.{:0DIGITS$}", scaled / scale, scaled % scale)
+    }
 }
 
 /// The samples of one node, with those of all below it.
@@ -183,7 +196,8 @@ fn draw_legend(entries: &[(Colour, String)]) -> (String, usize) {
 
 /// A name gives a shade, so that neighbours of one colour can be told apart.
 fn shaded(colour: Colour, name: &str) -> Colour {
-    colour.map(|part| part.saturating_add((crc32fast::hash(name.as_bytes()) % 20) as u8))
+    let shade = (crc32fast::hash(name.as_bytes()) % 20) as u8;
+    colour.map(|part| part.saturating_add(shade))
 }
 
 fn css([red, green, blue]: Colour) -> String {

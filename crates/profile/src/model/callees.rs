@@ -20,6 +20,9 @@ pub struct Callee {
 impl Callee {
     /// Every callee of `profile`, with the most own time first.
     pub fn ranked(profile: &Profile) -> Vec<Self> {
+        if profile.frames.0.iter().all(|frame| frame.callee().is_none()) {
+            return Vec::new();
+        }
         let several_vms = profile.os_processes().len() > 1;
         let mut sums = HashMap::<String, (Self, HashMap<String, u64>)>::default();
         for sample in profile.sums() {

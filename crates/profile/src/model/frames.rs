@@ -117,7 +117,7 @@ impl Frame {
 
     /// The callee's name, if this is a marker that [`waiting_on`] has made.
     pub fn callee(&self) -> Option<&str> {
-        self.name.strip_prefix(WAITING_ON)?.strip_suffix(']').filter(|_| self.kind == Kind::Marker)
+        (self.kind == Kind::Marker).then_some(&self.name)?.strip_prefix(WAITING_ON)?.strip_suffix(']')
     }
 
     /// The frame as every output spells it. With `lines`, a known file and line follow the name.

@@ -135,6 +135,8 @@ pub struct Profile {
     stacked_frames: usize,
     max_stacked_frames: usize,
     pub origins: Interned<Origin>,
+    /// The index of the origin that was last looked up.
+    last_origin: usize,
     /// Each VM that has been seen with a node name, stored without that name. See [`Self::intern_origin`].
     named_vms: Interned<OsProcess>,
     /// Whether new samples go to the timeline while it has room. All other samples are added to the totals.
@@ -179,6 +181,7 @@ impl Profile {
             stacked_frames: 0,
             max_stacked_frames: MAX_STACKED_FRAMES,
             origins: Interned::default(),
+            last_origin: 0,
             named_vms: Interned::default(),
             keeps_timeline,
             timeline: Vec::new(),
@@ -218,7 +221,12 @@ impl Profile {
     /// A VM may get its node name after its first samples. When the name is first seen, the VM's earlier origins get it
     /// too, so that the VM does not count as two.
     pub fn intern_origin(&mut self, origin: Origin) -> u32 {
+        // Samples come in runs from one process, and comparing is cheaper than hashing all its names.
+        if self.origins.get_index(self.last_origin) == Some(&origin) {
+            return self.last_origin as u32;
+        }
         if let Some(index) = self.origins.get_index_of(&origin) {
+            self.last_origin = index;
             return index as u32;
         }
         let unnamed = OsProcess { node: None, ..(*origin.os_process).clone() };
@@ -287,6 +295,9 @@ impl Profile {
 
     /// The sum of all samples of each place.
     pub fn sums(&self) -> Vec<Sample> {
+        if self.timeline.is_empty() {
+            return self.in_order();
+        }
         let mut sums = Self::default();
         for &sample in self.timeline.iter().chain(self.totals.values()) {
             sums.add_to_total(sample);

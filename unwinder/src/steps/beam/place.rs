@@ -1,6 +1,6 @@
 //! [`Step::Place`]: finds the module that holds each of a record's pointers, and adds that module's fingerprint.
 
-use crate::beam::record::{MAX_POINTERS, Pointer, SLOTS_BELOW, fingerprint, flag};
+use crate::beam::record::{MAX_POINTERS, Pointer, SLOTS_BELOW, WAKE_WINDOW_BITS, fingerprint, flag};
 use crate::beam::{Config, Ranges};
 use crate::fingerprints::digest;
 use crate::memory::{ADDRESS_BITS, array_at};
@@ -89,14 +89,15 @@ fn find_module<M: Memory>(
     if walk.cursors.beam.place.fingerprint >> 32 == tag {
         return;
     }
-    let previous = walk.cursors.beam.place.fingerprint as u32;
     match read_fingerprint(&walk.cursors.beam.place.module, vm, memory) {
         Ok(fingerprint) => {
             walk.cursors.beam.place.fingerprint = tag << 32 | u64::from(fingerprint);
             *cached = walk.cursors.beam.place.fingerprint;
-            // Wake user space to read the module. In a new epoch even an unchanged fingerprint needs that: the module
-            // may have been purged and loaded again, and user space may have dropped its copy in between.
-            if vm.structures.epoch != 0 || fingerprint != previous {
+            // Wake user space to copy the module, unless that has been done in this window of time. The epoch also moves
+            // when nothing is purged, as at each update of a persistent term.
+            let window = walk.record.header.time_ns >> WAKE_WINDOW_BITS;
+            let woken = digest(module_key, window << 32 | u64::from(fingerprint));
+            if core::mem::replace(fingerprints.slot::<M>(woken), woken) != woken {
                 walk.record.header.flags |= URGENT;
             }
         }

@@ -86,13 +86,20 @@ impl StackWalk<'_, '_> {
             }
             return;
         }
+        let epoch = self.record.header.vm.beam().epoch;
+        if let Some(frame) = self.functions.known_caller(pointer, epoch) {
+            self.stack.frames.push(frame);
+            return;
+        }
         if let Some(module) = self.module(pointer) {
-            let is_start = module.function(address).is_some_and(|function| address <= module.code(vm, function).start);
+            let is_start = module.function(address).is_some_and(|function| address <= module.code(function).start);
             if is_start || module.function(address - 1).is_none() {
                 return;
             }
         }
-        self.push_function(pointer, Position::Call(address - 1));
+        if let Some(frame) = self.push_function(pointer, Position::Call(address - 1)) {
+            self.functions.remember_caller(pointer, epoch, frame);
+        }
     }
 
     /// Whether the process is being collected, or is in the fragment that has just had it collected.
@@ -137,7 +144,7 @@ impl StackWalk<'_, '_> {
         let vm = self.vm;
         let module = self.module(pointer)?;
         let function = module.function(pointer.address - 1)?;
-        let is_past_entry = pointer.address > module.code(vm, function).start;
+        let is_past_entry = pointer.address > module.code(function).start;
         module.analysis(memory, vm, function)?.during_call(pointer.address).filter(|_| is_past_entry)
     }
 }

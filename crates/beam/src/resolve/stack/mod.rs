@@ -34,7 +34,7 @@ use crate::attach::{Attached, FragmentKind};
 use crate::info::FUNCTION;
 use crate::record::Record;
 use crate::structures::Mfa;
-use beamsight_profile::{COLLECTION, DIRTY_IO, Frame, Kind, SIGNALS, TRUNCATED, UNKNOWN};
+use beamsight_profile::{COLLECTION, DIRTY_IO, Frame, FrameId, Kind, SIGNALS, TRUNCATED, UNKNOWN};
 use beamsight_runtime::{Context, VmStack};
 use beamsight_unwinder::Stop;
 use beamsight_unwinder::beam::record::{Pointer, SLOTS_BELOW, flag, role};
@@ -63,7 +63,8 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         record: &'a Record<'a>,
         context: &'a mut Context<'b>,
     ) -> Self {
-        let stack = VmStack { frames: Vec::new(), native_frames: record.native.len(), stop: None, in_process: true };
+        let frames = Vec::with_capacity(record.stack.len() + record.native.len() + record.kernel.len());
+        let stack = VmStack { frames, native_frames: record.native.len(), stop: None, in_process: true };
         Self { vm, functions, record, context, stack, is_stack_pointer_checked: false }
     }
 
@@ -166,16 +167,18 @@ impl<'a, 'b> StackWalk<'a, 'b> {
         self.functions.module(self.context.memory, self.vm, pointer)
     }
 
-    /// Adds the frame of the instruction at `position`, in the module of `pointer`, or else `[unknown]`.
-    fn push_function(&mut self, pointer: Pointer, position: Position) {
+    /// Adds the frame of the instruction at `position`, in the module of `pointer`, and returns it. Or else adds `[unknown]`.
+    fn push_function(&mut self, pointer: Pointer, position: Position) -> Option<FrameId> {
         let memory = self.context.memory;
         let epoch = self.record.header.vm.beam().epoch;
-        match self.functions.frame(memory, self.vm, pointer, position, epoch, self.context.frames) {
+        let frame = self.functions.frame(memory, self.vm, pointer, position, epoch, self.context.frames);
+        match frame {
             Some(frame) => self.stack.frames.push(frame),
             // The module is at hand, so no purge is to blame: the address is in its header or its footer.
             None if self.module(pointer).is_some() => self.push_unknown(Stop::FrameSizeUnknown),
             None => self.push_unknown(Stop::CodeGone),
         }
+        frame
     }
 
     /// Adds `[unknown]` in place of one frame. The walk goes on, and the first such `cause` is reported.

@@ -146,10 +146,9 @@ impl StackWalk<'_, '_> {
 
     /// Whether `pointer` is the return address of the call that a traced function's prologue makes.
     fn is_end_of_prologue(&mut self, pointer: Pointer) -> bool {
-        let vm = self.vm;
         let Some(module) = self.module(pointer) else { return false };
         let Some(function) = module.function(pointer.address) else { return false };
-        module.code(vm, function).start + PROLOGUE_BYTES == pointer.address
+        module.code(function).start + PROLOGUE_BYTES == pointer.address
     }
 
     /// Adds the frame of `fragment`, or in its place that of the BIF or NIF that the fragment runs.
@@ -270,7 +269,7 @@ impl StackWalk<'_, '_> {
 
         let module = self.module(pointer).ok_or(Stop::CodeGone)?;
         let function = module.function(address).ok_or(Stop::FrameSizeUnknown)?;
-        let entry = module.code(vm, function).start;
+        let entry = module.code(function).start;
         // Before the entry is the code info, with the call that raises `function_clause`. No frame is allocated then.
         if pointer.address < entry {
             return Ok(Some(site.slot + i32::from(site.in_call && flavour.uses_native_stack())));

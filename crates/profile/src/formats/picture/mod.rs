@@ -64,17 +64,21 @@ impl Picture {
         sums.sort_unstable_by_key(|sum| (Reverse(sum.weight), sum.place));
         let mut looks = vec![None; viewed.frames.0.len()];
         let (mut folder, mut ends, mut stack) = (Folder::default(), HashMap::default(), Vec::new());
+        // For each look, whether the frames after it are another process's.
+        let mut is_border = Vec::new();
+        let mut folded = Vec::new();
         let is_folded = !self.view.keeps_recursion && profile.heading.measure != Measure::Memory;
         let mut end_of = |place: SampleKey| {
             let mut look = |frame: usize| *looks[frame].get_or_insert_with(|| self.look(profile, &viewed, frame));
             stack.clear();
             stack.extend(viewed.stack(place).map(&mut look));
-            if is_folded {
-                // The frames after such a marker are another process's.
-                let is_border = |look: u32| self.looks[look as usize].class == Class::Call;
-                stack = folder.fold(stack.iter().copied(), is_border).collect();
+            if !is_folded {
+                return self.insert(&stack);
             }
-            self.insert(&stack)
+            is_border.extend(self.looks[is_border.len()..].values().map(|look| look.class == Class::Call));
+            folded.clear();
+            folded.extend(folder.fold(stack.iter().copied(), |look| is_border[look as usize]));
+            self.insert(&folded)
         };
         let end = |place: SampleKey| {
             (place, *ends.entry((place.stack, viewed.group(place))).or_insert_with(|| end_of(place)))

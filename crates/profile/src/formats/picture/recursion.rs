@@ -35,6 +35,9 @@ impl Folder {
     ) -> impl Iterator<Item = u32> {
         self.truncate(0);
         for frame in stack {
+            if self.kept.last().is_some_and(|last| last.frame == frame) && !is_border(frame) {
+                continue;
+            }
             if self.last.len() <= frame as usize {
                 self.last.resize(frame as usize + 1, None);
             }

@@ -1,7 +1,8 @@
-//! Symbolizes kernel addresses from `/proc/kallsyms`.
+//! Symbolizes kernel addresses from `/proc/kallsyms`, for a kernel that cannot be asked for single names.
 //!
 //! The kernel has some 100,000 functions and a profile needs few of them, so the listing is kept in compressed blocks.
 
+use super::NAME_LIFETIME;
 use beamsight_profile::{FrameId, Frames, Kind, UNKNOWN};
 use flate2::bufread::DeflateDecoder;
 use flate2::{Compress, Compression, FlushCompress};
@@ -10,13 +11,10 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// The text of one block, before compression.
 const BLOCK_BYTES: usize = 4096;
-
-/// For this long after they were listed, modules and eBPF programs are assumed not to have moved.
-const LISTING_LIFETIME: Duration = Duration::from_secs(60);
 
 /// Consecutive lines of `/proc/kallsyms`. The lines of modules are not sorted, so the addresses of blocks can overlap.
 struct Block {
@@ -40,7 +38,7 @@ impl Block {
 
 /// The kernel's functions. The default value has none, and names every address `[unknown]`.
 #[derive(Default)]
-pub struct KernelSymbols {
+pub struct Kallsyms {
     blocks: Vec<Block>,
     /// The code of the kernel proper, which never moves.
     core_code: Range<u64>,
@@ -48,7 +46,7 @@ pub struct KernelSymbols {
     modules: Vec<Range<u64>>,
     /// When `modules` was last checked against `/proc/modules`.
     listed_at: Option<Instant>,
-    /// Whether the symbols have outlived [`LISTING_LIFETIME`]. Code outside the kernel proper and its modules, such as
+    /// Whether the symbols have outlived [`NAME_LIFETIME`]. Code outside the kernel proper and its modules, such as
     /// eBPF programs, may then have been replaced, and is no longer named.
     is_stale: bool,
     /// The names that have been looked up, by address. Unlike `frames`, they survive [`Self::forget_frames`].
@@ -56,7 +54,7 @@ pub struct KernelSymbols {
     frames: HashMap<u64, FrameId>,
 }
 
-impl KernelSymbols {
+impl Kallsyms {
     /// Reads `/proc/kallsyms`. The result is empty if the kernel hides its addresses from this process.
     pub fn load() -> Self {
         let modules = list_modules();
@@ -115,7 +113,7 @@ impl KernelSymbols {
 
     /// The frame for a kernel address.
     pub fn frame(&mut self, address: u64, frames: &mut Frames) -> FrameId {
-        if !self.core_code.contains(&address) && self.listed_at.is_some_and(|time| time.elapsed() > LISTING_LIFETIME) {
+        if !self.core_code.contains(&address) && self.listed_at.is_some_and(|time| time.elapsed() > NAME_LIFETIME) {
             self.follow_modules(list_modules());
         }
         *self.frames.entry(address).or_insert_with(|| {
@@ -184,7 +182,7 @@ mod tests {
     #[test]
     fn an_address_is_named_by_the_function_before_it() {
         let text = "f020 t in_module\t[ext4]\nf000 T first\nf008 D data\nf010 T __pfx_x\n0000 T hidden\n";
-        let (mut symbols, mut frames) = (KernelSymbols::parse(text.as_bytes()), Frames::default());
+        let (mut symbols, mut frames) = (Kallsyms::parse(text.as_bytes()), Frames::default());
         let ids = [0x10, 0xf01f, 0xf020].map(|address| symbols.frame(address, &mut frames));
         assert_eq!(ids.map(|id| &*frames.get(id).name), ["[unknown]", "first", "in_module"]);
     }
@@ -193,8 +191,8 @@ mod tests {
     fn in_a_long_run_only_code_that_has_stayed_keeps_its_name() {
         let text = "1000 T first\n1100 T _etext\n2000 t in_module\t[ext4]\n3000 t bpf_prog_old\t[bpf]\n";
         let listed = parse_modules("ext4 256 1 jbd2, Live 0x0000000000002000 (E)\n");
-        let mut symbols = KernelSymbols { modules: listed.clone(), ..KernelSymbols::parse(text.as_bytes()) };
-        let names = |symbols: &mut KernelSymbols| {
+        let mut symbols = Kallsyms { modules: listed.clone(), ..Kallsyms::parse(text.as_bytes()) };
+        let names = |symbols: &mut Kallsyms| {
             let mut frames = Frames::default();
             let ids = [0x1010, 0x2010, 0x3010].map(|address| symbols.frame(address, &mut frames));
             ids.map(|id| frames.get(id).name.to_string())
@@ -210,7 +208,7 @@ mod tests {
     fn blocks_may_overlap() {
         let order = (1..2000).chain((0..2000).map(|index| 2000 + index * 7 % 2000));
         let text = String::from_iter(order.map(|number| format!("{:x} t f{number}\n", 16 * number)));
-        let (mut symbols, mut frames) = (KernelSymbols::parse(text.as_bytes()), Frames::default());
+        let (mut symbols, mut frames) = (Kallsyms::parse(text.as_bytes()), Frames::default());
         for number in (1..4000).step_by(37) {
             let id = symbols.frame(16 * number + number % 16, &mut frames);
             assert_eq!(*frames.get(id).name, format!("f{number}"));
