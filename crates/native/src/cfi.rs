@@ -8,7 +8,7 @@ use beamsight_unwinder::native::{Base, Rule};
 use beamsight_unwinder::registers::{DWARF_AARCH64, DWARF_X86_64, FRAME, LINK, TRACKED};
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, CommonInformationEntry, EndianSlice, LittleEndian, Operation, Register,
-    RegisterRule, UnwindContext, UnwindOffset, UnwindSection, UnwindTableRow,
+    RegisterRule, UnwindContext, UnwindContextStorage, UnwindOffset, UnwindSection, UnwindTableRow,
 };
 use object::{Object, ObjectSection, ReadRef};
 use std::borrow::Cow;
@@ -22,6 +22,14 @@ const MAX_CIE_BYTES: u64 = 256;
 const MAX_FUNCTION_ROWS: usize = 1 << 20;
 /// One more than the longest CFA expression that is recognized, so that a longer one matches no pattern.
 const MAX_EXPRESSION_OPERATIONS: usize = 10;
+
+/// `gimli` copies this for each function, and its default has room for three times as many registers.
+struct Storage;
+
+impl UnwindContextStorage<usize> for Storage {
+    type Rules = [(Register, RegisterRule<usize>); 64];
+    type Stack = [UnwindTableRow<usize, Self>; 4];
+}
 
 /// Adds the rules of every function that `elf` describes to `table`.
 pub(crate) fn read<'a>(elf: &Elf<'a, impl ReadRef<'a>>, table: &mut TableBuilder) {
@@ -54,7 +62,7 @@ fn read_section<'a, S: UnwindSection<Slice<'a>>>(
     arch: Arch,
     table: &mut TableBuilder,
 ) {
-    let mut context = UnwindContext::new();
+    let mut context = UnwindContext::<_, Storage>::new_in();
     let mut entries = section.entries(bases);
     let mut rules = Vec::new();
     // Nearly every function has the same CIE as the one before.
@@ -93,7 +101,7 @@ fn cie_length(data: &[u8], offset: usize) -> Option<u64> {
 }
 
 /// Translates one row of the DWARF table. `None` if a [`Rule`] cannot express it.
-fn rule<'a>(row: &UnwindTableRow<usize>, section: &impl UnwindSection<Slice<'a>>, arch: Arch) -> Option<Rule> {
+fn rule<'a>(row: &UnwindTableRow<usize, Storage>, section: &impl UnwindSection<Slice<'a>>, arch: Arch) -> Option<Rule> {
     let (dwarf_numbers, stack_pointer) = match arch {
         Arch::X86_64 => (DWARF_X86_64, gimli::X86_64::RSP),
         Arch::Aarch64 => (DWARF_AARCH64, gimli::AArch64::SP),

@@ -98,6 +98,9 @@ impl Analysis {
                 argument,
             })
             .collect();
+        analysis.states.shrink_to_fit();
+        analysis.calls.shrink_to_fit();
+        analysis.exits.shrink_to_fit();
         Some(analysis)
     }
 

@@ -111,8 +111,9 @@ impl BeamVm {
         let vm = &self.vm;
         let lacks_module = |pointer: &Pointer| {
             pointer.module == 0
-                && context.mappings.is_jit_code(pointer.address)
+                && pointer.address != 0
                 && !vm.global_code.contains(pointer.address)
+                && context.mappings.is_jit_code(pointer.address)
         };
         let mut record = Record::new(raw);
         if !record.pointers().any(|pointer| lacks_module(pointer)) {

@@ -18,6 +18,7 @@ pub use rows::{Row, Rows};
 use crate::attached::AttachedVm;
 use crate::registry::Registry;
 use crate::sweep::{PAGES_PER_STEP, ProcessReader, read_budget};
+use beamsight_native::Libraries;
 use beamsight_process::{LiveProcess, ProcessError, ReadBudget, Result, Target};
 use beamsight_profile::{FrameId, Frames, OsProcess, Process};
 use beamsight_runtime::{Context, Peer, ProcessTable, Relations, Vm};
@@ -57,8 +58,8 @@ pub struct Dump {
 pub fn of_process(pid: u32, registry: &Registry, select: Option<&dyn Fn(&Process) -> bool>) -> Result<Dump> {
     let mut target = LiveProcess::open(pid)?;
     let attached = registry.attach(&mut target)?;
-    let (pid, is_stopped) = (target.pid, target.is_stopped());
-    let mut dump = read(target, attached, select, |lacking| lacking.fill_by_sampling(pid, registry))?;
+    let is_stopped = target.is_stopped();
+    let mut dump = read(target, attached, select, |lacking, vm| lacking.fill_from_live_threads(vm))?;
     dump.notices.extend(is_stopped.then(|| "the VM is stopped, by a signal or a debugger".into()));
     Ok(dump)
 }
@@ -70,15 +71,18 @@ pub fn of_snapshot(
     select: Option<&dyn Fn(&Process) -> bool>,
 ) -> Result<Dump> {
     let attached = registry.attach_once(&target)?;
-    read(target, attached, select, |_| Ok(()))
+    read(target, attached, select, |lacking, vm| {
+        lacking.fill_from_blocked_threads(vm, &mut Libraries::default());
+        Ok(())
+    })
 }
 
-/// `sample_running` is called if some stacks are neither saved nor in the registers of a blocked thread.
-fn read(
-    target: impl Target,
+/// `read_threads` is called if some stacks are not saved.
+fn read<T: Target>(
+    target: T,
     mut attached: Box<dyn Vm>,
     select: Option<&dyn Fn(&Process) -> bool>,
-    sample_running: impl FnOnce(&mut Lacking) -> Result<()>,
+    read_threads: impl FnOnce(&mut Lacking, &mut AttachedVm<T>) -> Result<()>,
 ) -> Result<Dump> {
     let mut notices = attached.take_notices();
     let vm = &mut AttachedVm::new(target, attached, 0);
@@ -110,9 +114,8 @@ fn read(
     }
 
     let mut lacking = Lacking::new(&mut rows, &*reader.table, &mut frames);
-    lacking.fill_from_blocked_threads(vm);
     if !lacking.is_empty()
-        && let Err(error) = sample_running(&mut lacking)
+        && let Err(error) = read_threads(&mut lacking, vm)
     {
         tracing::debug!(error = &error as &dyn std::error::Error, "cannot sample the processes that are on a CPU");
         notices.push(format!("processes that are on a CPU have no stacks: {error}"));

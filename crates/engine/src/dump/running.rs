@@ -8,23 +8,23 @@
 
 use super::Rows;
 use crate::attached::{AttachedVm, BlockedStack};
-use crate::recorder::{Mode, Recorder, Scope};
-use crate::registry::Registry;
-use crate::sampler::Transport;
+use crate::sampler::{Capacity, Sampler, Transport, Trigger, USUAL_TABLE_CHUNKS};
 use crate::sweep::ProcessReader;
-use beamsight_native::Libraries;
+use beamsight_native::{KernelSymbols, Libraries};
 use beamsight_process::{Result, Target};
-use beamsight_profile::{Frame, FrameId, Frames, GVL, Kind, Process, UNKNOWN};
+use beamsight_profile::{FrameId, Frames, GVL, Kind, Process, UNKNOWN};
 use beamsight_runtime::{Activity, GvlUse, ProcessTable};
 use foldhash::HashMap;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread::spawn;
 use std::time::{Duration, Instant};
 
 /// In Hz, for the processes that are on a CPU.
 const SAMPLING_FREQUENCY: u32 = 997;
 const LONGEST_SAMPLING: Duration = Duration::from_millis(200);
 /// How often that recording is checked for the stacks that are lacking.
-const SAMPLING_POLL: Duration = Duration::from_millis(10);
+const SAMPLING_POLL: Duration = Duration::from_millis(2);
 
 /// The rows that lack a stack.
 pub(super) struct Lacking<'a> {
@@ -47,32 +47,42 @@ impl<'a> Lacking<'a> {
         self.indices.is_empty()
     }
 
-    pub fn fill_from_blocked_threads(&mut self, vm: &mut AttachedVm<impl Target>) {
-        if self.is_empty() {
-            return;
-        }
-        vm.read_mappings(&mut Libraries::default());
+    /// It reads the files of the VM's native code into `libraries`.
+    pub fn fill_from_blocked_threads(&mut self, vm: &mut AttachedVm<impl Target>, libraries: &mut Libraries) {
+        vm.read_mappings(libraries);
         for BlockedStack { stack, origin, .. } in vm.blocked_stacks(self.frames) {
             self.fill(origin.process.as_ref(), stack.frames);
         }
     }
 
-    /// Records the VM until no stack is lacking. Only the kernel can see the registers of a thread that is running.
-    pub fn fill_by_sampling(&mut self, pid: u32, registry: &Registry) -> Result<()> {
-        let mut recorder = Recorder::start(
-            &Scope::Pids(vec![pid]),
-            Mode::LeanCpu(SAMPLING_FREQUENCY),
-            registry.clone(),
-            Transport::Best,
-        )?;
+    /// Uses the first two sources. Only the kernel can see the registers of a thread that is running.
+    pub fn fill_from_live_threads(&mut self, vm: &mut AttachedVm) -> Result<()> {
+        let (walk, trigger) = (vm.symbolizer.vm.info().walk, Trigger::Timer(SAMPLING_FREQUENCY));
+        let load = move |table_chunks| {
+            Sampler::load(trigger, Capacity { targets: 1, table_chunks }, vec![walk], Transport::Best)
+        };
+        let is_on_a_cpu = |&thread: &u32| vm.target.blocked_registers(thread).is_none();
+        let early = vm.target.threads().iter().any(is_on_a_cpu).then(|| spawn(move || load(USUAL_TABLE_CHUNKS)));
+        // No C frame of a live VM is shown.
+        let mut libraries = Libraries::with_only_small_dwarf();
+        self.fill_from_blocked_threads(vm, &mut libraries);
+        let early = early.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        if self.is_empty() {
+            return Ok(());
+        }
+        let chunks = libraries.chunks_used();
+        let mut sampler = early.filter(|_| chunks <= USUAL_TABLE_CHUNKS).unwrap_or_else(|| load(chunks))?;
+        sampler.support.check(vm.target.pid, vm.symbolizer.vm.info())?;
+        sampler.upload(libraries.chunks_from(0))?;
+        sampler.set_config(&vm.target, &vm.walk_config())?;
+        sampler.start()?;
         let start = Instant::now();
-        while !self.is_empty() && start.elapsed() < LONGEST_SAMPLING && recorder.poll(SAMPLING_POLL)? {
-            let profile = recorder.profile.take();
-            for sample in profile.sums() {
-                let stack =
-                    profile.stack(sample.place).map(|frame: &Frame| self.frames.intern(frame.clone())).collect();
-                self.fill(profile.origin(sample.place).process.as_ref(), stack);
-            }
+        while !self.is_empty() && start.elapsed() < LONGEST_SAMPLING {
+            sampler.wait(Vec::new(), SAMPLING_POLL);
+            sampler.drain(|raw| {
+                let (stack, origin) = vm.resolve(raw, &mut KernelSymbols::default(), self.frames);
+                self.fill(origin.process.as_ref(), stack.frames);
+            });
         }
         Ok(())
     }

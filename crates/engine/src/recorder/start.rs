@@ -8,7 +8,7 @@ use super::{Mode, Recorder, Scope};
 use crate::attached::AttachedVm;
 use crate::discovery::{Discovery, FoundVm};
 use crate::registry::Registry;
-use crate::sampler::{Capacity, KernelNames, Sampler, Transport};
+use crate::sampler::{Capacity, KernelNames, Sampler, Transport, USUAL_TABLE_CHUNKS};
 use crate::trace::Tracer;
 use beamsight_native::{Kallsyms, KernelSymbols, Libraries};
 use beamsight_process::clock::now_ns;
@@ -20,9 +20,6 @@ use std::time::SystemTime;
 
 /// Room for the unwind tables of libraries that are loaded later: 1 MiB.
 const SPARE_TABLE_CHUNKS: usize = 64;
-
-/// Room for the unwind tables of most VMs, with their NIFs or extensions: 2 MiB.
-const USUAL_TABLE_CHUNKS: usize = 128;
 
 /// The least capacity of a sampler when more VMs may be discovered, so that the first few need no larger one.
 const LEAST_CAPACITY_WITH_DISCOVERY: Capacity = Capacity { targets: 4, table_chunks: 192 };

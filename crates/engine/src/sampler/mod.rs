@@ -63,6 +63,9 @@ const UPDATE: &str = "update an eBPF map";
 /// How many threads an off-CPU recording can follow, of all targets together.
 const MAX_BLOCKED_THREADS: u32 = 16_384;
 
+/// Room for the unwind tables of most VMs, with their NIFs or extensions: 2 MiB.
+pub(crate) const USUAL_TABLE_CHUNKS: usize = 128;
+
 /// When a sample is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trigger {

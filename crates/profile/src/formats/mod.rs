@@ -26,6 +26,9 @@ use std::io::{self, BufWriter, Write};
 /// it, where a capture only refers to it, so a small capture could otherwise make a huge file.
 const MAX_FRAMES: usize = 1 << 28;
 
+/// The default level takes twice as long, for a tenth fewer bytes.
+const COMPRESSION: Compression = Compression::new(2);
+
 /// A file format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
@@ -124,7 +127,7 @@ impl Profile {
 
 /// Compresses with gzip all that `content` writes, and sends it to `out`.
 pub fn compressed(out: &mut dyn Write, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    let mut buffer = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    let mut buffer = BufWriter::new(GzEncoder::new(out, COMPRESSION));
     content(&mut buffer)?;
     buffer.into_inner().map_err(io::IntoInnerError::into_error)?.finish().map(drop)
 }

@@ -136,6 +136,20 @@ impl Frame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FrameId(pub u32);
 
+/// A key that hashes as the [`Frame`] with the same fields does.
+#[derive(Hash)]
+struct Named<'a> {
+    kind: Kind,
+    name: &'a str,
+    location: Option<Location>,
+}
+
+impl indexmap::Equivalent<Frame> for Named<'_> {
+    fn equivalent(&self, frame: &Frame) -> bool {
+        (self.kind, self.name, &self.location) == (frame.kind, &*frame.name, &frame.location)
+    }
+}
+
 /// Each distinct frame, once.
 #[derive(Clone, Default)]
 pub struct Frames(pub Interned<Frame>);
@@ -148,7 +162,9 @@ impl Frames {
 
     /// Interns a frame with no location.
     pub fn named(&mut self, kind: Kind, name: &str) -> FrameId {
-        self.intern(Frame::named(kind, name))
+        // Markers are asked for at every sample, and this finds them with no allocation.
+        let known = self.0.get_index_of(&Named { kind, name, location: None });
+        known.map_or_else(|| self.intern(Frame::named(kind, name)), |index| FrameId(index as u32))
     }
 
     pub fn get(&self, id: FrameId) -> &Frame {
@@ -159,6 +175,9 @@ impl Frames {
 /// Makes text from the target safe to show. Each character that could end a line, steer a terminal, reorder the text
 /// after it or break XML is written as `\x{..}`.
 pub fn printable(text: &str) -> String {
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return text.into();
+    }
     let mut result = String::with_capacity(text.len());
     for character in text.chars() {
         let separator = matches!(character, '\u{2028}' | '\u{2029}');
