@@ -139,6 +139,10 @@ impl Describe for FaultyVm {
         self.vm.node(target)
     }
 
+    fn full_node(&self, target: &dyn Target) -> Option<String> {
+        self.vm.full_node(target)
+    }
+
     fn details(&self, target: &dyn Target) -> VmDetails {
         self.vm.details(target)
     }

@@ -43,3 +43,15 @@ pub(crate) fn descriptors(pid: u32) -> Result<Vec<(std::path::PathBuf, String)>>
 pub(crate) fn field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
 }
+
+/// The threads of a process that are stopped or have a tracer, each with its state.
+pub fn held_threads(pid: u32) -> Result<Vec<String>> {
+    let mut held = Vec::new();
+    for thread in std::fs::read_dir(format!("/proc/{pid}/task"))? {
+        let Ok(status) = std::fs::read_to_string(thread?.path().join("status")) else { continue };
+        if status.contains("stop") || field(&status, "TracerPid:") != Some(0) {
+            held.push(Vec::from_iter(status.lines().take(3)).join(" "));
+        }
+    }
+    Ok(held)
+}

@@ -8,24 +8,41 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 pub struct Serving {
     child: Child,
     pub address: SocketAddr,
+    /// Gives the rest of its standard error.
+    said: Option<JoinHandle<String>>,
 }
 
 impl Serving {
     /// Returns once it listens. The error has what the profiler said.
     pub fn start(beamsight: &Path, arguments: &str) -> Result<Self> {
-        let mut command = Command::new(beamsight);
+        Self::start_as(Command::new(beamsight), arguments)
+    }
+
+    /// `command` is the profiler with no arguments yet.
+    pub fn start_as(mut command: Command, arguments: &str) -> Result<Self> {
         command.args(["serve", "--listen=127.0.0.1:0"]).args(arguments.split_whitespace());
         let mut child = command.stderr(Stdio::piped()).spawn()?;
         let mut lines = BufReader::new(child.stderr.take().context("it has no standard error")?).lines();
-        let said = lines.by_ref().map_while(Result::ok).find(|line| !line.starts_with("note: ")).unwrap_or_default();
-        std::thread::spawn(move || lines.map_while(Result::ok).count());
-        let address = said.rsplit_once("http://").and_then(|(_, address)| address.parse().ok());
-        Ok(Self { child, address: address.with_context(|| format!("serve did not start: {said}"))? })
+        let is_first = |line: &String| line.starts_with("error: ") || line.starts_with("Serving ");
+        let first = lines.by_ref().map_while(Result::ok).find(is_first).unwrap_or_default();
+        let said = std::thread::spawn(move || Vec::from_iter(lines.map_while(Result::ok)).join("\n"));
+        let address = first.rsplit_once("http://").and_then(|(_, address)| address.parse().ok());
+        let address = address.with_context(|| format!("serve did not start: {first}"))?;
+        Ok(Self { child, address, said: Some(said) })
+    }
+
+    /// Ends it with SIGTERM. Returns what it has said since it began to listen.
+    pub fn end(mut self) -> Result<String> {
+        self.signal(Signal::TERM)?;
+        let (status, said) = (self.wait()?, self.said.take().and_then(|said| said.join().ok()).unwrap_or_default());
+        ensure!(status.success(), "serve ended with {status}: {said}");
+        Ok(said)
     }
 
     pub fn pid(&self) -> u32 {

@@ -11,8 +11,6 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use support::*;
 
-const NOBODY: u32 = 65534;
-
 fn record_error(pid: impl std::fmt::Display) -> String {
     fails(&mut beamsight(&format!("record --pid {pid} --duration 1s --output /dev/null")))
 }
@@ -240,7 +238,8 @@ fn a_failure_leaves_an_existing_file_alone() {
 #[ignore = "needs root and downloads"]
 fn wrong_usage_has_status_2() {
     for arguments in [
-        "record",
+        "record --pid 1 --node shop",
+        "record --pid 1 --off-cpu --sampler ptrace",
         "record --pid x",
         "record --pid 1 --duration soon",
         "record --pid 1 --frequency 0",
@@ -253,7 +252,7 @@ fn wrong_usage_has_status_2() {
         "record --subprocesses",
         "record --pid 1 --group-by node",
         "report",
-        "dump",
+        "dump --node shop --core core",
     ] {
         assert_eq!(beamsight(arguments).output().unwrap().status.code(), Some(2), "{arguments}");
     }

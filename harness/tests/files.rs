@@ -11,7 +11,6 @@ use std::process::Command;
 use support::*;
 use tempfile::TempDir;
 
-const NOBODY: u32 = 65534;
 const ENDINGS: [&str; 7] = ["svg", "html", "folded", "pb.gz", "speedscope.json", "json.gz", "beamsight"];
 
 fn capture() -> PathBuf {

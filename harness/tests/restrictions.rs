@@ -10,8 +10,6 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use support::*;
 
-const NOBODY: u32 = 65534;
-
 /// A Ruby that spends nearly all its time in the kernel, which makes its random bytes.
 fn reading_ruby() -> Node {
     let mut command = ruby("ruby-34").command();

@@ -208,3 +208,62 @@ fn a_vm_that_an_old_script_becomes_is_given_time_to_boot() {
     ));
     assert!(each_ran(&folded) == ["calls"] && !errors.contains("note:"), "{errors}");
 }
+
+/// Shell commands that start `shop@127.0.0.1`, `mailer@127.0.0.1` and `mailer@127.0.0.2`, and wait until they have their names.
+const THREE_NODES: &str = r#"
+    node() { exec $erl +S 1 +sbwt none -name $1 -dist_listen false -start_epmd false -setcookie none \
+        -eval "$2, io:format(standard_error, \"up~n\", []), timer:sleep(60000)" </dev/null 2>>$log; }
+    node shop@127.0.0.1 'calls:start([])' & shop=$!
+    node mailer@127.0.0.1 ok & node mailer@127.0.0.2 ok & mailer=$!
+    ready '^up' 3; : >$log
+    "#;
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn ps_lists_each_vm_with_its_node_and_why_one_cannot_be_profiled() {
+    let script = r#""$0" ps --json; setpriv --bounding-set=-sys_ptrace "$0" ps --json; "$0" ps"#;
+    let (output, _) = in_a_namespace(&format!("{THREE_NODES}{script}"));
+    let lines = Vec::from_iter(output.lines());
+    let [vms, unread] = [0, 1]
+        .map(|line| serde_json::from_str::<serde_json::Value>(lines[line]).unwrap()["vms"].as_array().unwrap().clone());
+    let nodes = Vec::from_iter(vms.iter().map(|vm| vm["node"].as_str().unwrap()));
+    assert_eq!(nodes, ["shop@127.0.0.1", "mailer@127.0.0.1", "mailer@127.0.0.2"]);
+    let fits = |vm: &serde_json::Value| vm["runtime"] == "OTP 25" && vm["rss"].as_u64() > Some(10 << 20);
+    assert!(vms.iter().all(|vm| fits(vm) && vm["can_profile"] == true), "{output}");
+    assert!(vms[0]["cpu"].as_f64() > Some(0.1) && vms[1]["cpu"].as_f64().unwrap() < 0.1, "{output}");
+
+    let is_refused = |vm: &serde_json::Value| vm["error"].as_str().is_some_and(|it| it.contains("CAP_SYS_PTRACE"));
+    assert!(unread.len() == 3 && unread.iter().all(|vm| is_refused(vm) && vm["can_profile"] == false), "{output}");
+    assert!(lines[2].starts_with("PID") && lines[3].contains(" shop@127.0.0.1 ") && lines.len() == 6, "{output}");
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_node_is_chosen_by_its_name_and_several_are_only_listed() {
+    let (output, errors) = in_a_namespace(&format!(
+        r#"{THREE_NODES}
+        "$0" info --node mailer@127.0.0.2 | grep -qw $mailer || exit 1
+        "$0" {RECORD} -d 300ms --node shop 2>/dev/null
+        cd $(mktemp -d)
+        for words in record dump memory diagnose 'dump --node mailer' 'dump --node sho'; do
+            "$0" $words; [ $? = 1 ] || exit 1
+        done
+        rmdir $PWD"#
+    ));
+    assert_eq!(each_ran(&output), ["calls"]);
+    assert_eq!(errors.matches("error: 3 VMs are running: choose one").count(), 4, "{errors}");
+    assert!(errors.contains("2 VMs have the node name `mailer`") && errors.contains("no VM has the node name `sho`"));
+    assert_eq!(errors.matches("shop@127.0.0.1").count(), 6, "{errors}");
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn with_no_target_the_only_vm_is_taken() {
+    let (folded, errors) = in_a_namespace(&format!(
+        r#""$0" dump; [ $? = 1 ] || exit 1
+        vm calls 60000 &
+        until "$0" ps 2>/dev/null | grep -q yes; do sleep 0.05; done
+        "$0" {RECORD} -d 1s"#
+    ));
+    assert!(each_ran(&folded) == ["calls"] && errors.contains("error: no Erlang VM or Ruby is in sight"), "{errors}");
+}

@@ -2,8 +2,8 @@
 
 use crate::profile::Profile;
 use crate::runtimes::runtimes;
-use beamsight_engine::recorder::{self as engine, DEFAULT_FREQUENCY, Mode, Scope, WallOptions};
-use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
+use beamsight_engine::recorder::{self as engine, DEFAULT_FREQUENCY, Method, Mode, Scope, WallOptions};
+use beamsight_engine::sampler::DEFAULT_MAX_OVERHEAD;
 use beamsight_process::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -52,7 +52,7 @@ impl Recorder {
         } else {
             Mode::sampling(options.frequency, options.off_cpu, options.max_overhead)
         };
-        engine::Recorder::start(&Scope::Pids(vec![pid]), mode, registry, Transport::Best).map(Self)
+        engine::Recorder::start(&Scope::Pids(vec![pid]), mode, registry, Method::default()).map(Self)
     }
 
     /// Takes in samples for at most `limit`. Returns false once the VM has exited.

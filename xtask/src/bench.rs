@@ -22,6 +22,8 @@ enum Benchmark {
     Slowdown,
     /// A Ruby sample, beside rbspy's
     Ruby,
+    /// For how long the ptrace sampler stops a busy thread, beside rbspy
+    Stopped,
     /// Each probe of `trace`
     Trace,
     /// `record --wall` and `dump`, beside `process_info`
@@ -36,6 +38,8 @@ enum Benchmark {
     Parts,
     /// 1,000 attaches, which must leave nothing behind. Only by name
     Attaches,
+    /// 1,000 attaches with ptrace, to a node that does I/O and takes signals. Only by name
+    Pauses,
     /// 1,000 runs of `memory` on a VM that frees everything at once. Only by name
     Turnover,
     /// `diagnose`, ten times on each staged incident and each healthy load. Only by name
@@ -68,6 +72,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         (Benchmark::Scale, Some(profiler)) => bench::scale::run(profiler),
         (Benchmark::Slowdown, Some(profiler)) => bench::slowdown::run(profiler),
         (Benchmark::Ruby, Some(profiler)) => bench::ruby::run(profiler),
+        (Benchmark::Stopped, Some(profiler)) => bench::stopped::run(profiler),
+        (Benchmark::Pauses, Some(profiler)) => endurance::pauses::run(profiler, 1000),
         (Benchmark::Trace, Some(profiler)) => bench::trace::run(profiler),
         (Benchmark::Wall, Some(profiler)) => bench::wall::run(profiler),
         (Benchmark::Memory, Some(profiler)) => bench::memory::run(profiler),

@@ -39,7 +39,7 @@ enum Command {
     Bench(bench::Arguments),
     /// Fuzz the readers of untrusted input
     Fuzz(fuzz::Arguments),
-    /// Make an archive for each arch: a static binary, man pages and shell completions
+    /// Make an archive and a .deb for each arch: a static binary, man pages and shell completions
     Dist,
     /// Check that the profiler works once installed from its packaged crates, and from git
     CheckInstall,

@@ -41,6 +41,11 @@ impl Describe for BeamVm {
         own.filter(|own| !is_given(own)).or(given).as_deref().map(printable)
     }
 
+    fn full_node(&self, target: &dyn Target) -> Option<String> {
+        let own = self.vm.this_node.and_then(|node| node.name(target, &self.vm.validated.atoms));
+        own.or_else(|| name_argument(target)).as_deref().map(printable)
+    }
+
     fn details(&self, target: &dyn Target) -> VmDetails {
         let vm = &self.vm;
         let flavour = vm.global_code.flavour.text();

@@ -1,7 +1,8 @@
 //! The commands, and running the one that the arguments name.
 
-use crate::console::say;
-use crate::{diagnose, dump, info, logging, memory, offsets, pids, record, report, serve, top, trace};
+use crate::console::{Outcome, say};
+use crate::destination::Destination;
+use crate::{diagnose, dump, info, logging, memory, offsets, pids, ps, record, report, serve, top, trace};
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::verifier_log;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -22,6 +23,8 @@ struct Arguments {
 enum Command {
     /// Start here: watch a VM for ten seconds and say what is wrong, or say why it died
     Diagnose(diagnose::Arguments),
+    /// List the VMs in sight, and whether each can be profiled
+    Ps(ps::Arguments),
     /// Sample VMs and write their profile
     Record(record::Arguments),
     /// Write a capture in another format or view, or show what has changed since another
@@ -35,12 +38,14 @@ enum Command {
     /// Follow calls, messages, collections or system calls. This interrupts the VM, for at most 5% of its time
     #[command(subcommand)]
     Trace(trace::Arguments),
-    /// Sample all the time, and answer Parca, Pyroscope, `go tool pprof` and Prometheus over HTTP
+    /// Sample all the time, and push to a profile store, or answer Parca, Pyroscope, `go tool pprof` and Prometheus
     Serve(serve::Arguments),
     /// Say what this kernel, and a given VM, support
     Info(info::Arguments),
     /// Infer a running Erlang VM's offset table and print it
     Offsets(offsets::Arguments),
+    /// Print the script that completes beamsight's arguments in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The definition of the command line, from which man pages and shell completions are generated.
@@ -65,6 +70,8 @@ pub fn main(registry: Registry) -> ExitCode {
                 .into())
         }
         Command::Diagnose(arguments) => diagnose::run(arguments, &registry).map(done),
+        Command::Ps(arguments) => ps::run(arguments, &registry).map(done),
+        Command::Completions { shell } => print_completions(shell).map(done),
         Command::Record(arguments) => record::run(arguments, &registry),
         Command::Report(arguments) => report::run(arguments, &registry).map(done),
         Command::Top(arguments) => top::run(arguments, &registry),
@@ -84,6 +91,12 @@ pub fn main(registry: Registry) -> ExitCode {
         say(format!("error: {error}"));
         ExitCode::FAILURE
     })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command(), "beamsight", &mut script);
+    Ok(Destination::StandardOutput.write(&|out| out.write_all(&script))?)
 }
 
 /// Keeps resident memory low under glibc. Large blocks are mapped one by one, so that those which attaching frees go

@@ -5,6 +5,7 @@ use crate::destination::{Destination, refuse_to_replace};
 use crate::interrupts::Interrupts;
 use crate::one_vm::{OneVm, Source};
 use crate::output_options::{OutputPath, format_of};
+use crate::sampler_choice::SamplerChoice;
 use crate::{captures, quantities};
 use beamsight_diagnosis::{Case, Facts, Finding, facts, findings, page, verdict, vital_signs};
 use beamsight_engine::diagnosis::{self, Recording};
@@ -32,6 +33,8 @@ pub(crate) struct Arguments {
     /// How long to watch, up to 10m. Ctrl-C ends it sooner
     #[arg(short, long, value_name = "TIME", default_value = "10s", value_parser = quantities::duration, conflicts_with_all = ["capture", "core"])]
     duration: Duration,
+    #[command(flatten)]
+    sampler: SamplerChoice,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -40,7 +43,10 @@ pub(crate) struct Arguments {
     output: Vec<PathBuf>,
 }
 
-pub(crate) fn run(Arguments { vm, capture, duration, json, output }: Arguments, registry: &Registry) -> Outcome {
+pub(crate) fn run(
+    Arguments { vm, capture, duration, sampler, json, output }: Arguments,
+    registry: &Registry,
+) -> Outcome {
     let takes_standard_output = output.iter().any(|path| path == Path::new("-"));
     if takes_standard_output && json {
         wrong_usage("--json and `--output -` cannot both have standard output");
@@ -58,7 +64,7 @@ pub(crate) fn run(Arguments { vm, capture, duration, json, output }: Arguments, 
 
     let recording = &match &capture {
         Some(path) => captures::read(path, Selection { keeps_timeline: true, ..Selection::default() }, registry)?,
-        None => record(&vm, duration, registry)?,
+        None => record(&vm, duration, sampler, registry)?,
     };
     recording.notices.iter().for_each(|notice| say(format!("note: {notice}")));
     let case = &Case::new(&recording.facts, &recording.profiles);
@@ -87,7 +93,7 @@ fn output_format(path: &Path) -> Format {
     }
 }
 
-fn record(vm: &OneVm, duration: Duration, registry: &Registry) -> Outcome<Recording> {
+fn record(vm: &OneVm, duration: Duration, sampler: SamplerChoice, registry: &Registry) -> Outcome<Recording> {
     Ok(match vm.open(registry)? {
         (Source::Core(core), registry) => diagnosis::of_core(*core, &registry)?,
         (Source::Pid(pid), registry) => {
@@ -95,7 +101,7 @@ fn record(vm: &OneVm, duration: Duration, registry: &Registry) -> Outcome<Record
             let began = |Facts { vm, .. }: &Facts| {
                 say(format!("Watching {} ({}) for {}", vm.runtime, vm.details(), humantime::format_duration(duration)));
             };
-            diagnosis::watch(pid, &registry, duration, began, || !interrupts.is_pending(true))?
+            diagnosis::watch(pid, &registry, sampler.method()?, duration, began, || !interrupts.is_pending(true))?
         }
     })
 }

@@ -1,4 +1,4 @@
-//! Takes the probes out before this process is stopped.
+//! Takes the probes out, or lets go of the target's threads, before this process is stopped.
 //!
 //! Probes slow the target down, and one of our threads keeps that cost within `--max-overhead`. If this process is
 //! stopped, so is that thread, and the probes would stay in with no limit. A watchdog thread handles three cases:
@@ -8,8 +8,11 @@
 //!   stopped, the timer fires and wakes it. The watchdog then takes the probes out, and stops the process again.
 //! - **A frozen cgroup or a debugger** does not yield to SIGCONT. A second timer then sends SIGKILL, which closes the
 //!   probes: the target's health matters more than the trace.
+//!
+//! The same goes for the ptrace sampler, where a thread of the target would stay stopped for as long as we are.
 
 use crate::console::say;
+use beamsight_engine::ptrace::StopControl;
 use beamsight_engine::sampler::ProbeControl;
 use rustix::event::{Timespec, epoll};
 use signal_hook::consts::{SIGCONT, SIGKILL, SIGSTOP, SIGTSTP};
@@ -31,8 +34,26 @@ const KILL_AFTER: Duration = Duration::from_secs(5);
 /// The highest priority, so that a busy machine does not make the watchdog miss its own timers.
 const WATCHDOG_NICENESS: i32 = -20;
 
+/// What must not outlast a stop.
+enum Control {
+    Probes(Arc<ProbeControl>),
+    StoppedThreads(Arc<StopControl>),
+}
+
+pub(crate) fn watch_probes(control: Arc<ProbeControl>) -> io::Result<()> {
+    start_watchdog(Control::Probes(control))
+}
+
+/// A thread is stopped for far less than a tick, so the tracer itself sets the timer for SIGKILL. A freeze between two
+/// samples then harms nobody, and costs no recording.
+pub(crate) fn watch_stopped_threads(control: Arc<StopControl>) -> io::Result<()> {
+    let kill_timer = SignalTimer::new(SIGKILL)?;
+    control.observe(move |is_busy| kill_timer.arm(if is_busy { KILL_AFTER } else { Duration::ZERO }));
+    start_watchdog(Control::StoppedThreads(control))
+}
+
 /// Starts the watchdog thread, which runs for the rest of the process's life.
-pub(crate) fn start_watchdog(control: Arc<ProbeControl>) -> io::Result<()> {
+fn start_watchdog(control: Control) -> io::Result<()> {
     let got_sigtstp = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(SIGTSTP, got_sigtstp.clone())?;
     let sigcont_count = Arc::new(AtomicUsize::new(0));
@@ -52,7 +73,7 @@ pub(crate) fn start_watchdog(control: Arc<ProbeControl>) -> io::Result<()> {
 }
 
 struct Watchdog {
-    control: Arc<ProbeControl>,
+    control: Control,
     got_sigtstp: Arc<AtomicBool>,
     /// How often SIGCONT has arrived, from `wake_timer` or from anyone else.
     sigcont_count: Arc<AtomicUsize>,
@@ -70,7 +91,7 @@ impl Watchdog {
             let tick_start = Instant::now();
             let sigconts_before = self.sigcont_count.load(SeqCst);
             self.wake_timer.arm(WAKE_AFTER);
-            if self.control.has_probes() {
+            if matches!(&self.control, Control::Probes(control) if control.has_probes()) {
                 self.kill_timer.arm(KILL_AFTER);
             } else {
                 self.kill_timer.disarm();
@@ -78,7 +99,7 @@ impl Watchdog {
             let was_stopped = self.sleep_one_tick();
             let was_woken_by_timer = was_stopped && (WAKE_AFTER..WOKEN_WITHIN).contains(&tick_start.elapsed());
             if self.got_sigtstp.swap(false, SeqCst) || was_woken_by_timer {
-                self.stop_without_probes(was_woken_by_timer, sigconts_before);
+                self.stop_safely(was_woken_by_timer, sigconts_before);
             }
         }
     }
@@ -92,21 +113,25 @@ impl Watchdog {
         epoll::wait(&self.empty_epoll, &mut events, Timespec::try_from(TICK).ok().as_ref()).is_err()
     }
 
-    /// Takes the probes out and stops the process. Returns once the process has been continued.
-    fn stop_without_probes(&self, was_woken_by_timer: bool, sigconts_before: usize) {
+    /// Frees the target, and stops the process. Returns once the process has been continued.
+    fn stop_safely(&self, was_woken_by_timer: bool, sigconts_before: usize) {
         self.wake_timer.disarm();
         self.kill_timer.disarm();
-        self.control.without_probes(|| {
+        let stop = |state: &str| {
             // A freeze that lasts about as long as the timer looks just like a SIGSTOP. The user then expects no stop,
             // and needs to be told how to go on.
             if was_woken_by_timer {
-                say(format!("Stopped, with no probe left. To go on: kill -CONT {}", std::process::id()));
+                say(format!("Stopped, with {state}. To go on: kill -CONT {}", std::process::id()));
             }
             // Any SIGCONT but the timer's is from someone who already wants the process to go on.
             if self.sigcont_count.load(SeqCst) <= sigconts_before + usize::from(was_woken_by_timer) {
                 let _ = signal_hook::low_level::raise(SIGSTOP);
             }
-        });
+        };
+        match &self.control {
+            Control::Probes(control) => control.without_probes(|| stop("no probe left")),
+            Control::StoppedThreads(control) => control.while_none_is_stopped(|| stop("no thread of a VM held")),
+        }
     }
 }
 
@@ -125,6 +150,8 @@ struct SignalTimer(libc::timer_t);
 
 // SAFETY: a timer belongs to the process, and its id is only a number.
 unsafe impl Send for SignalTimer {}
+// SAFETY: as above, and the kernel serialises the calls on one timer.
+unsafe impl Sync for SignalTimer {}
 
 impl SignalTimer {
     fn new(signal: i32) -> io::Result<Self> {

@@ -6,10 +6,11 @@ use beamsight_engine::registry::Registry;
 use beamsight_process::LiveProcess;
 use beamsight_process::user_rights::{SudoUser, give_up_capabilities, sudo_user};
 use rustix::process::{
-    Gid, Pid, Signal, Uid, WaitOptions, WaitStatus, getpgid, getpgrp, kill_process, pidfd_send_signal, wait,
+    Gid, Pid, Signal, Uid, WaitOptions, WaitStatus, getpgid, getpgrp, kill_process, pidfd_send_signal, waitpid,
 };
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
@@ -24,6 +25,9 @@ const KEY_EXIT_WINDOW: Duration = Duration::from_secs(2);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A shell reports a command that a signal ended with this status, plus the signal's number.
 const SIGNAL_STATUS_BASE: i32 = 128;
+
+/// It has the credentials for `serve --push`, which are no business of the command's.
+pub(crate) const PUSH_AUTH_VARIABLE: &str = "BEAMSIGHT_PUSH_AUTH";
 
 /// Which of our standard streams the command inherits.
 #[derive(Clone, Copy)]
@@ -55,7 +59,7 @@ impl LaunchedCommand {
     /// `words` has the program and then its arguments, and must not be empty.
     pub fn start(words: &[OsString], streams: Streams, registry: Registry) -> Result<Self, String> {
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]);
+        command.args(&words[1..]).env_remove(PUSH_AUTH_VARIABLE);
         match streams {
             Streams::All => &mut command,
             Streams::ButOutput => command.stdout(std::io::stderr()),
@@ -82,11 +86,10 @@ impl LaunchedCommand {
     /// Reaps the command, and any orphans that we have inherited. Returns whether any child is left.
     fn reap(&mut self) -> bool {
         loop {
-            match wait(WaitOptions::NOHANG) {
-                Ok(Some((pid, status))) => {
-                    if pid == self.pid && self.exit.is_none() {
-                        self.exit = Some(Exit { status, reaped_at: Instant::now() });
-                    }
+            match exited_child() {
+                Ok(Some(pid)) => {
+                    let reaped = waitpid(Some(pid), WaitOptions::NOHANG).ok().flatten().filter(|_| pid == self.pid);
+                    self.exit = self.exit.or(reaped.map(|(_, status)| Exit { status, reaped_at: Instant::now() }));
                 }
                 Ok(None) => return true,
                 Err(_) => return false,
@@ -166,6 +169,22 @@ impl LaunchedCommand {
             .filter(|&pid| attached.iter().all(|vm| vm.pid != pid) && self.registry.detect_process(pid).is_some())
             .filter_map(|pid| LiveProcess::open(pid).ok())
             .collect()
+    }
+}
+
+/// A child that has exited and has yet to be reaped. It fails if there is no child at all.
+///
+/// A child that the ptrace sampler has stopped is reported too, whatever is asked for. So this only looks: collecting that
+/// stop would hide it from the sampler, which would then never let the child go.
+fn exited_child() -> io::Result<Option<Pid>> {
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WNOTHREAD;
+    // SAFETY: a `siginfo_t` holds only integers. The call writes only that, and leaves the pid 0 if nothing happened.
+    unsafe {
+        let mut event: libc::siginfo_t = std::mem::zeroed();
+        match libc::waitid(libc::P_ALL, 0, &mut event, options) {
+            0 => Ok(Pid::from_raw(event.si_pid()).filter(|_| event.si_code != libc::CLD_TRAPPED)),
+            _ => Err(io::Error::last_os_error()),
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod captures;
 mod changes;
+mod choice;
 mod commands;
 mod console;
 mod destination;
@@ -22,9 +23,11 @@ mod output_file;
 mod output_options;
 mod overhead;
 mod pids;
+mod ps;
 mod quantities;
 mod record;
 mod report;
+mod sampler_choice;
 mod serve;
 mod session;
 mod summary;

@@ -5,7 +5,7 @@
 
 use crate::console::say;
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 
 /// Installs the logger, if one is asked for. `verbosity` is how often `-v` was given, which overrides `RUST_LOG`.
@@ -22,7 +22,9 @@ pub(crate) fn start(verbosity: u8) {
     // By default the layer reports a failed write with `eprintln!`, which panics if standard error is what failed.
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     let format = format.with_timer(tracing_subscriber::fmt::time::uptime());
-    tracing_subscriber::registry().with(filter).with(format).init();
+    // The HTTP client logs what it sends, which has the credentials of `--push`.
+    let without_requests = filter_fn(|event| !event.target().starts_with("ureq"));
+    tracing_subscriber::registry().with(filter).with(without_requests).with(format).init();
     let kernel = rustix::system::uname();
     tracing::info!(version = env!("CARGO_PKG_VERSION"), kernel = ?kernel.release(), arch = std::env::consts::ARCH, "starting");
 }

@@ -10,16 +10,19 @@ use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group(clap::ArgGroup::new("one").required(true).args(["pid", "core"])))]
+#[command(group(clap::ArgGroup::new("one").args(["pid", "node", "core"])))]
 pub(crate) struct OneVm {
-    /// The VM's process id
+    /// The VM's process id [default: the only VM that is running]
     #[arg(short, long, value_parser = crate::pids::one)]
     pid: Option<u32>,
+    /// The node name of an Erlang VM, with or without its host
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
     /// A core file of the VM, from the kernel or from gcore
     #[arg(long, value_name = "FILE")]
     core: Option<PathBuf>,
     /// Where the core's program and libraries are: a copy of its root, or a folder that has them [default: /]
-    #[arg(long, value_name = "FOLDER", requires = "core", conflicts_with = "pid")]
+    #[arg(long, value_name = "FOLDER", requires = "core", conflicts_with_all = ["pid", "node"])]
     root: Option<PathBuf>,
     /// Use this offset table in place of the built-in ones
     #[arg(long, value_name = "FILE")]
@@ -35,7 +38,10 @@ impl OneVm {
     /// Also returns `registry` with the offset table that was given.
     pub fn open(&self, registry: &Registry) -> Outcome<(Source, Registry)> {
         let registry = registry.with_table_file(self.offsets.as_deref())?;
-        let Some(path) = &self.core else { return Ok((Source::Pid(self.pid.unwrap_or_default()), registry)) };
+        let Some(path) = &self.core else {
+            let pid = self.pid.map_or_else(|| crate::choice::choose(self.node.as_deref(), &registry), Ok)?;
+            return Ok((Source::Pid(pid), registry));
+        };
         let root = self.root.as_deref().unwrap_or(Path::new("/"));
         let cannot_read = |path: &Path, why: String| format!("cannot read {}: {why}", path.display());
         as_user(|| root.read_dir()).map_err(|error| cannot_read(root, io_cause(&error)))?;

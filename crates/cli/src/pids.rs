@@ -14,8 +14,8 @@ fn is_separator(character: char) -> bool {
 pub(crate) fn several(text: &str) -> Result<Pids, String> {
     let read = |word: &str| {
         word.parse().map_err(|_| match word.contains('<') || word.split('.').count() == 3 {
-            true => format!("{word} is an Erlang process: give the VM's own pid, which `pgrep -a beam` lists"),
-            false => format!("`{word}` is not a process id: `pgrep -a beam` and `pgrep -a ruby` list those of VMs"),
+            true => format!("{word} is an Erlang process: give the VM's own pid, which `beamsight ps` lists"),
+            false => format!("`{word}` is not a process id: `beamsight ps` lists those of VMs"),
         })
     };
     let pids: Vec<u32> =

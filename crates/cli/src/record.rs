@@ -6,6 +6,7 @@ use crate::launch::Streams;
 use crate::output_options::Output;
 use crate::overhead::Overhead;
 use crate::quantities::duration;
+use crate::sampler_choice::SamplerKind;
 use crate::session::Session;
 use crate::targets::{Rate, Targets};
 use crate::{captures, summary};
@@ -98,6 +99,10 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     if format == Format::Chrome {
         wrong_usage("a Chrome trace needs durations, as `beamsight trace calls` records them");
     }
+    if off_cpu && rate.sampler.kind == Some(SamplerKind::Ptrace) {
+        wrong_usage("--off-cpu needs eBPF. --wall also shows waits, and works with --sampler ptrace");
+    }
+    let targets = targets.resolve(registry)?;
     let mut destination = Destination::check(output.path(&targets.file_stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
     let mode = if wall {
@@ -105,7 +110,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     } else {
         Mode::sampling(rate.frequency, off_cpu, overhead.max())
     };
-    let mut session = Session::start(&targets, registry, mode, streams)?;
+    let mut session = Session::start(&targets, registry, mode, rate.sampler, streams)?;
     session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.shows_time();
     let mut capture = (format == Format::Capture).then(GrowingCapture::default);

@@ -10,12 +10,14 @@ use crate::interrupts::Interrupts;
 use crate::job_control;
 use crate::launch::{LaunchedCommand, Streams};
 use crate::output_file::Content;
+use crate::sampler_choice::SamplerChoice;
 use crate::targets::Targets;
 use beamsight_engine::attached::AttachedVm;
+use beamsight_engine::ptrace::PTRACE_OFFER;
 use beamsight_engine::recorder::{Mode, Recorder, Scope};
 use beamsight_engine::registry::Registry;
-use beamsight_engine::sampler::{ProbeControl, Transport};
-use beamsight_process::LiveProcess;
+use beamsight_engine::sampler::ProbeControl;
+use beamsight_process::{ErrorKind, LiveProcess};
 use beamsight_profile::{Measure, Profile, WalkFailure};
 use beamsight_unwinder::Stop;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -43,7 +45,13 @@ pub(crate) struct Session {
 
 impl Session {
     /// `streams` says which of our standard streams a launched command gets.
-    pub fn start(targets: &Targets, registry: &Registry, mode: Mode, streams: Streams) -> Outcome<Self> {
+    pub fn start(
+        targets: &Targets,
+        registry: &Registry,
+        mode: Mode,
+        sampler: SamplerChoice,
+        streams: Streams,
+    ) -> Outcome<Self> {
         let interrupts = Interrupts::catch()?;
         let (scope, subject) = targets.scope();
         let has_command = !targets.command.is_empty();
@@ -58,11 +66,11 @@ impl Session {
             let key_ends_recording = !has_command;
             let interrupts = interrupts.clone();
             control.end_when(move || interrupts.is_pending(key_ends_recording));
-            job_control::start_watchdog(control.clone())?;
+            job_control::watch_probes(control.clone())?;
         }
 
         let with_offsets = registry.with_table_file(targets.offsets.as_deref())?;
-        let recorder = Recorder::start(&scope, mode, with_offsets, Transport::Best)?;
+        let recorder = start_recorder(&scope, mode, with_offsets, sampler, has_command)?;
         let started = Instant::now();
         if let Scope::Pids(pids) = &scope {
             for vm in &recorder.vms {
@@ -141,10 +149,13 @@ impl Session {
 
     /// Stops sampling. A launched command is left running until the [`FinishedSession`] ends it.
     pub fn finish(self) -> (Profile, FinishedSession) {
-        let Self { recorder, mut command, interrupts, none_found_message, .. } = self;
+        let Self { mut recorder, mut command, interrupts, none_found_message, .. } = self;
+        recorder.stop_sampler();
+        recorder.take_messages().into_iter().for_each(say);
         let attached = recorder.attached;
         let left_out = recorder.left_out;
-        let kernel_limit = recorder.sampler.support.saved_registers.err().map(|why| why.to_string());
+        let kernel_limit =
+            recorder.sampler.ebpf().and_then(|it| it.support.saved_registers.err()).map(|why| why.to_string());
         let trace_error = recorder.trace_failure().map(|why| format!("no probe was set in any VM: {why}"));
         let (profile, vms) = recorder.into_parts();
 
@@ -228,6 +239,30 @@ impl FinishedSession {
             None if all_left_out && status == ExitCode::SUCCESS => Err("every VM was left out".into()),
             None => Ok(status),
         }
+    }
+}
+
+/// ptrace pauses threads, so it takes the place of eBPF unasked only for a command of our own. Elsewhere it is offered.
+fn start_recorder(
+    scope: &Scope,
+    mode: Mode,
+    registry: Registry,
+    sampler: SamplerChoice,
+    has_command: bool,
+) -> Outcome<Recorder> {
+    match Recorder::start(scope, mode.clone(), registry.clone(), sampler.method()?) {
+        Err(error) if error.kind() == ErrorKind::NoEbpf && mode.budget().is_none() => {
+            if !has_command || sampler.kind.is_some() {
+                return Err(format!("{error}{PTRACE_OFFER}").into());
+            }
+            let recorder = Recorder::start(scope, mode, registry, SamplerChoice::PTRACE.method()?)
+                .map_err(|second| format!("{error}; and {second}"))?;
+            say(format!(
+                "note: sampling with ptrace, which pauses a thread for each sample, and has no kernel frames ({error})"
+            ));
+            Ok(recorder)
+        }
+        outcome => Ok(outcome?),
     }
 }
 

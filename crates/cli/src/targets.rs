@@ -1,21 +1,27 @@
 //! The options that say which VMs to sample, and how often.
 
+use crate::console::Outcome;
 use crate::pids::{self, Pids};
-use crate::quantities;
+use crate::sampler_choice::SamplerChoice;
+use crate::{choice, quantities};
 use beamsight_engine::recorder::{DEFAULT_FREQUENCY, Scope};
+use beamsight_engine::registry::Registry;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(group(clap::ArgGroup::new("target").required(true).args(["pid", "all", "command"])))]
+#[command(group(clap::ArgGroup::new("target").args(["pid", "node", "all", "command"])))]
 pub(crate) struct Targets {
-    /// The process ids of VMs, with commas or spaces between them
+    /// The process ids of VMs, with commas or spaces between them [default: the only VM that is running]
     #[arg(short, long, value_name = "PID[,PID...]", value_parser = pids::several)]
     pid: Vec<Pids>,
+    /// The node name of an Erlang VM, with or without its host
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
     /// Take every VM that is or comes to be below these processes, which need not be VMs
-    #[arg(short, long, conflicts_with = "all")]
+    #[arg(short, long, conflicts_with = "all", requires = "target")]
     subprocesses: bool,
     /// Take every VM, also those that start later
     #[arg(short, long)]
@@ -33,9 +39,20 @@ pub(crate) struct Rate {
     /// Samples for each second of CPU time
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = DEFAULT_FREQUENCY, value_parser = quantities::frequency)]
     pub frequency: u32,
+    #[command(flatten)]
+    pub sampler: SamplerChoice,
 }
 
 impl Targets {
+    /// Finds the pid of a VM that was given by its name, or not at all. It must be called before the other methods.
+    pub fn resolve(mut self, registry: &Registry) -> Outcome<Self> {
+        if self.pid.is_empty() && !self.all && self.command.is_empty() {
+            let registry = registry.with_table_file(self.offsets.as_deref())?;
+            self.pid.push(Pids(vec![choice::choose(self.node.as_deref(), &registry)?]));
+        }
+        Ok(self)
+    }
+
     fn pids(&self) -> Vec<u32> {
         pids::without_profilers(self.pid.iter().flat_map(|pids| &pids.0).copied().collect())
     }

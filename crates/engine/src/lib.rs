@@ -6,8 +6,9 @@
 //! - [`registry`] tells which runtime a process is, and attaches to it.
 //! - [`sampler`] loads the eBPF programs, and hands over their records.
 //! - [`attached`] follows one VM's code as it changes, and makes its records into stacks.
+//! - [`ptrace`] makes the same records without eBPF.
 //! - `sweep` reads a VM's processes from their saved state, `wall` samples them, and [`census`] sums them up.
-//! - [`discovery`] finds VMs as they start.
+//! - [`discovery`] finds VMs as they start, and [`listing`] those that are running.
 //! - [`trace`] places probes, and makes their hits into events.
 //! - [`recorder`] drives all of these, and collects a profile.
 //! - [`dump`] lists every process of a VM at one moment, and [`memory`] tells who holds its memory.
@@ -22,7 +23,10 @@ pub mod census;
 pub mod diagnosis;
 pub mod discovery;
 pub mod dump;
+pub mod listing;
 pub mod memory;
+pub mod ptrace;
+mod realtime;
 pub mod recorder;
 pub mod registry;
 pub mod sampler;

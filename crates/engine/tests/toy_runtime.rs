@@ -4,9 +4,9 @@
 //! function numbers. It has no walk of its own in eBPF.
 
 use beamsight_engine::dump;
-use beamsight_engine::recorder::{Mode, Recorder, Scope, WallOptions};
+use beamsight_engine::recorder::{Method, Mode, Recorder, Scope, WallOptions};
 use beamsight_engine::registry::Registry;
-use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
+use beamsight_engine::sampler::DEFAULT_MAX_OVERHEAD;
 use beamsight_process::{Memory, ReadBudget, Result, Snapshot, Target};
 use beamsight_profile::{Format, Kind, Measure, Process, View};
 use beamsight_runtime::*;
@@ -161,7 +161,7 @@ fn its_tasks_are_dumped_from_a_snapshot_with_no_live_process() {
 #[test]
 fn a_process_that_is_no_such_vm_is_refused_by_the_runtimes_name() {
     let error = dump::of_snapshot(Snapshot::default(), &registry(0x1000), None).err().unwrap().to_string();
-    assert!(error.contains("is not a toy VM: `pgrep -a toy`"), "{error}");
+    assert!(error.contains("is not a toy VM: `beamsight ps`"), "{error}");
 }
 
 /// This very process stands for the VM.
@@ -170,7 +170,7 @@ fn a_process_that_is_no_such_vm_is_refused_by_the_runtimes_name() {
 fn it_is_sampled_and_its_frames_survive_a_capture() {
     let scope = Scope::Pids(vec![std::process::id()]);
     let registry = registry(STATE.as_ptr().addr() as u64);
-    let mut recorder = Recorder::start(&scope, Mode::Cpu(997), registry, Transport::Best).unwrap();
+    let mut recorder = Recorder::start(&scope, Mode::Cpu(997), registry, Method::default()).unwrap();
     let start = Instant::now();
     while recorder.profile.samples < 50 && start.elapsed() < Duration::from_secs(20) {
         recorder.poll(Duration::ZERO).unwrap();
@@ -189,7 +189,8 @@ fn it_is_sampled_and_its_frames_survive_a_capture() {
 fn it_is_discovered_and_its_blocked_time_is_recorded() {
     let scope = Scope::Below(vec![std::process::id()]);
     let mode = Mode::sampling(99, true, Some(DEFAULT_MAX_OVERHEAD));
-    let mut recorder = Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Transport::Best).unwrap();
+    let mut recorder =
+        Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Method::default()).unwrap();
     let start = Instant::now();
     while recorder.profile.samples < 5 && start.elapsed() < Duration::from_secs(20) {
         recorder.poll(Duration::from_millis(10)).unwrap();
@@ -205,7 +206,8 @@ fn it_is_discovered_and_its_blocked_time_is_recorded() {
 fn each_of_its_tasks_gets_all_of_the_elapsed_time_with_its_callees_stack() {
     let scope = Scope::Pids(vec![std::process::id()]);
     let mode = Mode::Wall(99, WallOptions::default());
-    let mut recorder = Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Transport::Best).unwrap();
+    let mut recorder =
+        Recorder::start(&scope, mode, registry(STATE.as_ptr().addr() as u64), Method::default()).unwrap();
     while recorder.profile.samples < 100 {
         recorder.poll(Duration::from_millis(10)).unwrap();
     }

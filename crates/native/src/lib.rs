@@ -28,3 +28,4 @@ mod table;
 pub use kernel::{Kallsyms, KernelSymbols};
 pub use libraries::Libraries;
 pub use native_code::NativeCode;
+pub use table::UnwindTables;

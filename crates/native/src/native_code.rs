@@ -4,10 +4,11 @@ use crate::derive;
 use crate::dwarf::{DebugInfo, InlinedCall, SourcePosition};
 use crate::jit_symbols::JitSymbols;
 use crate::libraries::{Libraries, Library};
+use crate::table::UnwindTables;
 use beamsight_offsets::Arch;
 use beamsight_process::{Backing, Mappings, Memory, Region, Target};
 use beamsight_profile::{Frame, FrameId, Frames, Kind, UNKNOWN};
-use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping, TableChunk};
+use beamsight_unwinder::native::{CHUNK_WORDS, MAX_MAPPINGS, Mapping};
 use foldhash::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
@@ -134,10 +135,10 @@ impl NativeCode {
         }
     }
 
-    /// The chunk at this index of the pool, as [`Self::describe`] counts them, for a walk in user space.
-    pub fn table_chunk(&self, index: usize) -> Option<&TableChunk> {
-        let mut files = self.regions.iter().filter_map(|mapped| mapped.file.as_ref());
-        files.find_map(|file| file.binary.table.chunks.get(index.checked_sub(file.first_chunk.get())?))
+    /// The tables at their places in the pool, as [`Self::describe`] gives those, for a walk in user space.
+    pub fn unwind_tables(&self) -> UnwindTables {
+        let files = self.regions.iter().filter_map(|mapped| mapped.file.as_ref());
+        UnwindTables(files.map(|file| (file.first_chunk.get(), file.binary.table.chunks.clone())).collect())
     }
 
     fn find(&self, address: u64) -> Option<&MappedCode> {

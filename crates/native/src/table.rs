@@ -10,6 +10,7 @@
 use beamsight_unwinder::native::{Base, CHUNK_WORDS, PAGE_BITS, RULE_BITS, Rule, TableChunk};
 use foldhash::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A file's code beyond this has no table.
 const MAX_CODE_BYTES: u64 = 1 << 30;
@@ -27,7 +28,18 @@ pub(crate) struct Table {
     pub pages: u64,
     /// The position of the page index, in words.
     pub index: u32,
-    pub chunks: Vec<TableChunk>,
+    pub chunks: Arc<[TableChunk]>,
+}
+
+/// The tables of one target's files, each with the index of its first chunk in the pool. Any thread can use them.
+#[derive(Default)]
+pub struct UnwindTables(pub(crate) Vec<(usize, Arc<[TableChunk]>)>);
+
+impl UnwindTables {
+    /// The chunk at this index of the pool.
+    pub fn chunk(&self, index: usize) -> Option<&TableChunk> {
+        self.0.iter().find_map(|(first, chunks)| chunks.get(index.checked_sub(*first)?))
+    }
 }
 
 /// A rule holds from `offset`, in bytes from the table's origin, until the next row.
@@ -120,7 +132,7 @@ impl TableBuilder {
         }
         words.resize(words.len().next_multiple_of(CHUNK_WORDS), 0);
 
-        let chunks = words.as_chunks().0.to_vec();
+        let chunks = words.as_chunks().0.into();
         let table = Table { origin: self.origin, pages: pages.into(), index: index as u32, chunks };
         (table, self.functions.into_iter().map(|function| function.addresses).collect())
     }

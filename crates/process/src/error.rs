@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Mismatch,
     /// The VM lacks the function or the probe that was to be traced. It may still load that code later.
     Untraceable,
+    /// eBPF or its timers cannot be used here. The ptrace sampler needs neither.
+    NoEbpf,
     /// Any other failure. Trying again is not expected to help.
     Other,
 }
@@ -41,6 +43,11 @@ impl Error {
     #[doc(hidden)]
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    #[doc(hidden)]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// The wrapped error, if it is a `T`.

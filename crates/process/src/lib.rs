@@ -21,7 +21,7 @@ pub mod user_rights;
 pub use core_file::{Core, CoreError};
 pub use error::{Error, ErrorKind, Failed, ProcessError, Result, errno};
 pub use gathered::{Gathered, Overlay};
-pub use live::{Cgroups, CpuQuota, LiveProcess, SchedulerTimes};
+pub use live::{Cgroups, CpuQuota, LiveProcess, Placement, Pod, SchedulerTimes, ThreadWatch};
 pub use mappings::{Backing, Mappings, Region};
 pub use memory::{CachedMemory, Image, Memory, ReadError};
 pub use privileges::{Privilege, has_seccomp_filter, why_denied};

@@ -22,6 +22,8 @@ pub enum Privilege {
     /// Timers, perf buffers and hardware breakpoints.
     PerfEvents,
     Uprobes,
+    /// The system call `ptrace` as such, whatever the process.
+    Ptrace,
     /// Reading the memory and the files of the process with this pid.
     Process(u32),
     /// The addresses in `/proc/kallsyms`.
@@ -114,7 +116,7 @@ impl Circumstances {
             Privilege::Process(_) if self.ptrace_scope >= 3 => {
                 Some("kernel.yama.ptrace_scope is 3, which lets no process read another until the next boot")
             }
-            Privilege::Process(_) => None,
+            Privilege::Process(_) | Privilege::Ptrace => None,
             Privilege::KernelAddresses if self.kptr_restrict >= 2 => Some("kernel.kptr_restrict is 2"),
             _ => self.in_user_namespace.then_some(
                 "beamsight runs in a user namespace, as in a rootless container, where capabilities do not count for this; run it on the host, or in a container that shares the host's users",
@@ -134,6 +136,7 @@ impl Circumstances {
                 need(Set::SYS_PTRACE, "CAP_SYS_PTRACE"),
                 need(Set::DAC_READ_SEARCH | Set::DAC_OVERRIDE, "CAP_DAC_READ_SEARCH").filter(|_| !self.owns_target),
             ],
+            Privilege::Ptrace => [None, None],
             Privilege::KernelAddresses => [need(Set::SYSLOG, "CAP_SYSLOG"), None],
             _ if !self.kernel_has_cap_bpf => [need(admin, "CAP_SYS_ADMIN, which this takes before Linux 5.8"), None],
             Privilege::Bpf => [need(Set::BPF | admin, "CAP_BPF"), perfmon],
@@ -152,7 +155,7 @@ impl Circumstances {
 
     /// The restrictions in force that can deny the action even though we have its capabilities.
     fn other_restrictions(&self, privilege: Privilege) -> Vec<String> {
-        let is_system_call = matches!(privilege, Privilege::Bpf | Privilege::PerfEvents | Privilege::Uprobes);
+        let is_system_call = !matches!(privilege, Privilege::Process(_) | Privilege::KernelAddresses);
         let memlock = self.memlock_limit.filter(|_| matches!(privilege, Privilege::Bpf | Privilege::PerfEvents));
         let restrictions = [
             memlock.map(|bytes| {

@@ -18,6 +18,11 @@ pub trait Describe {
         None
     }
 
+    /// The same with its host, even where the command line gave none.
+    fn full_node(&self, target: &dyn Target) -> Option<String> {
+        self.node(target)
+    }
+
     /// What `beamsight info --pid` prints.
     fn details(&self, target: &dyn Target) -> VmDetails;
 

@@ -39,4 +39,4 @@ pub use runtime::{InferenceHints, InferredTable, Runtime, Vm};
 pub use symbolize::{Context, Symbolize, VmStack};
 pub use symbolizer::{Stack, Symbolizer};
 pub use trace::{CallState, Callee, Caller, Probe, Trace};
-pub use walker::{WalkMemory, Walker};
+pub use walker::{StoppedThread, WalkMemory, WalkState, Walker};

@@ -3,8 +3,8 @@
 use super::otp_source::Tree;
 use crate::beam::node::Erlang;
 use crate::supply::debian::Source;
-use crate::supply::host::{self, quietly};
-use crate::supply::{cached, scratch};
+use crate::supply::host::quietly;
+use crate::supply::{cached, pypi, scratch};
 use anyhow::Result;
 use beamsight_offsets::Arch;
 use std::fs;
@@ -17,13 +17,7 @@ const FLAGS: &str = "-O2 -g0 -fPIC -fomit-frame-pointer -fno-sanitize=undefined 
 
 /// The zig project publishes its toolchain as a Python package.
 fn zig() -> Result<PathBuf> {
-    let folder = cached(&format!("zig-{ZIG}"), |folder| {
-        let shell = Shell::new()?;
-        if quietly(cmd!(shell, "python3 -m pip --version")).is_err() {
-            host::install("python3-pip")?;
-        }
-        quietly(cmd!(shell, "python3 -m pip install --no-deps --target {folder} ziglang=={ZIG}")).map(drop)
-    })?;
+    let folder = pypi::installed(&[&format!("ziglang=={ZIG}")])?;
     Ok(folder.join("ziglang/zig"))
 }
 

@@ -2,6 +2,7 @@
 
 use crate::footprint::{descriptors, field};
 use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -33,7 +34,9 @@ impl Cost {
         let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
         // SAFETY: it writes only the time.
         ensure!(unsafe { libc::clock_gettime(clock, &mut time) } == 0, "the process is gone");
-        let programs: u64 = descriptors(pid)?.iter().filter_map(|(_, text)| field(text, "run_time_ns:")).sum();
+        // A process may have several descriptors of one program.
+        let timed = |(_, text): &(_, String)| field(text, "prog_id:").zip(field(text, "run_time_ns:"));
+        let programs: u64 = BTreeMap::from_iter(descriptors(pid)?.iter().filter_map(timed)).values().sum();
         Ok(Self { process: time.tv_sec as f64 + time.tv_nsec as f64 / 1e9, programs: programs as f64 / 1e9 })
     }
 

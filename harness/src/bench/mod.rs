@@ -12,6 +12,7 @@ pub mod scale;
 pub mod slowdown;
 pub mod stages;
 pub mod steady;
+pub mod stopped;
 pub mod trace;
 pub mod wall;
 

@@ -9,10 +9,10 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-const RBSPY: &str = "rbspy=0.45.0";
+pub(super) const RBSPY: &str = "rbspy=0.45.0";
 const VERSIONS: [&str; 2] = ["3.1.2", "3.4.8"];
 const WORKLOADS: [&str; 2] = ["computing", "allocating"];
-const DEPTH: usize = 50;
+pub(super) const DEPTH: usize = 50;
 
 const FREQUENCY: u32 = 100;
 const ROUNDS: usize = 3;

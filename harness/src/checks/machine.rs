@@ -5,7 +5,7 @@ use super::{Check, Job, Outcome};
 use crate::folded::Folded;
 use crate::ruby::Ruby;
 use anyhow::{Context, Result, ensure};
-use beamsight_engine::recorder::{Mode, Recorder};
+use beamsight_engine::recorder::{Method, Mode, Recorder};
 use beamsight_engine::sampler::{DEFAULT_MAX_OVERHEAD, Transport};
 use beamsight_profile::View;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
@@ -89,7 +89,12 @@ fn hotplug(pid: u32, outcome: &mut Outcome) -> Result<()> {
 
 fn attach(pid: u32, way: &Way) -> Result<Recorder> {
     progress(&format!("attaching: {}", way.name));
-    start(pid, Mode::sampling(FREQUENCY, way.off_cpu, Some(DEFAULT_MAX_OVERHEAD)), beamsight::runtimes(), way.transport)
+    start(
+        pid,
+        Mode::sampling(FREQUENCY, way.off_cpu, Some(DEFAULT_MAX_OVERHEAD)),
+        beamsight::runtimes(),
+        Method::Ebpf(way.transport),
+    )
 }
 
 /// Whether most of the workload's time is in the method that works, or off CPU in the one that sleeps.

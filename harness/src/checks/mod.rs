@@ -62,14 +62,36 @@ pub struct Job<V> {
     pub memory: bool,
     /// Run the checks of CPU hotplug and lockdown, in place of all others.
     pub machine: bool,
+    /// Sample with ptrace, and run only the checks of stacks and of `wall`.
+    pub ptrace: bool,
     pub fault: Option<Fault>,
+}
+
+impl<V> Job<V> {
+    /// For the command line of a recording.
+    pub(crate) fn sampler_option(&self) -> &'static str {
+        if self.ptrace { "--sampler=ptrace" } else { "--sampler=ebpf" }
+    }
 }
 
 impl Job<Vm> {
     fn with<V>(&self, vm: V) -> Job<V> {
-        let Job { flags, workloads, beamsight, emulated, peer, thorough, trace, wall, memory, machine, fault, .. } =
-            self.clone();
-        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, wall, memory, machine, fault }
+        let Job {
+            flags,
+            workloads,
+            beamsight,
+            emulated,
+            peer,
+            thorough,
+            trace,
+            wall,
+            memory,
+            machine,
+            ptrace,
+            fault,
+            ..
+        } = self.clone();
+        Job { vm, flags, workloads, beamsight, emulated, peer, thorough, trace, wall, memory, machine, ptrace, fault }
     }
 }
 

@@ -7,9 +7,9 @@ use super::{Fault, Outcome};
 use crate::faults::{self, SampleLog};
 use crate::folded::Folded;
 use anyhow::{Result, ensure};
-use beamsight_engine::recorder::{Mode, Recorder, Scope};
+use beamsight_engine::recorder::{Method, Mode, Recorder, Scope};
 use beamsight_engine::registry::Registry;
-use beamsight_engine::sampler::{Transport, verifier_log};
+use beamsight_engine::sampler::verifier_log;
 use beamsight_profile::{Format, Profile, View};
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -17,6 +17,11 @@ use std::time::{Duration, Instant};
 
 /// A prime, so that no loop keeps step with the timer.
 pub(crate) const FREQUENCY: u32 = 4999;
+
+/// The ptrace sampler has a lower one, at which a thread still runs for most of the time.
+pub(crate) fn frequency(ptrace: bool) -> u32 {
+    if ptrace { 2999 } else { FREQUENCY }
+}
 
 const SETTLING: Duration = Duration::from_millis(50);
 
@@ -31,10 +36,11 @@ pub(crate) struct Recording {
 }
 
 impl Recording {
-    pub fn attach(pid: u32, fault: Option<Fault>) -> Result<Self> {
+    pub fn attach(pid: u32, fault: Option<Fault>, ptrace: bool) -> Result<Self> {
         progress("attaching");
         let log = SampleLog::default();
-        let recorder = start(pid, Mode::Cpu(FREQUENCY), faults::runtimes(fault, &log), Transport::Best)?;
+        let method = if ptrace { Method::Ptrace(Default::default()) } else { Method::default() };
+        let recorder = start(pid, Mode::Cpu(frequency(ptrace)), faults::runtimes(fault, &log), method)?;
         progress(&format!("attached; the verifier went through {:?} instructions", verified_instructions()));
         Ok(Self { recorder, log, samples: 0, stop_reasons: BTreeMap::new() })
     }
@@ -74,8 +80,8 @@ impl Recording {
 }
 
 /// If the kernel refuses a program, its reasons go to the console.
-pub(crate) fn start(pid: u32, mode: Mode, registry: Registry, transport: Transport) -> Result<Recorder> {
-    let recorder = Recorder::start(&Scope::Pids(vec![pid]), mode, registry, transport);
+pub(crate) fn start(pid: u32, mode: Mode, registry: Registry, method: Method) -> Result<Recorder> {
+    let recorder = Recorder::start(&Scope::Pids(vec![pid]), mode, registry, method);
     Ok(recorder.inspect_err(|error| println!("{}", verifier_log(error).unwrap_or_default()))?)
 }
 

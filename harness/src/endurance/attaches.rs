@@ -13,25 +13,46 @@ const LISTINGS: [libc::c_long; 3] = [11, 12, 31];
 /// The kernel frees some objects after a grace period.
 const FREEING: Duration = Duration::from_secs(10);
 
-/// Every third recording is killed, at a moment from its start to its end. Every fifth is off CPU.
-pub fn run(beamsight: &Path, count: u32) -> Result<()> {
-    let mut node = node("", &["compiling checked"])?;
-    let (before, mut usual, mut killed) = (objects(), Duration::ZERO, 0);
-    for round in 0..count {
-        let mut command = Command::new(beamsight);
-        command.args(["record", "-F997", "-d20ms", "-ffolded", "-o-", &format!("-p{}", node.pid())]);
-        command.args((round % 5 == 4).then_some("--off-cpu")).stdout(Stdio::null()).stderr(Stdio::piped());
-        let (start, mut child) = (Instant::now(), command.spawn()?);
+/// Short recordings of one VM, of which every third is killed, at a moment from its start to its end.
+pub(super) struct Attaches<'a> {
+    beamsight: &'a Path,
+    pid: u32,
+    /// How long the last whole one took.
+    usual: Duration,
+    pub killed: u32,
+}
+
+impl<'a> Attaches<'a> {
+    pub fn new(beamsight: &'a Path, pid: u32) -> Self {
+        Self { beamsight, pid, usual: Duration::ZERO, killed: 0 }
+    }
+
+    /// `round` counts from 0.
+    pub fn record(&mut self, round: u32, options: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        let mut command = Command::new(self.beamsight);
+        command.args(["record", "-ffolded", "-o-", &format!("-p{}", self.pid)]).args(options);
+        let (start, mut child) = (Instant::now(), command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?);
         if round % 3 == 2 {
-            std::thread::sleep(usual.mul_f64((f64::from(round) * 0.618_034).fract()));
+            std::thread::sleep(self.usual.mul_f64((f64::from(round) * 0.618_034).fract()));
             child.kill()?;
-            killed += u32::from(child.wait()?.code().is_none());
+            self.killed += u32::from(child.wait()?.code().is_none());
         } else {
             let output = child.wait_with_output()?;
             ensure!(output.status.success(), "attach {round}: {}", String::from_utf8_lossy(&output.stderr));
-            usual = start.elapsed();
+            self.usual = start.elapsed();
         }
+        Ok(())
     }
+}
+
+/// Every fifth recording is off CPU.
+pub fn run(beamsight: &Path, count: u32) -> Result<()> {
+    let mut node = node("", &["compiling checked"])?;
+    let (before, mut attaches) = (objects(), Attaches::new(beamsight, node.pid()));
+    for round in 0..count {
+        attaches.record(round, ["-F997", "-d20ms"].into_iter().chain((round % 5 == 4).then_some("--off-cpu")))?;
+    }
+    let killed = attaches.killed;
     let (results, start) = (node.run("compiling results")?, Instant::now());
     while !objects().is_subset(&before) && start.elapsed() < FREEING {
         std::thread::sleep(Duration::from_millis(50));

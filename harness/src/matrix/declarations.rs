@@ -96,6 +96,7 @@ pub struct Cell {
     pub wall: bool,
     pub memory: bool,
     pub machine: bool,
+    pub ptrace: bool,
     pub default: bool,
 }
 
@@ -134,6 +135,8 @@ struct DeclaredCell {
     memory: bool,
     #[serde(default)]
     machine: bool,
+    #[serde(default)]
+    ptrace: bool,
 }
 
 #[derive(Deserialize)]
@@ -223,6 +226,7 @@ impl Declarations {
                 wall: false,
                 memory: false,
                 machine: false,
+                ptrace: false,
                 default: false,
             })
         };
@@ -245,6 +249,7 @@ impl Declarations {
                 wall,
                 memory,
                 machine,
+                ptrace,
             } = cell;
             file.look_up("kernel", &kernel, &kernels)?;
             file.look_up("runtime", &runtime, &runtimes)?;
@@ -258,6 +263,7 @@ impl Declarations {
                 wall,
                 memory,
                 machine,
+                ptrace,
                 default,
                 ..plain(*arch.get_ref(), kernel.get_ref(), runtime.get_ref())?
             };
@@ -290,6 +296,7 @@ impl Declarations {
                     (cell.arch, &cell.kernel_name, &cell.runtime_name) == (arch, kernel_name, runtime_name)
                         && cell.flags.is_empty()
                         && !cell.machine
+                        && !cell.ptrace
                 };
                 if !cells.iter().any(is_pair) {
                     cells.push(plain(arch, kernel_name, runtime_name)?);

@@ -47,7 +47,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             }
         };
         let (workloads, beamsight) = (place(&workloads, "workloads")?, place(&programs.beamsight, "beamsight")?);
-        let Cell { flags, peer, thorough, trace, wall, memory, machine, .. } = cell.clone();
+        let Cell { flags, peer, thorough, trace, wall, memory, machine, ptrace, .. } = cell.clone();
         Ok(Job {
             vm,
             flags,
@@ -61,6 +61,7 @@ pub(super) fn prepare(cell: &Cell, programs: &Programs, options: &Options) -> Re
             wall: wall && options.fault.is_none(),
             memory,
             machine,
+            ptrace,
             fault: options.fault,
         })
     };

@@ -19,7 +19,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const INDEX_LIFETIME: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 /// Debian's name for `arch`.
-fn arch_name(arch: Arch) -> &'static str {
+pub fn arch_name(arch: Arch) -> &'static str {
     match arch {
         Arch::X86_64 => "amd64",
         Arch::Aarch64 => "arm64",

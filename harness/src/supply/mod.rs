@@ -6,6 +6,7 @@ pub mod debian;
 pub mod host;
 pub mod npm;
 pub mod programs;
+pub mod pypi;
 
 pub use cache::{cached, digest, root, scratch};
 pub use tempfile::TempDir;

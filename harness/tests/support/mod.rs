@@ -11,6 +11,8 @@ use beamsight_harness::supply::debian::Suite;
 use beamsight_offsets::Arch;
 use std::process::{Command, Output};
 
+pub const NOBODY: u32 = 65534;
+
 pub fn runtime(name: &str) -> Runtime {
     let matrix::Runtime::Beam(runtime) = declared(name) else { panic!("{name} is no Erlang") };
     runtime

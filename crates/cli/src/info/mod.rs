@@ -18,15 +18,19 @@ use std::io::Write;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("one").args(["pid", "node"])))]
 pub(crate) struct Arguments {
     /// A VM to examine as well
     #[arg(short, long, value_parser = crate::pids::one)]
     pid: Option<u32>,
+    /// The same, by the node name of an Erlang VM
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     /// Check this offset table in place of the built-in ones
-    #[arg(long, value_name = "FILE", requires = "pid")]
+    #[arg(long, value_name = "FILE", requires = "one")]
     offsets: Option<PathBuf>,
 }
 
@@ -81,8 +85,9 @@ struct VmFacts {
 }
 
 /// If the VM cannot be attached to, the report is still printed before the error, since a bug report then needs it.
-pub(crate) fn run(Arguments { pid, json, offsets }: Arguments, registry: &Registry) -> Outcome {
+pub(crate) fn run(Arguments { pid, node, json, offsets }: Arguments, registry: &Registry) -> Outcome {
     let registry = &registry.with_table_file(offsets.as_deref())?;
+    let pid = node.map(|node| crate::choice::choose(Some(&node), registry)).transpose()?.or(pid);
     let mut target = pid.map(LiveProcess::open).transpose()?;
     let (vm, refusal) = match target.as_mut().map(|target| examine(target, registry)).transpose() {
         Ok(vm) => (vm, None),

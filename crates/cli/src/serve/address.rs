@@ -52,6 +52,17 @@ impl Address {
     }
 }
 
+/// Has host names looked up only in `/etc/hosts` and by DNS. For any other source in `nsswitch.conf`, a static glibc would
+/// load a module of the system's own glibc, which may crash it. This must be called before any lookup.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+pub(super) fn use_built_in_name_services() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const libc::c_char, services: *const libc::c_char) -> libc::c_int;
+    }
+    // SAFETY: it only reads the two strings, and no other thread is looking up a name.
+    unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+}
+
 impl std::fmt::Display for Address {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         let Self { host, port } = self;

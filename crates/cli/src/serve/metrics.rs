@@ -2,6 +2,7 @@
 
 use super::memory::MemoryMetrics;
 use super::page::Page;
+use super::push::Pusher;
 use beamsight_engine::recorder::Recorder;
 use beamsight_unwinder::Stop;
 use heck::ToSnakeCase;
@@ -24,7 +25,7 @@ pub(super) struct Metrics {
 
 impl Metrics {
     /// The whole page. `under_way` counts the profiles being recorded, and `refused` the error responses so far.
-    pub fn text(&mut self, recorder: &mut Recorder, under_way: usize, refused: u64) -> String {
+    pub fn text(&mut self, recorder: &mut Recorder, under_way: usize, refused: u64, pusher: Option<&Pusher>) -> String {
         recorder.update_losses();
         self.lost = self.lost.max(recorder.profile.lost);
         let profile = &recorder.profile;
@@ -53,6 +54,8 @@ impl Metrics {
             }
             page.add_labelled(name, &[("reason", &format!("{stop:?}").to_snake_case())], count as f64);
         }
+
+        pusher.iter().for_each(|pusher| pusher.add_metrics(&mut page));
 
         let name = "beamsight_build_info";
         page.describe(name, "The version, as a label.");

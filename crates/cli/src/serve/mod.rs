@@ -2,6 +2,7 @@
 //!
 //! The main thread runs the sampler, in [`sample_and_answer`], and copies each batch of samples into every profile that
 //! is under way. A second thread runs the server ([`http`] and [`routes`]), and sends the main thread [`requests`].
+//! With `--push`, the main thread also hands profiles to the threads of [`push`].
 
 mod address;
 mod flights;
@@ -10,6 +11,7 @@ mod labels;
 mod memory;
 mod metrics;
 mod page;
+mod push;
 mod requests;
 mod routes;
 mod stores;
@@ -27,6 +29,7 @@ use flights::Flights;
 use http::{Client, Request, Server, Timeouts};
 use labels::Labels;
 use metrics::Metrics;
+use push::Pusher;
 use requests::{MAX_PROFILES, ProfileRequest, SamplerHandle, SamplerRequest};
 use routes::Router;
 use std::path::PathBuf;
@@ -71,16 +74,22 @@ pub(crate) struct Arguments {
     /// How far back the flight recorder's captures go
     #[arg(long, value_name = "TIME", default_value = "10m", requires = "flight_recorder", value_parser = crate::quantities::duration)]
     keep: Duration,
+    #[command(flatten)]
+    push: push::Arguments,
 }
 
 pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode> {
-    let Arguments { targets, rate, listen, labels, wall, idle, host, flight_recorder, keep } = arguments;
+    let Arguments { targets, rate, listen, labels, wall, idle, host, flight_recorder, keep, push } = arguments;
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    address::use_built_in_name_services();
+    let mut pusher = Pusher::start(push, labels)?;
+    let targets = targets.resolve(registry)?;
     let with_offsets = registry.with_table_file(targets.offsets.as_deref())?;
     let flights = flight_recorder.map(|folder| Flights::new(folder, keep, with_offsets, labels)).transpose()?;
     let listener = listen
         .listen()
         .map_err(|error| format!("cannot listen on {listen}: {error}; choose another address with --listen"))?;
-    let mut session = Session::start(&targets, registry, Mode::LeanCpu(rate.frequency), Streams::All)?;
+    let mut session = Session::start(&targets, registry, Mode::LeanCpu(rate.frequency), rate.sampler, Streams::All)?;
     let profile = &mut session.recorder.profile;
     profile.keeps_timeline = false;
     profile.heading.host = printable(host.as_ref().unwrap_or(&profile.heading.host));
@@ -105,12 +114,19 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     let server = Server::start(listener, CLIENT_TIMEOUTS, answer)?;
     say(format!("Serving {} at {} Hz on http://{address}", session.subject, rate.frequency));
 
+    if let Some(pusher) = &mut pusher {
+        say(format!("Pushing to {}", pusher.destination));
+        pusher.note_vms(&session.recorder.vms);
+        pusher.restart_clock();
+    }
+
     let mut pending = Vec::new();
-    let outcome = sample_and_answer(&mut session, settings, &requests, &mut pending, &server);
+    let outcome = sample_and_answer(&mut session, settings, &requests, &mut pending, pusher.as_mut(), &server);
     // Clients that are waiting get the samples so far. Any request from now on is told that beamsight is stopping.
     pending.into_iter().for_each(PendingProfile::finish);
     drop(requests);
     let (_, finished) = session.finish();
+    pusher.into_iter().for_each(Pusher::finish);
     server.finish();
     outcome.and(Ok(finished.end_command()))
 }
@@ -129,6 +145,7 @@ fn sample_and_answer(
     Settings { labels, wall_options, is_wall_always_on, mut flights }: Settings,
     requests: &Receiver<SamplerRequest>,
     pending: &mut Vec<PendingProfile>,
+    mut pusher: Option<&mut Pusher>,
     server: &Server,
 ) -> Outcome {
     let mut metrics = Metrics::default();
@@ -136,24 +153,27 @@ fn sample_and_answer(
     let mut wall_wanted_at = Instant::now();
     loop {
         let flight_is_due = flights.as_ref().map(|flights| flights.recorder.time_until_due());
-        let until_next_is_due =
-            pending.iter().map(PendingProfile::time_left).chain(flight_is_due).min().unwrap_or(Duration::MAX);
-        let goes_on = session.poll(until_next_is_due);
+        let push_is_due = pusher.as_deref().map(Pusher::time_left);
+        let due = pending.iter().map(PendingProfile::time_left).chain(flight_is_due).chain(push_is_due);
+        let goes_on = session.poll(due.min().unwrap_or(Duration::MAX));
         let recorder = &mut session.recorder;
         recorder.take_messages().into_iter().for_each(say);
 
         pending.retain(|profile| !profile.is_cancelled());
+        pusher.iter_mut().for_each(|pusher| pusher.note_vms(&recorder.vms));
         recorder.hand_out_samples(|samples, measure| {
             // A profile store starts a new series for each value of a label, so pids are left out.
             for profile in pending.iter_mut().filter(|profile| profile.request.measure == measure) {
                 profile.excerpt.add(samples, |origin| Some(labels.apply(origin).without_pid()));
             }
-            // Wall-clock samples that come and go with a client's requests would not cover a capture's time.
-            if let Some(flights) = flights.as_mut().filter(|_| measure == Measure::Cpu || is_wall_always_on) {
-                flights.recorder.add_samples(samples, measure);
+            // Wall-clock samples that come and go with a client's requests would not cover a capture's time, or a push's.
+            if measure == Measure::Cpu || is_wall_always_on {
+                flights.iter_mut().for_each(|flights| flights.recorder.add_samples(samples, measure));
+                pusher.iter_mut().for_each(|pusher| pusher.add_samples(samples, measure));
             }
         });
         flights.iter_mut().for_each(|flights| flights.step(recorder));
+        pusher.iter_mut().for_each(|pusher| pusher.step(&recorder.vms));
         if is_wall_always_on || pending.iter().any(|profile| profile.request.measure == Measure::Wall) {
             wall_wanted_at = Instant::now();
         } else if wall_wanted_at.elapsed() >= WALL_LINGER {
@@ -172,6 +192,7 @@ fn sample_and_answer(
         if frames_forgotten_at.elapsed() >= FORGET_FRAMES_INTERVAL && recorder.profile.origins.is_empty() {
             recorder.forget_frames();
             flights.iter_mut().for_each(|flights| flights.recorder.forget_frames());
+            pusher.iter_mut().for_each(|pusher| pusher.forget_frames());
             for profile in pending.iter_mut() {
                 profile.excerpt.forget_frames();
             }
@@ -182,7 +203,7 @@ fn sample_and_answer(
         for request in requests.try_iter() {
             match request {
                 SamplerRequest::Metrics(reply) => {
-                    let _ = reply.send(metrics.text(recorder, pending.len(), server.refused()));
+                    let _ = reply.send(metrics.text(recorder, pending.len(), server.refused(), pusher.as_deref()));
                 }
                 SamplerRequest::SaveFlights(reply) => {
                     let _ = reply.send(flights.as_mut().map(|flights| flights.save_all(recorder)));

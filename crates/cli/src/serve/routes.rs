@@ -115,7 +115,7 @@ impl Router {
             Some(Err(_)) | None => return stopping(),
         };
         match self.encode(profile, roots).await {
-            Ok(Encoded { body, is_resampled }) => {
+            Ok(Encoded { body, is_resampled, .. }) => {
                 if is_resampled {
                     self.sampler.send(SamplerRequest::CountResampled);
                 }
@@ -131,7 +131,7 @@ impl Router {
         let label_sets = self.label_sets.clone();
         let encode = move || {
             let served = label_sets.lock().unwrap_or_else(PoisonError::into_inner).admit(&profile, Instant::now());
-            stores::encode(&profile, &served, roots, PYROSCOPE)
+            stores::encode(&profile, &served, roots, PYROSCOPE, &stores::as_pprof)
         };
         tokio::task::spawn_blocking(encode).await?
     }

@@ -12,11 +12,11 @@ use std::io;
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     /// Distinct pairs of a stack and a label set.
-    samples: usize,
+    pub samples: usize,
     /// The size of the pprof message before compression.
-    bytes: usize,
+    pub bytes: usize,
     /// Frames in one stack.
-    depth: usize,
+    pub depth: usize,
 }
 
 /// The defaults in Pyroscope's `pkg/validation/limits.go`. Pyroscope allows a profile 4 MiB, but its rate limiter has a
@@ -34,25 +34,41 @@ pub(super) struct RootFrames {
 }
 
 pub(super) struct Encoded {
-    /// pprof, compressed.
+    /// Compressed with gzip.
     pub body: Vec<u8>,
+    /// Its size before that.
+    pub plain_bytes: usize,
     /// Whether the profile had to be resampled to fit.
     pub is_resampled: bool,
+}
+
+/// Writes a profile in one format, without compression.
+pub(super) type Encoder<'a> = &'a dyn Fn(&Profile) -> io::Result<Vec<u8>>;
+
+pub(super) fn as_pprof(profile: &Profile) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    pprof::write(profile, View::default(), &mut bytes).map(|()| bytes)
 }
 
 /// Encodes `profile` within `limits`. `served` has the origin to serve for each of the profile's origins, by index.
 ///
 /// A profile that is too large is resampled ever more coarsely. If that is not enough, its stacks are shortened too.
-pub(super) fn encode(profile: &Profile, served: &[Origin], roots: RootFrames, limits: Limits) -> io::Result<Encoded> {
+pub(super) fn encode(
+    profile: &Profile,
+    served: &[Origin],
+    roots: RootFrames,
+    limits: Limits,
+    encoder: Encoder,
+) -> io::Result<Encoded> {
     let mut depth = limits.depth;
     let mut whole = rewrite(profile, served, roots, depth);
     let mut min_count = 1;
     loop {
         let smaller = (min_count > 1).then(|| resample(&whole, min_count));
-        if let Some(bytes) = write_within(smaller.as_ref().unwrap_or(&whole), limits)? {
+        if let Some(bytes) = write_within(smaller.as_ref().unwrap_or(&whole), limits, encoder)? {
             let mut body = Vec::new();
             compressed(&mut body, |out| out.write_all(&bytes))?;
-            return Ok(Encoded { body, is_resampled: smaller.is_some() });
+            return Ok(Encoded { body, plain_bytes: bytes.len(), is_resampled: smaller.is_some() });
         }
         if min_count <= profile.samples {
             min_count *= 2;
@@ -66,17 +82,15 @@ pub(super) fn encode(profile: &Profile, served: &[Origin], roots: RootFrames, li
     }
 }
 
-/// The profile as uncompressed pprof, or `None` if that is over the limits.
-fn write_within(profile: &Profile, limits: Limits) -> io::Result<Option<Vec<u8>>> {
+/// The profile without compression, or `None` if that is over the limits.
+fn write_within(profile: &Profile, limits: Limits, encoder: Encoder) -> io::Result<Option<Vec<u8>>> {
     let sums = profile.sums();
     // Each frame takes at least a byte, so a profile that is far too large need not be written to tell.
     let frames: usize = sums.iter().map(|sum| profile.stacks[sum.place.stack as usize].len()).sum();
     if sums.len() > limits.samples || frames > limits.bytes {
         return Ok(None);
     }
-    let mut bytes = Vec::new();
-    pprof::write(profile, View::default(), &mut bytes)?;
-    Ok(Some(bytes).filter(|bytes| bytes.len() <= limits.bytes))
+    Ok(Some(encoder(profile)?).filter(|bytes| bytes.len() <= limits.bytes))
 }
 
 /// An empty profile of the same interval, with the same frames, and with the given origins.
@@ -234,7 +248,8 @@ mod tests {
         let mut profile = Profile::default();
         (0..200).for_each(|each| add(&mut profile, (0..100).map(|depth| format!("m{each}:f{depth}/0")), "cart"));
         let size = |limits| {
-            let (encoded, mut bytes) = (encode(&profile, &origins(&profile), BOTH, limits).unwrap(), Vec::new());
+            let (encoded, mut bytes) =
+                (encode(&profile, &origins(&profile), BOTH, limits, &as_pprof).unwrap(), Vec::new());
             flate2::read::GzDecoder::new(&encoded.body[..]).read_to_end(&mut bytes).unwrap();
             (bytes.len(), encoded.is_resampled)
         };

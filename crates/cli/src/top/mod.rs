@@ -36,7 +36,8 @@ pub(crate) fn run(Arguments { targets, rate }: Arguments, registry: &Registry) -
     if !std::io::stdout().is_terminal() {
         return Err("top needs a terminal: `beamsight record` ends with the same figures as text".into());
     }
-    let mut session = Session::start(&targets, registry, Mode::Cpu(rate.frequency), Streams::None)?;
+    let mut session =
+        Session::start(&targets.resolve(registry)?, registry, Mode::Cpu(rate.frequency), rate.sampler, Streams::None)?;
     session.recorder.profile.keeps_timeline = false;
     let mut state = State::new(session.subject.clone());
     let result =

@@ -11,6 +11,7 @@ use crate::launch::Streams;
 use crate::output_options::Output;
 use crate::overhead::Overhead;
 use crate::quantities::{self, duration};
+use crate::sampler_choice::SamplerChoice;
 use crate::session::Session;
 use crate::targets::Targets;
 use background::BackgroundOutput;
@@ -160,6 +161,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     if format == Some(Format::Chrome) && probe.measure() != Measure::Duration {
         wrong_usage("a Chrome trace needs durations, which calls, gc and schedules have");
     }
+    let targets = targets.resolve(registry)?;
     let destination = format.map(|_| Destination::check(output.path(&targets.file_stem()))).transpose()?;
     if json && matches!(destination, Some(Destination::StandardOutput)) {
         wrong_usage("--json and -o - both need standard output");
@@ -171,7 +173,13 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
     };
     let uses_standard_output = printer.is_some() || matches!(destination, Some(Destination::StandardOutput));
     let streams = if uses_standard_output { Streams::ButOutput } else { Streams::All };
-    let mut session = Session::start(&targets, registry, Mode::Trace(request, Budget::new(overhead.max())), streams)?;
+    let mut session = Session::start(
+        &targets,
+        registry,
+        Mode::Trace(request, Budget::new(overhead.max())),
+        SamplerChoice::EBPF,
+        streams,
+    )?;
     session.remove_probes_after(duration);
     session.recorder.profile.keeps_timeline = format.is_some_and(Format::shows_time);
     let until = duration.map_or("until Ctrl-C".into(), |time| format!("for {}", humantime::format_duration(time)));

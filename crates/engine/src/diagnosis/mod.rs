@@ -16,13 +16,13 @@ pub use observer::Shown;
 
 use crate::dump::CrashSite;
 use crate::memory::{Depth, REST_FACTOR, SWEEPS};
-use crate::recorder::{DEFAULT_FREQUENCY, Mode, Recorder, Scope, WallOptions};
+use crate::ptrace::PTRACE_OFFER;
+use crate::recorder::{DEFAULT_FREQUENCY, Method, Mode, Recorder, Scope, WallOptions};
 use crate::registry::Registry;
-use crate::sampler::Transport;
 use beamsight_diagnosis::Facts;
 use beamsight_diagnosis::facts::{Ending, Source};
 use beamsight_diagnosis::trend::LEAST_SAMPLES;
-use beamsight_process::{Core, LiveProcess, ProcessError, Result, Target, signal_name};
+use beamsight_process::{Core, ErrorKind, LiveProcess, ProcessError, Result, Target, signal_name};
 use beamsight_profile::formats::capture;
 use beamsight_profile::{Origin, Process, Profile};
 use gauges::Gauges;
@@ -42,7 +42,7 @@ const OVERTIME_FACTOR: u32 = 3;
 /// All that a diagnosis is made from.
 pub struct Recording {
     pub facts: Facts,
-    /// Of CPU time and by the wall clock, if there was eBPF.
+    /// Of CPU time and by the wall clock, if the VM could be sampled.
     pub profiles: Vec<Profile>,
     /// What else the user should know of how it was made.
     pub notices: Vec<String>,
@@ -88,6 +88,7 @@ fn without_data(origin: &Origin) -> Option<Origin> {
 pub fn watch(
     pid: u32,
     registry: &Registry,
+    method: Method,
     duration: Duration,
     began: impl FnOnce(&Facts),
     goes_on: impl Fn() -> bool,
@@ -96,8 +97,11 @@ pub fn watch(
     let attached = registry.attach(&mut target)?;
     let mut observer = Observer::new(target, attached)?;
     let mut missing = Vec::new();
-    let mut recorder = start_recorder(observer.vm.target.pid, registry)
-        .inspect_err(|error| missing.push(format!("The profiles, and so any gc-pressure or busy-wait: {error}.")))
+    let mut recorder = start_recorder(observer.vm.target.pid, registry, method)
+        .inspect_err(|error| {
+            let offer = if error.kind() == ErrorKind::NoEbpf { PTRACE_OFFER } else { "" };
+            missing.push(format!("The profiles, and so any gc-pressure or busy-wait: {error}{offer}."));
+        })
         .ok();
     let mut samples = recorder.as_ref().map(|recorder| Samples::new(&recorder.profile.heading));
     observer.restart_clock();
@@ -158,9 +162,9 @@ pub fn watch(
     Ok(Recording { facts, profiles, notices })
 }
 
-fn start_recorder(pid: u32, registry: &Registry) -> Result<Recorder> {
+fn start_recorder(pid: u32, registry: &Registry, method: Method) -> Result<Recorder> {
     let mut recorder =
-        Recorder::start(&Scope::Pids(vec![pid]), Mode::Cpu(DEFAULT_FREQUENCY), registry.clone(), Transport::Best)?;
+        Recorder::start(&Scope::Pids(vec![pid]), Mode::Cpu(DEFAULT_FREQUENCY), registry.clone(), method)?;
     recorder.start_wall(WallOptions { idle: false, private: true })?;
     recorder.poll(Duration::ZERO)?;
     recorder.hand_out_samples(|_, _| {});

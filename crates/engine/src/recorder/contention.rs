@@ -64,8 +64,9 @@ mod tests {
     /// For threads that ran and waited so many milliseconds of a second.
     fn share(threads: &[[u64; 2]]) -> f64 {
         let times = threads.iter().map(|times| times.map(Duration::from_millis));
-        let after =
-            Times::from_iter((0..).zip(times).map(|(id, [ran, waited])| ((1, id), SchedulerTimes { ran, waited })));
+        let after = Times::from_iter(
+            (0..).zip(times).map(|(id, [ran, waited])| ((1, id), SchedulerTimes { ran, waited, turns: 0 })),
+        );
         let before = after.keys().map(|&thread| (thread, Default::default())).collect();
         cpu_share(&before, &after, Duration::from_secs(1))
     }

@@ -3,10 +3,10 @@
 //! eBPF maps cannot grow. When the VMs or their unwind tables no longer fit, a larger sampler is loaded while the old
 //! one goes on, and then takes its place.
 
-use super::Recorder;
+use super::{Recorder, SampleSource};
 use crate::attached::AttachedVm;
 use crate::discovery::FoundVm;
-use crate::sampler::{Capacity, Sampler};
+use crate::sampler::{Capacity, Sampler, refusal_of_ebpf};
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Error, Result, Target};
 use beamsight_runtime::Probe;
@@ -76,19 +76,20 @@ impl Recorder {
     /// Has the kernel sample a VM as it now is, with a larger sampler if need be. If VMs are being discovered, a
     /// failure only leaves this VM out, and the recording goes on.
     pub(super) fn admit(&mut self, index: usize, admission: Admission) -> Result<()> {
-        let Capacity { targets, table_chunks } = self.sampler.capacity;
-        let outcome = if self.vms.len() <= targets && self.libraries.chunks_used() <= table_chunks {
-            self.send_config(index, admission)
-        } else {
-            match self.load_larger_sampler() {
-                Ok(larger) => return self.replace_sampler(larger),
-                Err(error) => Err(error),
-            }
+        let is_full = |sampler: &&Sampler| {
+            self.vms.len() > sampler.capacity.targets || self.libraries.chunks_used() > sampler.capacity.table_chunks
+        };
+        let outcome = match self.sampler.ebpf().filter(is_full).map(|full| self.load_larger_sampler(full)) {
+            None => self.send_config(index, admission),
+            Some(Ok(larger)) => return self.replace_sampler(larger),
+            Some(Err(error)) => Err(error),
         };
         match outcome {
             Err(error) if self.discovery.is_some() => {
                 self.remove(index);
-                self.libraries.withdraw_from(self.sampler.uploaded);
+                if let Some(sampler) = self.sampler.ebpf() {
+                    self.libraries.withdraw_from(sampler.uploaded);
+                }
                 self.leave_out(error);
                 Ok(())
             }
@@ -110,7 +111,8 @@ impl Recorder {
             }
             None => self.registry.attach(&mut target).ok(),
         };
-        if let Some(vm) = successor.filter(|vm| self.sampler.walks.contains(&vm.info().walk)) {
+        if let Some(vm) = successor.filter(|vm| self.sampler.ebpf().is_none_or(|it| it.walks.contains(&vm.info().walk)))
+        {
             return self.add(FoundVm { target, vm });
         }
         self.messages.push(if target.is_gone() {
@@ -125,7 +127,7 @@ impl Recorder {
     /// breakpoints, which have to be set in each process.
     fn follows_forks(&self) -> bool {
         let needs_no_own_probes = self.tracer.as_ref().is_none_or(|it| matches!(it.request.probe, Probe::Syscalls(_)));
-        self.discovery.is_some() && needs_no_own_probes
+        self.discovery.is_some() && self.sampler.ebpf().is_some() && needs_no_own_probes
     }
 
     /// Stops recording a VM, and adds what is left of it to the profile.
@@ -144,8 +146,8 @@ impl Recorder {
         }
         self.blocks.forget(&vm);
         vm.assign_packages(&mut self.profile);
-        if let Some(tracer) = &mut self.tracer {
-            tracer.disarm(vm.serial, &mut self.sampler);
+        if let Some((tracer, sampler)) = self.tracer.as_mut().zip(self.sampler.ebpf_mut()) {
+            tracer.disarm(vm.serial, sampler);
         }
         vm
     }
@@ -153,13 +155,13 @@ impl Recorder {
     /// Starts a sampler that has just been loaded, and tells it about each VM by calling `enter` with the VM's index.
     pub(super) fn start_sampler(&mut self, enter: fn(&mut Self, usize, Admission) -> Result<()>) -> Result<()> {
         self.stop_ns = None;
-        match &self.budget {
-            Some(budget) => self.sampler.start_within(budget)?,
-            None => self.sampler.start()?,
+        match self.budget.as_ref().zip(self.sampler.ebpf_mut()) {
+            Some((budget, sampler)) => sampler.start_within(budget)?,
+            None => self.sampler.start().map_err(refusal_of_ebpf)?,
         }
-        if let Some(discovery) = &mut self.discovery {
+        if let Some((discovery, sampler)) = self.discovery.as_mut().zip(self.sampler.ebpf_mut()) {
             // Even where forks cannot be recorded this way, the kernel counts them for the note in `stop_sampler`.
-            self.sampler.follow_forks()?;
+            sampler.follow_forks()?;
             // A new sampler knows none of the forks that are running already.
             discovery.stop_deferring_forks();
         }
@@ -185,17 +187,17 @@ impl Recorder {
         }
         self.sampler.stop();
         if self.stop_ns.is_none() && !self.follows_forks() {
-            self.late_forks += self.sampler.forks();
+            self.late_forks += self.sampler.ebpf().map_or(0, Sampler::forks);
         }
         let stop_ns = *self.stop_ns.get_or_insert_with(now_ns);
         while self.drain() {}
         self.finish_chains(u64::MAX);
         self.close_windows();
-        if let Some(tracer) = &mut self.tracer {
+        if let Some((tracer, sampler)) = self.tracer.as_mut().zip(self.sampler.ebpf_mut()) {
             for event in tracer.end_open_calls(&mut self.profile.frames, self.start_ns, is_final.then_some(stop_ns)) {
                 event.add_to(&mut self.profile, None);
             }
-            tracer.disarm_all(&mut self.sampler);
+            tracer.disarm_all(sampler);
         }
         self.update_losses();
     }
@@ -205,10 +207,20 @@ impl Recorder {
         let follows_forks = self.follows_forks();
         let vm = &self.vms[index];
         let (pid, info) = (vm.target.pid, vm.symbolizer.vm.info());
-        self.sampler.upload(self.libraries.chunks_from(self.sampler.uploaded))?;
-        self.sampler.support.check(pid, info)?;
-        self.sampler.set_config(&vm.target, &vm.walk_config())?;
-        tracing::debug!(pid, serial = vm.serial, table_chunks = self.sampler.uploaded, "gave the kernel a VM's config");
+        match &mut self.sampler {
+            SampleSource::Ebpf(sampler) => {
+                sampler.upload(self.libraries.chunks_from(sampler.uploaded))?;
+                sampler.support.check(pid, info).map_err(refusal_of_ebpf)?;
+                sampler.set_config(&vm.target, &vm.walk_config())?;
+            }
+            SampleSource::Ptrace(sampler) => sampler.set_config(vm)?,
+        }
+        tracing::debug!(
+            pid,
+            serial = vm.serial,
+            table_chunks = self.libraries.chunks_used(),
+            "gave the sampler a VM's config"
+        );
         self.admit_to_wall(index, admission)?;
         if admission == Admission::New {
             if let Some(discovery) = self.discovery.as_mut().filter(|_| follows_forks && info.forks_workers) {
@@ -220,15 +232,15 @@ impl Recorder {
     }
 
     /// Loads a sampler with twice the room that is needed, of whatever has run out. The old one samples meanwhile.
-    fn load_larger_sampler(&self) -> Result<Sampler> {
-        let Capacity { targets, table_chunks } = self.sampler.capacity;
+    fn load_larger_sampler(&self, full: &Sampler) -> Result<Sampler> {
+        let Capacity { targets, table_chunks } = full.capacity;
         let room = |had: usize, needed: usize| if needed > had { 2 * needed } else { had };
         let capacity = Capacity {
             targets: room(targets, self.vms.len()),
             table_chunks: room(table_chunks, self.libraries.chunks_mapped()),
         };
-        tracing::debug!(capacity = ?self.sampler.capacity, "the sampler is full");
-        Sampler::load(self.sampler.trigger, capacity, self.sampler.walks.clone(), self.sampler.transport)
+        tracing::debug!(capacity = ?full.capacity, "the sampler is full");
+        Sampler::load(full.trigger, capacity, full.walks.clone(), full.transport)
     }
 
     fn replace_sampler(&mut self, larger: Sampler) -> Result<()> {
@@ -236,7 +248,7 @@ impl Recorder {
         self.note_gap();
         self.libraries.compact();
         self.lost_by_earlier_samplers = self.profile.lost;
-        self.sampler = larger;
+        self.sampler = SampleSource::Ebpf(larger.into());
         self.start_sampler(Self::send_config)?;
         self.align_timers();
         self.arm_where_possible()?;

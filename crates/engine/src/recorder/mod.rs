@@ -3,7 +3,7 @@
 //! A caller makes a [`Recorder`] with [`Recorder::start`], calls [`Recorder::poll`] in a loop, and ends with
 //! [`Recorder::into_parts`]. This file has that loop's steps. The recorder's other methods are grouped by their job:
 //!
-//! - `start` attaches to the first VMs, and loads the sampler.
+//! - `start` attaches to the first VMs, and loads the sampler. `source` has what the two kinds of sampler share.
 //! - `members` adds and removes VMs, and replaces a sampler that has become too small for them.
 //! - `probes` has the probes of a trace set, and hands over its results.
 //! - `off_cpu` adds blocked time to the profile, from `blocks` and `hidden_waits`.
@@ -17,6 +17,7 @@ mod members;
 mod off_cpu;
 mod options;
 mod probes;
+mod source;
 mod start;
 mod waker;
 mod wall;
@@ -24,12 +25,13 @@ mod windows;
 
 pub use crate::wall::WallOptions;
 pub use options::{DEFAULT_FREQUENCY, Mode, Scope};
+pub use source::{Method, SampleSource};
 pub use waker::Waker;
 
 use crate::attached::AttachedVm;
 use crate::discovery::{Discovery, ScanPolicy};
 use crate::registry::Registry;
-use crate::sampler::{Budget, Sampler};
+use crate::sampler::Budget;
 use crate::trace::Tracer;
 use crate::wall::WallSampler;
 use beamsight_native::{KernelSymbols, Libraries};
@@ -53,7 +55,7 @@ const LONGEST_BUDGETED_WAIT: Duration = Duration::from_millis(20);
 pub struct Recorder {
     /// The VMs that are being recorded now.
     pub vms: Vec<AttachedVm>,
-    pub sampler: Sampler,
+    pub sampler: SampleSource,
     /// What has been recorded so far. A caller may take samples out between polls.
     pub profile: Profile,
     registry: Registry,
@@ -215,7 +217,7 @@ impl Recorder {
 
     /// The lines for the user that have come up since the last call.
     pub fn take_messages(&mut self) -> Vec<String> {
-        let notices = self.libraries.notices.drain(..).chain(self.sampler.notices.drain(..));
+        let notices = self.libraries.notices.drain(..).chain(self.sampler.take_notices());
         self.messages.drain(..).chain(notices.map(|notice| format!("note: {notice}"))).collect()
     }
 

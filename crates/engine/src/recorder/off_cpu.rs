@@ -13,7 +13,7 @@ use std::time::Duration;
 
 impl Recorder {
     pub(super) fn is_off_cpu(&self) -> bool {
-        self.sampler.trigger == Trigger::LeavingCpu
+        self.sampler.ebpf().is_some_and(|sampler| sampler.trigger == Trigger::LeavingCpu)
     }
 
     fn is_timing_blocks(&self) -> bool {
@@ -40,11 +40,9 @@ impl Recorder {
 
     /// The same up to `until_ns`, whether or not a window is open.
     pub(super) fn add_open_blocks_until(&mut self, vms: Range<usize>, shortest: Duration, until_ns: u64) {
-        if !self.is_off_cpu() {
-            return;
-        }
+        let Some(sampler) = self.sampler.ebpf().filter(|_| self.is_off_cpu()) else { return };
         let vms = &self.vms[vms];
-        let last = LastBlocks::read(&self.blocks, vms, &self.sampler);
+        let last = LastBlocks::read(&self.blocks, vms, sampler);
         for vm in vms {
             self.blocks.catch_up(vm, &last, until_ns, shortest);
         }

@@ -22,6 +22,7 @@ pub enum Scope {
 }
 
 /// What to record.
+#[derive(Clone)]
 pub enum Mode {
     /// CPU time, with this many samples for each second of it.
     Cpu(u32),

@@ -1,6 +1,7 @@
 //! The recorder's part in a trace: having the tracer set its probes, and handing over what they saw.
 
 use super::Recorder;
+use crate::sampler::Sampler;
 use crate::trace::{Event, Totals, Tracer};
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Error, ErrorKind, Result, Target};
@@ -34,19 +35,19 @@ impl Recorder {
 
     /// Sets the probes in every VM, and fails if any VM cannot take them. For the start of a trace of named pids.
     pub(super) fn arm_or_fail(&mut self) -> Result<()> {
-        let Some(tracer) = &mut self.tracer else { return Ok(()) };
-        self.vms.iter_mut().try_for_each(|vm| tracer.arm(vm, &mut self.sampler))
+        let Some((tracer, sampler)) = self.tracer.as_mut().zip(self.sampler.ebpf_mut()) else { return Ok(()) };
+        self.vms.iter_mut().try_for_each(|vm| tracer.arm(vm, sampler))
     }
 
     /// Sets or moves the probes in every VM, unless the budget has them out. For a VM that cannot take them yet the
     /// user gets a note, and a later call tries again.
     pub(super) fn arm_where_possible(&mut self) -> Result<()> {
-        if !self.sampler.takes_probes() {
+        if !self.sampler.ebpf().is_some_and(Sampler::takes_probes) {
             return Ok(());
         }
         for index in 0..self.vms.len() {
-            let Some(tracer) = &mut self.tracer else { break };
-            if let Err(error) = tracer.arm(&mut self.vms[index], &mut self.sampler) {
+            let Some((tracer, sampler)) = self.tracer.as_mut().zip(self.sampler.ebpf_mut()) else { break };
+            if let Err(error) = tracer.arm(&mut self.vms[index], sampler) {
                 self.go_on_without_probes(index, error)?;
             }
         }
@@ -59,12 +60,13 @@ impl Recorder {
     /// being discovered and some VM has had its probes.
     pub(super) fn go_on_without_probes(&mut self, index: usize, error: Error) -> Result<()> {
         let vm = &self.vms[index];
-        let Some(tracer) = self.tracer.as_mut().filter(|_| !vm.target.is_gone()) else { return Ok(()) };
+        let tracer = self.tracer.as_mut().filter(|_| !vm.target.is_gone());
+        let Some((tracer, sampler)) = tracer.zip(self.sampler.ebpf_mut()) else { return Ok(()) };
         if error.kind() != ErrorKind::Untraceable {
             if self.discovery.is_none() || !tracer.has_probed {
                 return Err(error);
             }
-            tracer.retry_later(vm.serial, &mut self.sampler);
+            tracer.retry_later(vm.serial, sampler);
         }
         if tracer.is_new_message(vm, &error.to_string()) {
             self.messages.push(format!("note: {error}; trying again as it runs"));
@@ -76,8 +78,8 @@ impl Recorder {
     pub(super) fn sweep_open_calls(&mut self) {
         // Sweeps stop at the deadline, so that the calls that were under way then are reported as still open.
         let goes_on = self.budget.as_ref().is_some_and(|budget| !budget.control.has_ended(now_ns()));
-        if let Some(tracer) = self.tracer.as_mut().filter(|_| goes_on) {
-            let Self { vms, sampler, profile, start_ns, .. } = self;
+        if let Some((tracer, sampler)) = self.tracer.as_mut().filter(|_| goes_on).zip(self.sampler.ebpf_mut()) {
+            let Self { vms, profile, start_ns, .. } = self;
             for event in tracer.sweep(vms, sampler, &mut profile.frames, *start_ns) {
                 event.add_to(profile, None);
             }

@@ -4,15 +4,16 @@ use super::blocks::Blocks;
 use super::hidden_waits::HiddenWaits;
 use super::members::{announcement, prepare};
 use super::windows::Windows;
-use super::{Mode, Recorder, Scope};
+use super::{Method, Mode, Recorder, SampleSource, Scope};
 use crate::attached::AttachedVm;
 use crate::discovery::{Discovery, FoundVm};
+use crate::ptrace::PtraceSampler;
 use crate::registry::Registry;
-use crate::sampler::{Capacity, KernelNames, Sampler, Transport, USUAL_TABLE_CHUNKS};
+use crate::sampler::{Capacity, KernelNames, Sampler, Transport, USUAL_TABLE_CHUNKS, refusal_of_ebpf};
 use crate::trace::Tracer;
 use beamsight_native::{Kallsyms, KernelSymbols, Libraries};
 use beamsight_process::clock::now_ns;
-use beamsight_process::{Error, LiveProcess, Privilege, Result, why_denied};
+use beamsight_process::{Error, ErrorKind, LiveProcess, Privilege, Result, why_denied};
 use beamsight_profile::{Heading, Profile, printable};
 use beamsight_unwinder::WalkKind;
 use std::panic::resume_unwind;
@@ -26,40 +27,20 @@ const LEAST_CAPACITY_WITH_DISCOVERY: Capacity = Capacity { targets: 4, table_chu
 
 impl Recorder {
     /// Attaches to the VMs that are running, and starts recording them.
-    pub fn start(scope: &Scope, mode: Mode, registry: Registry, transport: Transport) -> Result<Self> {
+    pub fn start(scope: &Scope, mode: Mode, registry: Registry, method: Method) -> Result<Self> {
         let libraries =
             if matches!(mode, Mode::LeanCpu(_)) { Libraries::with_only_small_dwarf() } else { Libraries::default() };
         let mut initial = InitialVms { libraries, ..InitialVms::default() };
-        // The programs load while the VMs are attached to, and their unwind tables are made. Each takes tens of ms.
-        let trigger = mode.trigger();
-        let early_load = likely_needs(scope, &registry)
-            .map(|(capacity, walks)| std::thread::spawn(move || Sampler::load(trigger, capacity, walks, transport)));
-        let attached = initial.attach(scope, &registry);
-        // A probe's records have no kernel frames.
-        let has_kernel_frames = attached.is_ok() && mode.trace_request().is_none();
-        let listing = (has_kernel_frames && !KernelNames::are_offered()).then(|| std::thread::spawn(Kallsyms::load));
-        initial.read_native_code(&mode);
-        let early = early_load.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        attached?;
-
-        let (capacity, walks) = (initial.capacity(), initial.walks(&registry));
-        let fits = |early: &Sampler| {
-            early.capacity.table_chunks >= initial.libraries.chunks_used()
-                && early.capacity.targets >= capacity.targets
-                && walks.iter().all(|walk| early.walks.contains(walk))
-        };
-        let mut sampler = match early.transpose()?.filter(fits) {
-            Some(early) => early,
-            None => Sampler::load(trigger, capacity, walks, transport)?,
-        };
-        sampler.upload(initial.libraries.chunks_from(0))?;
-        let kernel = match listing {
-            Some(thread) => KernelSymbols::Listed(thread.join().unwrap_or_default().into()),
-            None if !has_kernel_frames => KernelSymbols::default(),
-            None => match sampler.kernel_names() {
-                Some(mut names) => KernelSymbols::on_demand(Box::new(move |address| names.name(address))),
-                None => KernelSymbols::Listed(Kallsyms::load().into()),
-            },
+        let (sampler, kernel) = match method {
+            Method::Ebpf(transport) => initial.attach_with_ebpf(scope, &mode, &registry, transport)?,
+            Method::Ptrace(_) if mode.budget().is_some() => {
+                return Err(Error::new(ErrorKind::Other, "only eBPF can trace, or see threads block"));
+            }
+            Method::Ptrace(control) => {
+                initial.attach(scope, &registry)?;
+                initial.read_native_code(&mode);
+                (SampleSource::Ptrace(PtraceSampler::new(mode.period_ns(), control)?), KernelSymbols::default())
+            }
         };
 
         let refusals = std::mem::take(&mut initial.refusals);
@@ -88,7 +69,7 @@ impl Recorder {
         Ok(recorder)
     }
 
-    fn new(initial: InitialVms, mode: &Mode, registry: Registry, sampler: Sampler, kernel: KernelSymbols) -> Self {
+    fn new(initial: InitialVms, mode: &Mode, registry: Registry, sampler: SampleSource, kernel: KernelSymbols) -> Self {
         let heading = Heading {
             measure: mode.measure(),
             period_ns: mode.period_ns(),
@@ -122,12 +103,13 @@ impl Recorder {
 
     /// Tells the user what the profile will lack on this kernel, or with our privileges.
     fn mention_kernel_limits(&mut self) {
+        let Some(sampler) = self.sampler.ebpf() else { return };
         if self.kernel.is_empty() && self.tracer.is_none() {
             let why = why_denied(Privilege::KernelAddresses);
             self.messages
                 .push(format!("note: kernel frames have no names, since /proc/kallsyms hides its addresses: {why}"));
         }
-        if let Err(why) = self.sampler.support.saved_registers {
+        if let Err(why) = sampler.support.saved_registers {
             self.messages.push(format!("note: samples in the kernel have no user stack, since {why}"));
         }
     }
@@ -154,6 +136,47 @@ struct InitialVms {
 }
 
 impl InitialVms {
+    fn attach_with_ebpf(
+        &mut self,
+        scope: &Scope,
+        mode: &Mode,
+        registry: &Registry,
+        transport: Transport,
+    ) -> Result<(SampleSource, KernelSymbols)> {
+        // The programs load while the VMs are attached to, and their unwind tables are made. Each takes tens of ms.
+        let trigger = mode.trigger();
+        let early_load = likely_needs(scope, registry)
+            .map(|(capacity, walks)| std::thread::spawn(move || Sampler::load(trigger, capacity, walks, transport)));
+        let attached = self.attach(scope, registry);
+        // A probe's records have no kernel frames.
+        let has_kernel_frames = attached.is_ok() && mode.trace_request().is_none();
+        let listing = (has_kernel_frames && !KernelNames::are_offered()).then(|| std::thread::spawn(Kallsyms::load));
+        self.read_native_code(mode);
+        let early = early_load.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        attached?;
+
+        let (capacity, walks) = (self.capacity(), self.walks(registry));
+        let fits = |early: &Sampler| {
+            early.capacity.table_chunks >= self.libraries.chunks_used()
+                && early.capacity.targets >= capacity.targets
+                && walks.iter().all(|walk| early.walks.contains(walk))
+        };
+        let mut sampler = match early.transpose().map_err(refusal_of_ebpf)?.filter(fits) {
+            Some(early) => early,
+            None => Sampler::load(trigger, capacity, walks, transport).map_err(refusal_of_ebpf)?,
+        };
+        sampler.upload(self.libraries.chunks_from(0))?;
+        let kernel = match listing {
+            Some(thread) => KernelSymbols::Listed(thread.join().unwrap_or_default().into()),
+            None if !has_kernel_frames => KernelSymbols::default(),
+            None => match sampler.kernel_names() {
+                Some(mut names) => KernelSymbols::on_demand(Box::new(move |address| names.name(address))),
+                None => KernelSymbols::Listed(Kallsyms::load().into()),
+            },
+        };
+        Ok((SampleSource::Ebpf(sampler.into()), kernel))
+    }
+
     fn attach(&mut self, scope: &Scope, registry: &Registry) -> Result<()> {
         let open = |pids: &[u32]| pids.iter().copied().map(LiveProcess::open).collect::<Result<Vec<_>>>();
         match scope {

@@ -3,7 +3,8 @@
 
 use super::members::Admission;
 use super::{Recorder, add_sample};
-use crate::wall::{RealTime, WallOptions, WallSample, WallSampler};
+use crate::realtime::RealTime;
+use crate::wall::{WallOptions, WallSample, WallSampler};
 use beamsight_process::Result;
 use beamsight_profile::{Measure, Profile};
 

@@ -6,6 +6,7 @@
 
 use super::Recorder;
 use super::contention::Contention;
+use crate::sampler::Sampler;
 use beamsight_process::Result;
 use beamsight_process::clock::now_ns;
 use beamsight_profile::{Coverage, length};
@@ -26,7 +27,7 @@ pub(super) struct Windows {
 impl Recorder {
     /// Starts recording. The probes of each VM must have been set.
     pub(super) fn open_window(&mut self) -> Result<()> {
-        self.sampler.open_window()?;
+        self.sampler.ebpf_mut().map_or(Ok(()), Sampler::open_window)?;
         for index in 0..self.vms.len() {
             self.inherit_blocks(index);
         }
@@ -39,15 +40,13 @@ impl Recorder {
     pub(super) fn follow_windows(&mut self) -> Result<()> {
         self.close_windows();
         self.update_cpu_share();
-        if !self.sampler.try_resume() {
-            return Ok(());
-        }
+        let Some(sampler) = self.sampler.ebpf_mut().filter(|sampler| sampler.try_resume()) else { return Ok(()) };
         if let Some(tracer) = &mut self.tracer {
-            tracer.next_turns(&mut self.sampler);
+            tracer.next_turns(sampler);
         }
         for index in 0..self.vms.len() {
             let vm = &self.vms[index];
-            if let Err(error) = self.sampler.restore_probes(&vm.target, vm.serial) {
+            if let Some(Err(error)) = self.sampler.ebpf_mut().map(|it| it.restore_probes(&vm.target, vm.serial)) {
                 self.go_on_without_probes(index, error)?;
             }
         }
@@ -59,27 +58,28 @@ impl Recorder {
     pub(super) fn update_cpu_share(&mut self) {
         if self.budget.as_ref().is_some_and(|budget| budget.max_overhead.is_some())
             && let Some(share) = self.windows.contention.measure(self.vms.iter().map(|vm| &vm.target))
+            && let Some(sampler) = self.sampler.ebpf()
         {
-            self.sampler.set_cpu_share(share);
+            sampler.set_cpu_share(share);
         }
     }
 
     /// Adds to the profile all that belongs to the windows that have ended.
     pub(super) fn close_windows(&mut self) {
-        for window in self.sampler.take_windows() {
+        for window in self.sampler.ebpf().map(Sampler::take_windows).unwrap_or_default() {
             self.pause_hidden_waits();
             while self.drain() {}
             self.add_open_blocks_until(0..self.vms.len(), Duration::ZERO, window.end);
             self.blocks = Default::default();
             self.windows.ended.push(window);
         }
-        self.windows.has_gaps |= self.sampler.has_paused();
+        self.windows.has_gaps |= self.sampler.ebpf().is_some_and(Sampler::has_paused);
     }
 
     /// For when the sampler is about to be replaced. Nothing is recorded until its successor has started.
     pub(super) fn note_gap(&mut self) {
         self.windows.has_gaps |= self.budget.is_some();
-        self.windows.earlier_cost_ns += self.sampler.cost_ns();
+        self.windows.earlier_cost_ns += self.sampler.ebpf().map_or(0, Sampler::cost_ns);
     }
 
     /// All windows, including one that is open, in nanoseconds from the start of the recording.
@@ -98,7 +98,7 @@ impl Recorder {
         Some(Coverage {
             traced_ns: length(&windows),
             windows,
-            cost_ns: self.windows.earlier_cost_ns + self.sampler.cost_ns(),
+            cost_ns: self.windows.earlier_cost_ns + self.sampler.ebpf().map_or(0, Sampler::cost_ns),
             max_overhead: budget.max_overhead,
         })
     }

@@ -13,6 +13,9 @@ const STARTUP_TIME: Duration = Duration::from_secs(5);
 const LAUNCH_TIME: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
+/// The end of the error for a process that is no VM.
+const LISTING_HINT: &str = "`beamsight ps` lists those that are";
+
 /// Counts the failed attempts to attach to one VM.
 pub(crate) struct Retries {
     /// When the first attempt was made.
@@ -44,7 +47,7 @@ impl Registry {
     pub fn attach_once(&self, target: &dyn Target) -> Result<Box<dyn Vm>> {
         match self.try_each(target, |runtime, target| runtime.attach(target)) {
             Some((_, vm)) => self.accept(target, vm?),
-            None => Err(self.not_a_vm(target, self.pgrep_hint()).into()),
+            None => Err(self.not_a_vm(target, LISTING_HINT.into()).into()),
         }
     }
 
@@ -117,8 +120,8 @@ impl Registry {
                 None if is_launching => {}
                 None => {
                     let below = target.descendants().into_iter().find(|&pid| self.detect_process(pid).is_some());
-                    let hint =
-                        below.map_or_else(|| self.pgrep_hint(), |pid| format!("one runs below it, so use --pid {pid}"));
+                    let hint = below
+                        .map_or_else(|| LISTING_HINT.into(), |pid| format!("one runs below it, so use --pid {pid}"));
                     return Err(self.not_a_vm(target, hint).into());
                 }
                 Some((info, Err(error))) => {

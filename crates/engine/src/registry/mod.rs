@@ -85,12 +85,6 @@ impl Registry {
         let runtime = beamsight_offsets::runtime_of(json)?;
         Err(format!("it is for the runtime {runtime:?}, which this beamsight does not know").into())
     }
-
-    /// The end of the error for a process that is no VM. It says how to list the VMs that are running.
-    fn pgrep_hint(&self) -> String {
-        let command = |info: &RuntimeInfo| format!("`pgrep -a {}`", info.program_prefix.trim_end_matches('.'));
-        format!("{} list those that are", Vec::from_iter(self.infos().map(command)).join(" and "))
-    }
 }
 
 fn read_table(path: &Path) -> Result<String, BoxedError> {

@@ -56,3 +56,11 @@ pub fn verifier_log(error: &Error) -> Option<&str> {
         _ => None,
     }
 }
+
+/// Marks a failure to load or start a sampler as one that sampling without eBPF would not have had.
+pub(crate) fn refusal_of_ebpf(error: Error) -> Error {
+    match error.downcast_ref() {
+        Some(SamplerError::Frequency { .. }) => error,
+        _ => error.with_kind(ErrorKind::NoEbpf),
+    }
+}

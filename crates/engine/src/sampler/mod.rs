@@ -28,6 +28,7 @@ mod uprobe_links;
 pub use budget::{Budget, DEFAULT_MAX_OVERHEAD, ProbeControl};
 pub use buffers::Transport;
 pub(crate) use configs::sees_global_ids;
+pub(crate) use error::refusal_of_ebpf;
 pub use error::{UnknownLayout, verifier_log};
 pub(crate) use kernel_names::KernelNames;
 pub use object::skip_kernel_btf;

@@ -32,7 +32,7 @@ const SPINNING_NS: u64 = 300_000;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Beat {
     /// One of those moments.
-    origin_ns: u64,
+    pub origin_ns: u64,
     pub period_ns: u64,
     /// The last CPU's timer fires at most this long after the first's.
     pub spread_ns: u64,

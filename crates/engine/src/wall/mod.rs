@@ -20,16 +20,15 @@ mod pace;
 mod pages;
 mod plan;
 mod population;
-mod priority;
 mod sets;
 mod stacks;
 mod stand_ins;
 mod visits;
 
-pub(crate) use priority::RealTime;
 pub use stacks::WallSample;
 
 use crate::attached::AttachedVm;
+use crate::realtime::RealTime;
 use crate::sampler::Beat;
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Result, Target};

@@ -3,7 +3,7 @@
 //! Much of a tick's cost is for waking up with cold caches, so a few whole ticks tell more than many partial ones. A tick
 //! therefore reads all busy processes, up to a limit, and the time until the next is what keeps the cost within budget.
 
-use super::priority::RealTime;
+use crate::realtime::RealTime;
 use crate::sampler::Beat;
 use beamsight_process::clock::{now_ns, own_cpu_ns};
 use rustix::thread::{current_timer_slack, set_current_timer_slack};

@@ -3,13 +3,15 @@
 mod cgroups;
 mod container;
 pub(crate) mod files;
+mod placement;
 mod ranges;
 mod resident;
 mod threads;
 mod usage;
 
 pub use cgroups::{Cgroups, CpuQuota};
-pub use threads::SchedulerTimes;
+pub use placement::{Placement, Pod};
+pub use threads::{SchedulerTimes, ThreadWatch};
 
 use crate::clock::since;
 use crate::error::{Failed, ProcessError, Result};
@@ -93,6 +95,11 @@ impl LiveProcess {
     /// When it was started, in clock ticks after boot. With the pid, this tells it from every other process.
     pub fn started(&self) -> Option<u64> {
         self.or_log(self.folder.stat(), "stat").map(|stat| stat.starttime)
+    }
+
+    /// The pid of its parent.
+    pub fn parent(&self) -> Option<u32> {
+        self.or_log(self.folder.stat(), "stat").map(|stat| stat.ppid as u32)
     }
 
     /// The path of its program, as the process itself sees it.

@@ -32,6 +32,16 @@ impl LiveProcess {
         Some((stat.rss * procfs::page_size(), from_ticks(stat.utime + stat.stime)))
     }
 
+    /// The CPU time of all its threads, exactly and cheaply. It is asked for by pid, so it may be a later process's.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        // The kernel's `MAKE_PROCESS_CPUCLOCK(pid, CPUCLOCK_SCHED)`.
+        let clock = (!(self.pid as libc::clockid_t) << 3) | 2;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it writes only the time.
+        (unsafe { libc::clock_gettime(clock, &mut time) } == 0)
+            .then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    }
+
     /// Whether SIGKILL is on its way to it. The kernel ends all threads of a process by that.
     pub fn is_being_killed(&self) -> bool {
         self.folder.status().is_ok_and(|status| (status.sigpnd | status.shdpnd) >> (libc::SIGKILL - 1) & 1 == 1)

@@ -9,6 +9,7 @@ mod chrome;
 mod firefox;
 mod folded;
 pub mod html;
+pub mod otlp;
 mod picture;
 pub mod pprof;
 mod speedscope;

@@ -117,14 +117,21 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
         Location { id, mapping: 1, lines: vec![Line { function, line: line.into() }] }
     });
     let locations = locations.collect();
-    let samples = profile.sums().into_iter().map(|sample| Sample {
-        locations: viewed.stack(sample.place).rev().map(|frame| frame as u64 + 1).collect(),
-        values: vec![sample.count, sample.weight],
-        labels: (labels(&heading.host, profile.origin(sample.place)).into_iter())
-            .filter_map(|(key, value)| {
-                Some(Label { text: text(&value.filter(|value| !value.is_empty())?), key: text(key) })
-            })
-            .collect(),
+    let mut label = |(key, value): (&str, Option<String>)| {
+        Some(Label { text: text(&value.filter(|value| !value.is_empty())?), key: text(key) })
+    };
+    let mut labels_of = |origin| Vec::from_iter(labels(&heading.host, origin).into_iter().filter_map(&mut label));
+    // Samples that follow one another mostly have one origin.
+    let mut last = None;
+    let samples = profile.sums().into_iter().map(|sample| {
+        let place = sample.place;
+        let known = last.take().filter(|&(origin, _)| origin == place.origin);
+        let (_, labels) = last.insert(known.unwrap_or_else(|| (place.origin, labels_of(profile.origin(place)))));
+        Sample {
+            locations: viewed.stack(place).rev().map(|frame| frame as u64 + 1).collect(),
+            values: vec![sample.count, sample.weight],
+            labels: labels.clone(),
+        }
     });
     // A reader merges messages that follow one another. So each sample is written as a document of its own, and they
     // need not all be in memory.
@@ -159,7 +166,7 @@ pub fn write(profile: &Profile, view: View, out: &mut dyn Write) -> io::Result<(
 }
 
 /// The key and value of each label of a sample. A label whose value is missing or empty is not written.
-fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 12] {
+pub(super) fn labels(host: &str, origin: &Origin) -> [(&'static str, Option<String>); 12] {
     let process = origin.process.clone().unwrap_or_default();
     let owned = |text: Option<std::sync::Arc<str>>| text.as_deref().map(String::from);
     [

@@ -3,7 +3,7 @@
 //! No function in them is its own caller, so a lost caller and an invented one both make a stack illegal.
 
 use super::{Check, Session};
-use crate::checks::recording::FREQUENCY;
+use crate::checks::recording::frequency;
 use crate::checks::score::is_within_sampling_error;
 use crate::folded::{Folded, Stack};
 use anyhow::Result;
@@ -169,11 +169,13 @@ pub(super) fn through_command_line(session: &mut Session) -> Result<Check> {
         return Ok(Check::not_run(name, "attaching a second time is slow under emulation"));
     }
     session.node.run(CALLS.module)?;
-    let duration = format!("--duration={}ms", session.wanted() * 1000 / u64::from(FREQUENCY));
+    let frequency = frequency(session.job.ptrace);
+    let duration = format!("--duration={}ms", session.wanted() * 1000 / u64::from(frequency));
     let folded = session.beamsight(&[
         "record",
         &duration,
-        &format!("--frequency={FREQUENCY}"),
+        &format!("--frequency={frequency}"),
+        session.job.sampler_option(),
         "--format=folded",
         "--output=-",
     ])?;

@@ -91,6 +91,11 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     // Last, since the single-step oracle takes over its workload.
     outcome.checks.extend(whole_stacks::compiler(&mut session)?);
     let recorder = session.detach()?.finish(outcome);
+    if job.ptrace {
+        drop(recorder);
+        outcome.checks.extend(job.wall.then(|| waits::chains(&mut session)).transpose()?.into_iter().flatten());
+        return Ok(());
+    }
     // A guest keeps the recorder for the check of a reused pid. The checks in between do not mind it there.
     let mut recorder = job.emulated.then_some(recorder);
     outcome.checks.push(stepping::check(&mut session)?);

@@ -27,7 +27,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn attach(&mut self) -> Result<()> {
-        self.recording = Some(Recording::attach(self.node.pid(), self.job.fault)?);
+        self.recording = Some(Recording::attach(self.node.pid(), self.job.fault, self.job.ptrace)?);
         Ok(())
     }
 

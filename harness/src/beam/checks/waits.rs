@@ -41,7 +41,8 @@ pub(super) fn mailbox_scans(session: &mut Session) -> Result<Vec<Check>> {
 pub(super) fn chains(session: &mut Session) -> Result<Vec<Check>> {
     progress("chains");
     session.node.run("")?;
-    let (record, wall) = wall_clock::record(&session.job.beamsight, session.node.pid(), "-F 1499", |_| {
+    let options = format!("-F 1499 {}", session.job.sampler_option());
+    let (record, wall) = wall_clock::record(&session.job.beamsight, session.node.pid(), &options, |_| {
         session.node.run("chains")?;
         std::thread::sleep(if session.job.emulated { RECORDING_IN_A_GUEST } else { RECORDING });
         session.node.run("chains record")

@@ -16,9 +16,10 @@ pub(super) fn wall(session: &mut Session) -> Result<Vec<Check>> {
     progress("elapsed");
     session.node.run("")?;
     session.recording.recorder.sampler.stop();
+    let options = format!("-F 1999 {}", session.job.sampler_option());
     let work = |_| session.node.run(&format!("elapsed {SECONDS}"));
     let (_, wall) =
-        wall_clock::record(&session.job.beamsight, session.recording.recorder.vms[0].target.pid, "-F 1999", work)?;
+        wall_clock::record(&session.job.beamsight, session.recording.recorder.vms[0].target.pid, &options, work)?;
     session.recording.recorder.sampler.start()?;
 
     // Two threads share the GVL, so at any moment one of them is waiting for it. Others wait for it as they start and end.

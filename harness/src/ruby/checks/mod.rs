@@ -22,7 +22,9 @@ pub(crate) fn run(job: &Job, outcome: &mut Outcome) -> Result<()> {
     // Compaction leaves a large heap, whose collections would take most samples of `churn::lines`.
     let others = [backtraces::check, calls::check, calls::deep, churn::lines, churn::check, backtraces::dump];
     let of_waits = [elapsed::wall, elapsed::fibers].into_iter().filter(|_| job.wall);
-    for group in others.into_iter().chain(of_waits).chain(with_ractors) {
+    // The last has `--off-cpu`, which is eBPF's alone.
+    let with_ractors = &with_ractors[..with_ractors.len() - usize::from(job.ptrace)];
+    for group in others.into_iter().chain(of_waits).chain(with_ractors.iter().copied()) {
         outcome.checks.extend(group(&mut session)?);
     }
     session.recording.finish(outcome);

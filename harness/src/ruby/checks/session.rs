@@ -20,7 +20,7 @@ impl<'a> Session<'a> {
     pub fn start(job: &'a Job) -> Result<Self> {
         progress("starting the VM");
         let node = job.vm.start(&job.workloads, &job.flags)?;
-        let recording = Recording::attach(node.pid(), job.fault)?;
+        let recording = Recording::attach(node.pid(), job.fault, job.ptrace)?;
         let version = details(&recording.recorder)["version"].as_str().and_then(|version| version.parse().ok());
         Ok(Self { job, node, recording, version: version.context("the VM has no version")? })
     }

@@ -1,4 +1,4 @@
-//! Real-time priority for the moment of a tick, on a machine whose CPUs are all busy.
+//! Real-time priority for the ticks of `--wall` and of the ptrace sampler, on a machine whose CPUs are all busy.
 //!
 //! There an ordinary thread that wakes up gets a CPU only when another thread blocks, or has used up its slice. Ticks would
 //! then miss their beats, and would mostly find the VM just after it has gone idle.
@@ -9,7 +9,7 @@ pub(crate) struct RealTime(());
 impl RealTime {
     /// `None` if the kernel refuses, as it does without `CAP_SYS_NICE`, or if the user has given beamsight another policy or
     /// a lower priority.
-    pub(super) fn enter() -> Option<Self> {
+    pub fn enter() -> Option<Self> {
         // SAFETY: the call takes no pointer.
         let policy = unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) };
         let is_ordinary =

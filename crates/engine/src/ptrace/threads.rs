@@ -1,0 +1,122 @@
+//! Finds the threads of one target that are running, with few reads of `/proc`.
+//!
+//! Most threads of a VM sleep. So each tick looks only at those that have lately used a CPU, and all are looked at only
+//! when the whole process has used more CPU time than those explain.
+
+use super::weights::Weights;
+use beamsight_process::clock::now_ns;
+use beamsight_process::{LiveProcess, SchedulerTimes, ThreadWatch};
+use foldhash::HashMap;
+use std::time::Duration;
+
+/// A thread is looked at for this long after it has used another [`ACTIVITY`] of CPU time.
+const ACTIVE_NS: u64 = 2_000_000_000;
+const ACTIVITY: Duration = Duration::from_millis(1);
+/// All threads are looked at this often while the process uses any CPU time, and sooner if this much is unexplained.
+const SCAN_INTERVAL_NS: u64 = 250_000_000;
+const UNEXPLAINED_NS: u64 = 5_000_000;
+/// Looking at all threads takes at most one part in this many of a core.
+const SCAN_CPU_DIVISOR: u64 = 50;
+
+pub(super) struct Thread {
+    pub watch: ThreadWatch,
+    pub weights: Weights,
+    active_until_ns: u64,
+    /// Its CPU time when `active_until_ns` was set.
+    marked_at: Duration,
+}
+
+impl Thread {
+    fn note(&mut self, times: SchedulerTimes, now_ns: u64) {
+        if times.ran >= self.marked_at + ACTIVITY {
+            (self.marked_at, self.active_until_ns) = (times.ran, now_ns + ACTIVE_NS);
+        }
+    }
+}
+
+/// A thread that is to be sampled now.
+pub(super) struct Sighting {
+    pub id: u32,
+    pub name: [u8; 16],
+    /// How many samples its stack counts for.
+    pub count: u32,
+    /// See [`SchedulerTimes::turns`].
+    pub turns: u64,
+}
+
+pub(super) struct Threads {
+    pub by_id: HashMap<u32, Thread>,
+    period_ns: u64,
+    /// When the last scan of all threads was, and the earliest time for the next.
+    scanned_ns: u64,
+    may_scan_ns: u64,
+    /// The process's CPU time at that scan, and at the first.
+    cpu_at_scan: Duration,
+    cpu_at_start: Duration,
+    /// The time that the sightings since the last scan stand for.
+    explained_ns: u64,
+}
+
+impl Threads {
+    /// CPU time counts from now.
+    pub fn new(process: &LiveProcess, period_ns: u64) -> Self {
+        let cpu = process.cpu_time().unwrap_or_default();
+        let mut threads = Self {
+            by_id: HashMap::default(),
+            period_ns,
+            scanned_ns: 0,
+            may_scan_ns: 0,
+            cpu_at_scan: cpu,
+            cpu_at_start: cpu,
+            explained_ns: 0,
+        };
+        threads.scan(process, true);
+        threads
+    }
+
+    /// How many samples the process's CPU time is worth, up to the last scan.
+    pub fn periods_used(&self) -> u64 {
+        self.cpu_at_scan.saturating_sub(self.cpu_at_start).as_nanos() as u64 / self.period_ns
+    }
+
+    /// The threads that this tick may find running.
+    pub fn active(&mut self, process: &LiveProcess) -> Vec<u32> {
+        let (now_ns, cpu) = (now_ns(), process.cpu_time().unwrap_or_default());
+        let used = cpu.saturating_sub(self.cpu_at_scan);
+        let is_due = used >= ACTIVITY && now_ns >= self.scanned_ns + SCAN_INTERVAL_NS;
+        if (is_due || used.as_nanos() as u64 > self.explained_ns + UNEXPLAINED_NS) && now_ns >= self.may_scan_ns {
+            (self.cpu_at_scan, self.explained_ns) = (cpu, 0);
+            self.scan(process, false);
+        }
+        self.by_id.iter().filter(|(_, thread)| now_ns < thread.active_until_ns).map(|(&id, _)| id).collect()
+    }
+
+    /// Looks at one thread, for a tick that stands for this many `periods`. `None` if no sample of it is due.
+    pub fn sight(&mut self, id: u32, periods: u64) -> Option<Sighting> {
+        let thread = self.by_id.get_mut(&id)?;
+        let name = thread.watch.name_if_runnable()?;
+        let times = thread.watch.times()?;
+        thread.note(times, now_ns());
+        let count = thread.weights.sight(times, periods);
+        self.explained_ns += u64::from(count) * self.period_ns;
+        (count > 0).then_some(Sighting { id, name, count, turns: times.turns })
+    }
+
+    /// A thread that is new after the `first` scan has used all its CPU time during the recording.
+    fn scan(&mut self, process: &LiveProcess, is_first: bool) {
+        let (start_ns, mut before) = (now_ns(), std::mem::take(&mut self.by_id));
+        let mut thread = |id| {
+            let mut thread = before.remove(&id).or_else(|| {
+                let watch = process.watch_thread(id)?;
+                let start = if is_first { watch.times()? } else { SchedulerTimes::default() };
+                let weights = Weights::new(self.period_ns, start, fastrand::f64());
+                Some(Thread { watch, weights, active_until_ns: start_ns + SCAN_INTERVAL_NS, marked_at: start.ran })
+            })?;
+            thread.note(thread.watch.times()?, start_ns);
+            Some((id, thread))
+        };
+        self.by_id = process.threads().into_iter().filter_map(&mut thread).collect();
+        self.scanned_ns = start_ns;
+        self.may_scan_ns = start_ns + (SCAN_CPU_DIVISOR * (now_ns() - start_ns)).min(SCAN_INTERVAL_NS);
+    }
+}

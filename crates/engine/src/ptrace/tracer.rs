@@ -1,0 +1,236 @@
+//! The thread that stops the targets' threads, one at a time, and walks their stacks.
+
+use super::alarm::Alarm;
+use super::threads::{Sighting, Threads};
+use super::tracee::{Stopped, Tracee, Waited};
+use super::{Outbox, StopControl};
+use crate::realtime::RealTime;
+use crate::sampler::Beat;
+use beamsight_native::UnwindTables;
+use beamsight_process::LiveProcess;
+use beamsight_process::clock::now_ns;
+use beamsight_runtime::WalkState;
+use beamsight_unwinder::WalkConfig;
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+/// How long a thread is waited for, before the others get their turn.
+const STOP_TIMEOUT: Duration = Duration::from_micros(300);
+/// For this long a thread that is slow to stop is waited for between ticks too. After that, only each tick looks.
+const CLOSE_WATCH_NS: u64 = 100_000_000;
+/// A tick that is late stands for at most this many periods.
+const MAX_PERIODS: u64 = 8;
+/// After this many refusals in a row, the user is told that a VM cannot be sampled.
+const REFUSALS_TO_MENTION: u32 = 50;
+/// The user is told if more than one in this many of a VM's periods on a CPU has no sample, and at least this many.
+const MISSED_DIVISOR: u64 = 5;
+const LEAST_MISSED: u64 = 100;
+
+pub(super) enum Request {
+    /// Adds a target, or replaces the config of the one that has this serial number.
+    Set(LiveProcess, Box<WalkConfig>, UnwindTables),
+    Remove(u64),
+    Start,
+    /// The sender is dropped once no more samples will come.
+    Stop(Sender<()>),
+}
+
+struct Target {
+    process: LiveProcess,
+    is_our_child: bool,
+    config: Box<WalkConfig>,
+    tables: UnwindTables,
+    threads: Threads,
+    samples: u64,
+    refusals: u32,
+}
+
+/// A thread that has been asked to stop.
+struct Pending {
+    tracee: Tracee,
+    serial: u64,
+    sighting: Sighting,
+    since_ns: u64,
+}
+
+pub(super) struct Tracer {
+    beat: Beat,
+    control: Arc<StopControl>,
+    outbox: Arc<Outbox>,
+    /// By serial number.
+    targets: BTreeMap<u64, Target>,
+    pending: Vec<Pending>,
+    walk: WalkState,
+    is_sampling: bool,
+    /// The last beat that has had its tick.
+    last_beat_ns: u64,
+    /// How many beats the last tick has run past. The next stands for those too.
+    skipped: u64,
+}
+
+impl Tracer {
+    pub fn new(beat: Beat, control: Arc<StopControl>, outbox: Arc<Outbox>) -> Self {
+        let (targets, pending, walk) = Default::default();
+        Self { beat, control, outbox, targets, pending, walk, is_sampling: false, last_beat_ns: 0, skipped: 0 }
+    }
+
+    /// Returns when `requests` is closed. The kernel lets go of all that a thread traces when that thread ends.
+    pub fn run(mut self, alarm: &Alarm, requests: &Receiver<Request>) {
+        // A target's thread stays stopped for as long as this one waits for a CPU.
+        let _priority = RealTime::enter();
+        let _ = rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN));
+        loop {
+            // Even while nothing is sampled, ticks must go on for a thread that has yet to stop.
+            let is_ticking = self.is_sampling || !self.pending.is_empty();
+            let due_ns = if is_ticking { self.last_beat_ns + self.beat.period_ns } else { u64::MAX };
+            self.watch_pending(alarm, due_ns);
+            if self.pending.is_empty() {
+                self.control.end();
+            }
+            match requests.recv_timeout(Duration::from_nanos(due_ns.saturating_sub(now_ns()))) {
+                Ok(request) => self.handle(request, alarm),
+                Err(RecvTimeoutError::Timeout) => self.tick(alarm),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        self.watch_pending(alarm, u64::MAX);
+        self.control.end();
+    }
+
+    fn handle(&mut self, request: Request, alarm: &Alarm) {
+        match request {
+            Request::Set(process, config, tables) => match self.targets.get_mut(&config.serial) {
+                Some(target) => (target.config, target.tables) = (config, tables),
+                None => {
+                    let threads = Threads::new(&process, self.beat.period_ns);
+                    let is_our_child = process.parent() == Some(std::process::id());
+                    let target = Target { process, is_our_child, config, tables, threads, samples: 0, refusals: 0 };
+                    self.targets.insert(target.config.serial, target);
+                }
+            },
+            Request::Remove(serial) => self.targets.remove(&serial).iter().for_each(|it| it.mention_gaps(&self.outbox)),
+            Request::Start => {
+                for target in self.targets.values_mut() {
+                    (target.threads, target.samples) = (Threads::new(&target.process, self.beat.period_ns), 0);
+                }
+                (self.is_sampling, self.last_beat_ns) = (true, self.beat.next_after(now_ns()) - self.beat.period_ns);
+            }
+            Request::Stop(_done) => {
+                self.watch_pending(alarm, u64::MAX);
+                if std::mem::take(&mut self.is_sampling) {
+                    self.targets.values().for_each(|target| target.mention_gaps(&self.outbox));
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self, alarm: &Alarm) {
+        let beat_ns = self.beat.next_after(now_ns()) - self.beat.period_ns;
+        let since_ns = beat_ns - std::mem::replace(&mut self.last_beat_ns, beat_ns);
+        let periods = (since_ns / self.beat.period_ns + std::mem::take(&mut self.skipped)).min(MAX_PERIODS);
+        let mut active = Vec::new();
+        for (&serial, target) in self.targets.iter_mut().filter(|_| self.is_sampling) {
+            active.extend(target.threads.active(&target.process).into_iter().map(|id| (serial, id)));
+        }
+        if active.is_empty() && self.pending.is_empty() || !self.control.begin() {
+            return self.poll_pending();
+        }
+        // A thread that is looked at just after another has been stopped may be waiting for that one.
+        fastrand::shuffle(&mut active);
+        alarm.ring_during(STOP_TIMEOUT, || {
+            for (serial, id) in active {
+                if let Some(pending) = self.interrupt(serial, id, periods) {
+                    self.follow(pending, true);
+                    self.poll_pending();
+                }
+            }
+            self.poll_pending();
+        });
+        // A tick that overruns is not followed by the next at once, since the targets must get to run.
+        let end_ns = now_ns();
+        self.skipped = (end_ns - beat_ns) / self.beat.period_ns;
+        self.last_beat_ns += self.skipped * self.beat.period_ns;
+    }
+
+    /// Asks a thread to stop, if it is running and a sample of it is due.
+    fn interrupt(&mut self, serial: u64, id: u32, periods: u64) -> Option<Pending> {
+        let target = self.targets.get_mut(&serial)?;
+        let sighting = target.threads.sight(id, periods)?;
+        if self.pending.iter().any(|pending| pending.sighting.id == id) {
+            return None;
+        }
+        let pid = target.process.pid;
+        let outcome = Tracee::interrupt(id, pid, target.is_our_child);
+        target.refusals = if outcome.is_ok() { 0 } else { target.refusals.saturating_add(1) };
+        if let Err(error) = &outcome
+            && target.refusals == REFUSALS_TO_MENTION
+        {
+            let cause = format!("a debugger may be tracing it ({error})");
+            self.outbox.mention(format!("process {pid} is not being sampled, since it cannot be stopped: {cause}"));
+        }
+        Some(Pending { tracee: outcome.ok()?, serial, sighting, since_ns: now_ns() })
+    }
+
+    fn poll_pending(&mut self) {
+        for pending in std::mem::take(&mut self.pending) {
+            self.follow(pending, false);
+        }
+    }
+
+    /// Waits until `until_ns` for the threads that have been slow to stop, so that none stays stopped until the next tick.
+    fn watch_pending(&mut self, alarm: &Alarm, until_ns: u64) {
+        let goes_on = |newest: &mut Pending| now_ns() < until_ns.min(newest.since_ns + CLOSE_WATCH_NS);
+        while let Some(newest) = self.pending.pop_if(goes_on) {
+            self.poll_pending();
+            alarm.ring_during(STOP_TIMEOUT, || self.follow(newest, true));
+        }
+    }
+
+    /// Samples a thread and lets it go, if it has stopped. Otherwise it stays pending.
+    fn follow(&mut self, pending: Pending, blocks: bool) {
+        let still_traced = match pending.tracee.wait(blocks) {
+            Waited::Stopped(stopped) => self.sample(stopped, pending.serial, &pending.sighting),
+            Waited::NotYet(tracee) => Some(tracee),
+            Waited::Gone => None,
+        };
+        self.pending.extend(still_traced.map(|tracee| Pending { tracee, ..pending }));
+    }
+
+    /// Returns what [`Stopped::release`] does.
+    fn sample(&mut self, stopped: Stopped, serial: u64, sighting: &Sighting) -> Option<Tracee> {
+        let Some(target) = self.targets.get_mut(&serial) else { return stopped.release() };
+        let Some(thread) = target.threads.by_id.get_mut(&sighting.id) else { return stopped.release() };
+        // If it needed a new turn on a CPU to get out of a wait, it had only just been woken, or had just gone to sleep.
+        let was_off_cpu = stopped.was_waiting(&target.process)
+            && thread.watch.times().is_some_and(|times| times.turns != sighting.turns);
+        let registers = stopped.thread().filter(|_| !was_off_cpu);
+        let has_walked = registers
+            .map(|it| self.walk.stopped_thread(&target.config, &target.process, &target.tables, &it))
+            .is_some();
+        let still_traced = stopped.release();
+        if has_walked && still_traced.is_none() {
+            let mut raw = self.walk.record();
+            raw.header.thread_name = sighting.name;
+            thread.weights.pay(sighting.count);
+            target.samples += u64::from(sighting.count);
+            self.outbox.send(raw, sighting.count);
+        }
+        still_traced
+    }
+}
+
+impl Target {
+    fn mention_gaps(&self, outbox: &Outbox) {
+        let (pid, used) = (self.process.pid, self.threads.periods_used());
+        let missed = used.saturating_sub(self.samples);
+        if missed >= LEAST_MISSED && missed > used / MISSED_DIVISOR {
+            outbox.mention(format!(
+                "{}% of the CPU time of process {pid} is in no sample: it went to threads that ended at once, or to moments when beamsight could not look",
+                100 * missed / used
+            ));
+        }
+    }
+}
