@@ -351,8 +351,11 @@ fn ranges_and_fingerprints_are_read_once_in_each_epoch() {
         // The epoch, the index, its table, the process and the stack.
         assert_eq!(machine.reads.get(), 5);
 
-        machine.write(MODULES + 8, &[0x9999]);
         machine.write(EPOCH, &[8]);
+        assert!(!kernel.sample(&machine, in_module(top)).0.has(URGENT), "the modules are the same");
+
+        machine.write(MODULES + 8, &[0x9999]);
+        machine.write(EPOCH, &[9]);
         let (header, second) = kernel.sample(&machine, in_module(top));
         assert!(header.has(URGENT) && second[role::JIT_PC].fingerprint != first[role::JIT_PC].fingerprint);
     });
