@@ -146,6 +146,22 @@ fn a_node_that_does_io_and_takes_signals_keeps_its_results() {
     endurance::pauses::run(Path::new(&program()), 12).unwrap();
 }
 
+#[test]
+#[ignore = "needs root and downloads"]
+fn waiting_for_a_cpu_is_not_taken_for_running() {
+    let (pin, give_way, cpu) = (libc::SYS_sched_setaffinity, libc::SYS_sched_yield, rustix::thread::sched_getcpu());
+    let node = ruby_running(&format!(
+        "def work = rand(40_000).times {{ }}
+        def give_way = syscall({give_way})
+        syscall({pin}, 0, 128, [0.chr * {cpu} + 1.chr].pack('b1024').ljust(128, 0.chr))
+        parent = $$; fork {{ work while Process.ppid == parent }}
+        answer; loop {{ work; give_way }}"
+    ));
+    let (profile, errors) = record(&node, "--sampler ptrace");
+    let [working, waiting] = ["Object#work", "Object#give_way"].map(|name| profile.count(|stack| stack.has(name)));
+    assert!(working >= 10 && waiting * 5 <= working, "{working} {waiting}\n{errors}");
+}
+
 /// Real-time signals are queued and not merged, so each must arrive.
 #[test]
 #[ignore = "needs root and downloads"]

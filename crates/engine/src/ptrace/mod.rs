@@ -2,10 +2,12 @@
 //! would have made takes in user space. So its records are the same, but have no kernel frames.
 //!
 //! - `tracer` is the thread that does this. The recorder's own thread only names the records.
-//! - `threads` finds those that are running, and `weights` makes their samples add up to their CPU time.
+//! - `threads` finds those that are runnable, and `candidate` tells which of them were on a CPU. `weights` makes their
+//!   samples add up to their CPU time.
 //! - `tracee` stops one and lets it go, without its noticing. `alarm` limits the wait for that.
 
 mod alarm;
+mod candidate;
 mod control;
 mod threads;
 mod tracee;

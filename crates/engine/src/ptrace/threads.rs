@@ -18,9 +18,9 @@ const UNEXPLAINED_NS: u64 = 5_000_000;
 /// Looking at all threads takes at most one part in this many of a core.
 const SCAN_CPU_DIVISOR: u64 = 50;
 
-pub(super) struct Thread {
-    pub watch: ThreadWatch,
-    pub weights: Weights,
+struct Thread {
+    watch: ThreadWatch,
+    weights: Weights,
     active_until_ns: u64,
     /// Its CPU time when `active_until_ns` was set.
     marked_at: Duration,
@@ -34,18 +34,17 @@ impl Thread {
     }
 }
 
-/// A thread that is to be sampled now.
+/// A thread that has been found runnable.
 pub(super) struct Sighting {
     pub id: u32,
     pub name: [u8; 16],
-    /// How many samples its stack counts for.
-    pub count: u32,
-    /// See [`SchedulerTimes::turns`].
-    pub turns: u64,
+    /// The CPU that it runs on, or waits for.
+    pub cpu: usize,
+    pub times: SchedulerTimes,
 }
 
 pub(super) struct Threads {
-    pub by_id: HashMap<u32, Thread>,
+    by_id: HashMap<u32, Thread>,
     period_ns: u64,
     /// When the last scan of all threads was, and the earliest time for the next.
     scanned_ns: u64,
@@ -53,7 +52,7 @@ pub(super) struct Threads {
     /// The process's CPU time at that scan, and at the first.
     cpu_at_scan: Duration,
     cpu_at_start: Duration,
-    /// The time that the sightings since the last scan stand for.
+    /// The time that the samples since the last scan stand for.
     explained_ns: u64,
 }
 
@@ -91,15 +90,24 @@ impl Threads {
         self.by_id.iter().filter(|(_, thread)| now_ns < thread.active_until_ns).map(|(&id, _)| id).collect()
     }
 
-    /// Looks at one thread, for a tick that stands for this many `periods`. `None` if no sample of it is due.
-    pub fn sight(&mut self, id: u32, periods: u64) -> Option<Sighting> {
+    /// Looks at one thread. `None` if it is asleep.
+    pub fn sight(&mut self, id: u32) -> Option<Sighting> {
         let thread = self.by_id.get_mut(&id)?;
-        let name = thread.watch.name_if_runnable()?;
+        let (name, cpu) = thread.watch.runnable()?;
         let times = thread.watch.times()?;
         thread.note(times, now_ns());
-        let count = thread.weights.sight(times, periods);
+        Some(Sighting { id, name, cpu, times })
+    }
+
+    pub fn times(&self, id: u32) -> Option<SchedulerTimes> {
+        self.by_id.get(&id)?.watch.times()
+    }
+
+    /// How many samples a stack of this sighting counts for, at a tick that stands for this many `periods`.
+    pub fn weigh(&mut self, sighting: &Sighting, periods: u64) -> u32 {
+        let count = self.by_id.get_mut(&sighting.id).map_or(0, |it| it.weights.weigh(sighting.times.ran, periods));
         self.explained_ns += u64::from(count) * self.period_ns;
-        (count > 0).then_some(Sighting { id, name, count, turns: times.turns })
+        count
     }
 
     /// A thread that is new after the `first` scan has used all its CPU time during the recording.
@@ -108,9 +116,9 @@ impl Threads {
         let mut thread = |id| {
             let mut thread = before.remove(&id).or_else(|| {
                 let watch = process.watch_thread(id)?;
-                let start = if is_first { watch.times()? } else { SchedulerTimes::default() };
+                let start = if is_first { watch.times()?.ran } else { Duration::ZERO };
                 let weights = Weights::new(self.period_ns, start, fastrand::f64());
-                Some(Thread { watch, weights, active_until_ns: start_ns + SCAN_INTERVAL_NS, marked_at: start.ran })
+                Some(Thread { watch, weights, active_until_ns: start_ns + SCAN_INTERVAL_NS, marked_at: start })
             })?;
             thread.note(thread.watch.times()?, start_ns);
             Some((id, thread))

@@ -29,24 +29,6 @@ const NT_ARM_TLS: libc::c_int = 0x401;
 /// The kernel's own result for a system call that is to start again, unless a signal's handler runs (linux/errno.h).
 const ERESTARTNOHAND: i64 = 514;
 
-/// The system calls that do next to nothing but wait.
-const WAITS: &[libc::c_long] = &[
-    libc::SYS_futex,
-    libc::SYS_ppoll,
-    libc::SYS_pselect6,
-    libc::SYS_epoll_pwait,
-    libc::SYS_epoll_pwait2,
-    libc::SYS_nanosleep,
-    libc::SYS_clock_nanosleep,
-    libc::SYS_rt_sigtimedwait,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_poll,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_select,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_epoll_wait,
-];
-
 /// A thread that has been asked to stop. It must be given to [`Self::wait`] until that no longer hands it back.
 pub(super) struct Tracee {
     id: libc::pid_t,
@@ -172,16 +154,16 @@ impl Stopped {
         Some(StoppedThread { id: self.tracee.id as u32, registers, general_registers, thread_pointer })
     }
 
-    /// Whether it has stopped on its way out of one of [`WAITS`].
-    pub fn was_waiting(&self, memory: &dyn Memory) -> bool {
-        let Some(words) = self.words else { return false };
+    /// The number of the system call on whose way out it has stopped, if any.
+    pub fn call(&self, memory: &dyn Memory) -> Option<libc::c_long> {
+        let words = self.words?;
         if cfg!(target_arch = "x86_64") {
-            return WAITS.contains(&(words[X86_64_CALL] as _));
+            return Some(words[X86_64_CALL] as _).filter(|&call| call >= 0);
         }
         // The program counter is after the instruction, or at it if the call is to start again.
         let pc = Registers::from_aarch64(|index| words[index]).pc;
         let is_call = |address| memory.number(address, 0, 4) == Some(AARCH64_SVC.into());
-        WAITS.contains(&(words[AARCH64_CALL] as _)) && (is_call(pc.wrapping_sub(4)) || is_call(pc))
+        (is_call(pc.wrapping_sub(4)) || is_call(pc)).then_some(words[AARCH64_CALL] as _)
     }
 
     /// The thread may have entered a system call just as it was asked to stop. Most calls then start again by themselves,

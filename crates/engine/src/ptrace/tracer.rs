@@ -1,7 +1,8 @@
 //! The thread that stops the targets' threads, one at a time, and walks their stacks.
 
 use super::alarm::Alarm;
-use super::threads::{Sighting, Threads};
+use super::candidate::{Candidate, Tick};
+use super::threads::Threads;
 use super::tracee::{Stopped, Tracee, Waited};
 use super::{Outbox, StopControl};
 use crate::realtime::RealTime;
@@ -21,6 +22,8 @@ use std::time::Duration;
 const STOP_TIMEOUT: Duration = Duration::from_micros(300);
 /// For this long a thread that is slow to stop is waited for between ticks too. After that, only each tick looks.
 const CLOSE_WATCH_NS: u64 = 100_000_000;
+/// A tick that begins this long after its beat has waited for a CPU.
+const LATE_NS: u64 = 150_000;
 /// A tick that is late stands for at most this many periods.
 const MAX_PERIODS: u64 = 8;
 /// After this many refusals in a row, the user is told that a VM cannot be sampled.
@@ -51,9 +54,8 @@ struct Target {
 /// A thread that has been asked to stop.
 struct Pending {
     tracee: Tracee,
-    serial: u64,
-    sighting: Sighting,
     since_ns: u64,
+    candidate: Candidate,
 }
 
 pub(super) struct Tracer {
@@ -128,10 +130,12 @@ impl Tracer {
     }
 
     fn tick(&mut self, alarm: &Alarm) {
-        let beat_ns = self.beat.next_after(now_ns()) - self.beat.period_ns;
+        let (start_ns, cpu) = (now_ns(), rustix::thread::sched_getcpu());
+        let beat_ns = self.beat.next_after(start_ns) - self.beat.period_ns;
         let since_ns = beat_ns - std::mem::replace(&mut self.last_beat_ns, beat_ns);
         let periods = (since_ns / self.beat.period_ns + std::mem::take(&mut self.skipped)).min(MAX_PERIODS);
-        let mut active = Vec::new();
+        let is_late = since_ns > self.beat.period_ns || start_ns - beat_ns > LATE_NS;
+        let (tick, mut active) = (Tick { beat_ns, periods, cpu, is_late }, Vec::new());
         for (&serial, target) in self.targets.iter_mut().filter(|_| self.is_sampling) {
             active.extend(target.threads.active(&target.process).into_iter().map(|id| (serial, id)));
         }
@@ -142,7 +146,7 @@ impl Tracer {
         fastrand::shuffle(&mut active);
         alarm.ring_during(STOP_TIMEOUT, || {
             for (serial, id) in active {
-                if let Some(pending) = self.interrupt(serial, id, periods) {
+                if let Some(pending) = self.interrupt(serial, id, tick) {
                     self.follow(pending, true);
                     self.poll_pending();
                 }
@@ -155,14 +159,13 @@ impl Tracer {
         self.last_beat_ns += self.skipped * self.beat.period_ns;
     }
 
-    /// Asks a thread to stop, if it is running and a sample of it is due.
-    fn interrupt(&mut self, serial: u64, id: u32, periods: u64) -> Option<Pending> {
+    /// Asks a thread to stop, if it is runnable.
+    fn interrupt(&mut self, serial: u64, id: u32, tick: Tick) -> Option<Pending> {
         let target = self.targets.get_mut(&serial)?;
-        let sighting = target.threads.sight(id, periods)?;
-        if self.pending.iter().any(|pending| pending.sighting.id == id) {
+        if self.pending.iter().any(|pending| pending.candidate.sighting.id == id) {
             return None;
         }
-        let pid = target.process.pid;
+        let (sighting, pid) = (target.threads.sight(id)?, target.process.pid);
         let outcome = Tracee::interrupt(id, pid, target.is_our_child);
         target.refusals = if outcome.is_ok() { 0 } else { target.refusals.saturating_add(1) };
         if let Err(error) = &outcome
@@ -171,7 +174,7 @@ impl Tracer {
             let cause = format!("a debugger may be tracing it ({error})");
             self.outbox.mention(format!("process {pid} is not being sampled, since it cannot be stopped: {cause}"));
         }
-        Some(Pending { tracee: outcome.ok()?, serial, sighting, since_ns: now_ns() })
+        Some(Pending { tracee: outcome.ok()?, since_ns: now_ns(), candidate: Candidate { serial, sighting, tick } })
     }
 
     fn poll_pending(&mut self) {
@@ -192,7 +195,7 @@ impl Tracer {
     /// Samples a thread and lets it go, if it has stopped. Otherwise it stays pending.
     fn follow(&mut self, pending: Pending, blocks: bool) {
         let still_traced = match pending.tracee.wait(blocks) {
-            Waited::Stopped(stopped) => self.sample(stopped, pending.serial, &pending.sighting),
+            Waited::Stopped(stopped) => self.sample(stopped, &pending.candidate),
             Waited::NotYet(tracee) => Some(tracee),
             Waited::Gone => None,
         };
@@ -200,23 +203,21 @@ impl Tracer {
     }
 
     /// Returns what [`Stopped::release`] does.
-    fn sample(&mut self, stopped: Stopped, serial: u64, sighting: &Sighting) -> Option<Tracee> {
-        let Some(target) = self.targets.get_mut(&serial) else { return stopped.release() };
-        let Some(thread) = target.threads.by_id.get_mut(&sighting.id) else { return stopped.release() };
-        // If it needed a new turn on a CPU to get out of a wait, it had only just been woken, or had just gone to sleep.
-        let was_off_cpu = stopped.was_waiting(&target.process)
-            && thread.watch.times().is_some_and(|times| times.turns != sighting.turns);
-        let registers = stopped.thread().filter(|_| !was_off_cpu);
+    fn sample(&mut self, stopped: Stopped, candidate: &Candidate) -> Option<Tracee> {
+        let Some(target) = self.targets.get_mut(&candidate.serial) else { return stopped.release() };
+        let times = target.threads.times(candidate.sighting.id);
+        let was_on_cpu = times.is_some_and(|times| candidate.was_on_cpu(times, &stopped, &target.process));
+        let registers = stopped.thread().filter(|_| was_on_cpu);
         let has_walked = registers
             .map(|it| self.walk.stopped_thread(&target.config, &target.process, &target.tables, &it))
             .is_some();
         let still_traced = stopped.release();
         if has_walked && still_traced.is_none() {
-            let mut raw = self.walk.record();
-            raw.header.thread_name = sighting.name;
-            thread.weights.pay(sighting.count);
-            target.samples += u64::from(sighting.count);
-            self.outbox.send(raw, sighting.count);
+            let (mut raw, count) =
+                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.tick.periods));
+            raw.header.thread_name = candidate.sighting.name;
+            target.samples += u64::from(count);
+            self.outbox.send(raw, count);
         }
         still_traced
     }

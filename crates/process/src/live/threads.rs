@@ -30,17 +30,20 @@ pub struct ThreadWatch {
 impl ThreadWatch {
     /// Calls `parse` with the thread's name, and the fields of `stat` that follow it.
     fn read_stat<T>(&self, parse: impl FnOnce(&[u8], SplitAsciiWhitespace) -> Option<T>) -> Option<T> {
-        let mut bytes = [0; 512];
+        let mut bytes = [0; 1024];
         let length = self.stat.read_at(&mut bytes, 0).ok()?;
         let line = &bytes[..length];
         let (open, close) = (memchr::memchr(b'(', line)?, memchr::memrchr(b')', line)?);
         parse(line.get(open + 1..close)?, str::from_utf8(&line[close + 1..]).ok()?.split_ascii_whitespace())
     }
 
-    /// Its name, padded with zeros, if it is on a CPU or waits for one.
-    pub fn name_if_runnable(&self) -> Option<[u8; 16]> {
+    /// If it is on a CPU or waits for one: its name, padded with zeros, and that CPU.
+    pub fn runnable(&self) -> Option<([u8; 16], usize)> {
         self.read_stat(|name, mut fields| {
-            (fields.next()? == "R").then(|| std::array::from_fn(|index| name.get(index).copied().unwrap_or(0)))
+            fields.next().filter(|&state| state == "R")?;
+            // `processor` is the 37th field after the name.
+            let cpu = fields.nth(35)?.parse().ok()?;
+            Some((std::array::from_fn(|index| name.get(index).copied().unwrap_or(0)), cpu))
         })
     }
 

@@ -1,0 +1,61 @@
+//! Tells a thread that was on a CPU at a tick from one that only waited for one, which `/proc` shows alike.
+
+use super::threads::Sighting;
+use super::tracee::Stopped;
+use beamsight_process::clock::now_ns;
+use beamsight_process::{Memory, SchedulerTimes};
+
+/// The system calls that do next to nothing but wait.
+const WAITS: &[libc::c_long] = &[
+    libc::SYS_futex,
+    libc::SYS_ppoll,
+    libc::SYS_pselect6,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_nanosleep,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_rt_sigtimedwait,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_select,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_epoll_wait,
+];
+
+#[derive(Clone, Copy)]
+pub(super) struct Tick {
+    pub beat_ns: u64,
+    /// How many beats it stands for.
+    pub periods: u64,
+    /// The CPU that the tracer woke up on, and so took from any thread that was there.
+    pub cpu: usize,
+    /// Whether it had to wait for that CPU.
+    pub is_late: bool,
+}
+
+/// A thread that is being stopped, and how it was found.
+pub(super) struct Candidate {
+    pub serial: u64,
+    pub sighting: Sighting,
+    pub tick: Tick,
+}
+
+impl Candidate {
+    /// Whether the thread was on a CPU at the tick, by its `times` now that it has stopped.
+    ///
+    /// Sampling one that waits would be biased, since it mostly waits where it has woken another thread.
+    /// It needs a new turn on a CPU in order to stop. So does the one that the tracer itself has displaced, but the wait of that
+    /// one began after the beat. A tracer that is late may have got its CPU only since the thread gave that up in a system call.
+    pub fn was_on_cpu(&self, times: SchedulerTimes, stopped: &Stopped, memory: &dyn Memory) -> bool {
+        let Self { sighting, tick, .. } = self;
+        let waited_ns = times.waited.saturating_sub(sighting.times.waited).as_nanos() as u64;
+        let was_displaced = || {
+            let is_excused = |call| !tick.is_late && !WAITS.contains(&call);
+            sighting.cpu == tick.cpu
+                && waited_ns <= now_ns() - tick.beat_ns
+                && stopped.call(memory).is_none_or(is_excused)
+        };
+        times.turns == sighting.times.turns || was_displaced()
+    }
+}
