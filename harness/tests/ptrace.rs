@@ -149,11 +149,11 @@ fn a_node_that_does_io_and_takes_signals_keeps_its_results() {
 #[test]
 #[ignore = "needs root and downloads"]
 fn waiting_for_a_cpu_is_not_taken_for_running() {
-    let (pin, give_way, cpu) = (libc::SYS_sched_setaffinity, libc::SYS_sched_yield, rustix::thread::sched_getcpu());
+    let (give_way, cpu) = (libc::SYS_sched_yield, rustix::thread::sched_getcpu());
     let node = ruby_running(&format!(
         "def work = rand(40_000).times {{ }}
         def give_way = syscall({give_way})
-        syscall({pin}, 0, 128, [0.chr * {cpu} + 1.chr].pack('b1024').ljust(128, 0.chr))
+        `taskset --cpu-list --pid {cpu} #{{$$}}`
         parent = $$; fork {{ work while Process.ppid == parent }}
         answer; loop {{ work; give_way }}"
     ));
