@@ -48,5 +48,19 @@ spec:
             limits:
               memory: 512Mi
           securityContext:
-            privileged: true
             readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              # SYS_NICE is only for punctual wall-clock profiles on a busy node.
+              # Add SYS_ADMIN where kernel.perf_event_paranoid is above 2, as on Debian and Ubuntu nodes, or where the
+              # runtime's seccomp profile wants it for eBPF. Before Linux 5.11, add SYS_ADMIN, SYS_RESOURCE and SYSLOG.
+              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, SYS_NICE]
+            seccompProfile:
+              type: RuntimeDefault
+            # The default profiles of AppArmor and SELinux keep a container from reading processes that have another.
+            # Before Kubernetes 1.30, AppArmor's is set by an annotation.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t

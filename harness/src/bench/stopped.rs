@@ -17,7 +17,7 @@ const MILLISECONDS: [u64; 3] = [1000, 2500, 500];
 pub fn run(beamsight: &Path) -> Result<()> {
     let ours = |pid| recorded(beamsight, "--sampler=ptrace --format=folded --frequency=99 --output", pid);
     heading(&["Erlang, at 99 Hz", "Not sampled", "ptrace", "Each sample"]);
-    for workload in ["calls", "compiling", "deep narrow 900"] {
+    for workload in ["calls", "deep narrow 900", "natives match", "natives gc"] {
         let node = node("+S 1", &[workload])?;
         let round = || Ok((idle_share(node.pid())?, ours(node.pid())?));
         let round =
