@@ -18,14 +18,14 @@ const LEAST_GAIN_OF_GROUP: i64 = 1000;
 /// With a smaller share of a process's bytes, its messages are not what makes it large. A heap has much free space.
 const LEAST_QUEUED_SHARE: f64 = 0.1;
 
-fn is_much_of_it(holder: &Holder) -> bool {
+fn is_large_by_its_messages(holder: &Holder) -> bool {
     holder.queued_share.is_none_or(|share| share >= LEAST_QUEUED_SHARE)
 }
 
 /// A node that runs out of memory may do so on a few large messages, between a few sweeps.
 fn sudden_rise(case: &Case, holder: &Holder) -> Option<Rise> {
     let rise = Rise::sudden(case, &holder.bytes).and(Rise::since_lowest(&holder.queue))?;
-    (rise.gain() >= 10 && rise.to > 2 * rise.from && is_much_of_it(holder)).then_some(rise)
+    (rise.gain() >= 10 && rise.to > 2 * rise.from && is_large_by_its_messages(holder)).then_some(rise)
 }
 
 fn rise(case: &Case, holder: &Holder) -> Option<Rise> {
@@ -36,7 +36,7 @@ fn rise(case: &Case, holder: &Holder) -> Option<Rise> {
 /// Whether a holder grows because its messages do. A mailbox or a bottleneck then tells of that.
 pub(super) fn explains_bytes(case: &Case, holder: &Holder) -> bool {
     let is_told = !case.is_short_of_memory() || finding(case, holder).is_some();
-    rise(case, holder).is_some() && is_much_of_it(holder) && is_told
+    rise(case, holder).is_some() && is_large_by_its_messages(holder) && is_told
 }
 
 pub(super) fn backlogs(case: &Case) -> Vec<Finding> {
@@ -48,7 +48,7 @@ fn finding(case: &Case, holder: &Holder) -> Option<Finding> {
 }
 
 fn severity(case: &Case, holder: &Holder, rise: Rise) -> Severity {
-    let is_large = is_much_of_it(holder) && latest(&holder.bytes) >= latest(&case.facts.resident) / 3;
+    let is_large = is_large_by_its_messages(holder) && latest(&holder.bytes) >= latest(&case.facts.resident) / 3;
     if sudden_rise(case, holder).is_some() || is_large && case.is_short_of_memory() {
         return Severity::Critical;
     }

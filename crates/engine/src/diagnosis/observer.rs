@@ -167,7 +167,7 @@ impl<T: Target> Observer<T> {
             self.with_reader(&mut |_, _, _| {}, |watch, reader| watch.facts(reader))
         {
             if self.vm.target.is_gone() {
-                self.recall_insides(&mut memory);
+                self.restore_last_contents(&mut memory);
             }
             self.described = memory.clone();
             (facts.memory, facts.counters) = (Some(memory), counters);
@@ -177,7 +177,7 @@ impl<T: Target> Observer<T> {
     }
 
     /// Gives `memory` what was last read from inside its holders.
-    fn recall_insides(&self, memory: &mut Memory) {
+    fn restore_last_contents(&self, memory: &mut Memory) {
         memory.atom_pattern.clone_from(&self.described.atom_pattern);
         for holder in &mut memory.processes {
             let is_same =
