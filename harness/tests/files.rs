@@ -243,3 +243,19 @@ fn a_command_gets_none_of_the_profilers_rights() {
     let line = fails(Command::new(profiler.path("plain")).arg("info").uid(NOBODY).gid(NOBODY));
     assert!(line.contains("must not be setuid"), "{line}");
 }
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn recordings_that_begin_in_the_same_second_each_get_a_file() {
+    let (node, folder) = (node("debian-25", "calls"), tempfile::tempdir().unwrap());
+    let start = |_| {
+        beamsight(&format!("record -d 200ms --pid {}", node.pid()))
+            .current_dir(&folder)
+            .stderr(std::process::Stdio::null())
+            .spawn()
+            .unwrap()
+    };
+    assert!([(); 3].map(start).iter_mut().all(|run| run.wait().unwrap().success()));
+    let files = Vec::from_iter(std::fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path()));
+    assert!(files.len() == 3 && files.iter().all(|it| it.extension().unwrap() == "svg"), "{files:?}");
+}

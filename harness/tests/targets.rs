@@ -140,7 +140,7 @@ fn a_command_runs_as_the_sudo_user_and_keeps_its_output_out_of_the_profile() {
         profile.is_empty() && errors.contains("\nids 65534 65534 nobody\n") && errors.contains("No Erlang VM"),
         "{errors}"
     );
-    assert!(fails(&mut beamsight("record -o /dev/null -- /no/such")).contains("cannot run /no/such: entity not found"));
+    assert!(fails(&mut beamsight("record -o /dev/null -- /no/such")).contains("cannot run /no/such: no such file"));
 }
 
 #[test]

@@ -23,8 +23,9 @@ pub(crate) fn wrong_usage(message: &str) -> ! {
 pub(crate) fn io_cause(error: &io::Error) -> String {
     use ErrorKind::*;
     match error.kind() {
-        kind @ (NotFound | PermissionDenied | IsADirectory | NotADirectory | ReadOnlyFilesystem | StorageFull
-        | QuotaExceeded | FileTooLarge) => kind.to_string(),
+        NotFound => "no such file or folder".into(),
+        kind @ (PermissionDenied | IsADirectory | NotADirectory | ReadOnlyFilesystem | StorageFull | QuotaExceeded
+        | FileTooLarge) => kind.to_string(),
         _ => error.to_string(),
     }
 }

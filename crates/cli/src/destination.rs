@@ -23,22 +23,28 @@ pub(crate) enum Destination {
         earlier: Option<File>,
         /// The file, once [`Self::append`] has made it.
         growing: Option<File>,
+        /// If the name is made up: its ending. See [`output_file::create_new`].
+        made_up: Option<&'static str>,
     },
 }
 
 impl Destination {
     /// Finds out whether the path can be written, and changes nothing there. Commands call this before they record, so
     /// that a bad path does not waste the recording.
-    pub fn check(OutputPath { path, format }: OutputPath) -> Result<Self, String> {
+    pub fn check(OutputPath { path, format, is_made_up }: OutputPath) -> Result<Self, String> {
         if path == Path::new("-") {
             return Ok(Self::StandardOutput);
         }
         // A capture has every label and name, whatever the view, so only its owner may read it.
         let mode = if format == Format::Capture { PRIVATE_MODE } else { ORDINARY_MODE };
+        if is_made_up {
+            as_user(|| output_file::check_new(&path)).map_err(|error| write_error(&path, &error))?;
+            return Ok(Self::File { path, mode, earlier: None, growing: None, made_up: Some(format.endings()[0]) });
+        }
         let file = |path: PathBuf| {
             output_file::check(&path)?;
             let earlier = File::open(&path).ok();
-            Ok(Self::File { path, mode, earlier, growing: None })
+            Ok(Self::File { path, mode, earlier, growing: None, made_up: None })
         };
         let open = || match fs::metadata(&path) {
             Ok(metadata) if !metadata.is_file() => {
@@ -58,7 +64,7 @@ impl Destination {
 
     /// The file whose content would be lost by writing now.
     pub fn earlier_file(&self) -> Option<&Path> {
-        let Self::File { path, growing: None, .. } = self else { return None };
+        let Self::File { path, growing: None, made_up: None, .. } = self else { return None };
         as_user(|| path.metadata()).is_ok_and(|metadata| metadata.len() > 0).then_some(path)
     }
 
@@ -84,19 +90,19 @@ impl Destination {
         match self {
             Self::StandardOutput => write_buffered(io::stdout().lock(), &|out| out.write_all(bytes)),
             Self::Stream(_, file) | Self::File { growing: Some(file), .. } => file.write_all(bytes),
-            Self::File { path, mode, growing, .. } => {
-                *growing = Some(as_user(|| output_file::create(path, *mode, &|out| out.write_all(bytes)))?);
+            Self::File { path, mode, growing, made_up, .. } => {
+                *growing = Some(create(path, *made_up, *mode, &|out| out.write_all(bytes))?);
                 Ok(())
             }
         }
     }
 
     /// Writes the whole output, and tells the user how that went.
-    pub fn write(self, content: Content) -> Result<(), String> {
-        let result = match &self {
+    pub fn write(mut self, content: Content) -> Result<(), String> {
+        let result = match &mut self {
             Self::StandardOutput => write_buffered(io::stdout().lock(), content),
             Self::Stream(_, file) => write_buffered(file, content),
-            Self::File { path, mode, .. } => as_user(|| output_file::create(path, *mode, content)).map(drop),
+            Self::File { path, mode, made_up, .. } => create(path, *made_up, *mode, content).map(drop),
         };
         self.report_result(result, content)
     }
@@ -121,6 +127,13 @@ impl Destination {
         }
         Err(message)
     }
+}
+
+fn create(path: &mut PathBuf, made_up: Option<&str>, mode: u32, content: Content) -> io::Result<File> {
+    as_user(|| match made_up {
+        Some(ending) => output_file::create_new(path, ending, mode, content),
+        None => output_file::create(path, mode, content),
+    })
 }
 
 /// Fails if writing `output` would destroy `input`.

@@ -58,7 +58,7 @@ pub(crate) fn run(
     let check = |path: PathBuf| {
         input.map_or(Ok(()), |input| refuse_to_replace(input, &path))?;
         let format = output_format(&path);
-        Destination::check(OutputPath { path, format }).map(|destination| (format, destination))
+        Destination::check(OutputPath { path, format, is_made_up: false }).map(|destination| (format, destination))
     };
     let outputs: Vec<_> = output.into_iter().map(check).collect::<Result<_, _>>()?;
 

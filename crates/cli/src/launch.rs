@@ -139,12 +139,15 @@ impl LaunchedCommand {
             say("Ending the command");
         }
         for signal in [Signal::TERM, Signal::KILL] {
-            // Until the command is reaped, its pid cannot be reused.
-            if self.is_running() {
-                let _ = kill_process(self.pid, signal);
-            }
-            for vm in &vms {
-                let _ = pidfd_send_signal(vm.pidfd(), signal);
+            // A process that is stopped takes SIGTERM only once it goes on.
+            for signal in [signal, Signal::CONT] {
+                // Until the command is reaped, its pid cannot be reused.
+                if self.is_running() {
+                    let _ = kill_process(self.pid, signal);
+                }
+                for vm in &vms {
+                    let _ = pidfd_send_signal(vm.pidfd(), signal);
+                }
             }
             let start = Instant::now();
             // Only an interrupt from now on ends the wait.

@@ -25,11 +25,12 @@ const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 
 /// Finds out whether [`create`] can be expected to work, and changes nothing.
 pub(crate) fn check(path: &Path) -> io::Result<()> {
-    if path.exists() {
-        File::options().write(true).open(path).map(drop)
-    } else {
-        temporary_in(folder_of(path), PRIVATE_MODE)?.write_all(b"\n")
-    }
+    if path.exists() { File::options().write(true).open(path).map(drop) } else { check_new(path) }
+}
+
+/// The same for [`create_new`].
+pub(crate) fn check_new(path: &Path) -> io::Result<()> {
+    temporary_in(folder_of(path), PRIVATE_MODE)?.write_all(b"\n")
 }
 
 /// Puts `content` at `path`, and returns the file, open at its end. `mode` is for a file that is not there yet.
@@ -43,6 +44,21 @@ pub(crate) fn create(path: &Path, mode: u32, content: Content) -> io::Result<Fil
     match replaced {
         Err(error) if irreplaceable.contains(&error.kind()) => overwrite(path, content),
         other => other,
+    }
+}
+
+/// As [`create`], but it replaces nothing. If `path` is taken, a number goes before its `ending`, and `path` is changed.
+pub(crate) fn create_new(path: &mut PathBuf, ending: &str, mode: u32, content: Content) -> io::Result<File> {
+    let mut draft = users_temporary_in(folder_of(path), mode)?;
+    write_buffered(draft.as_file(), content)?;
+    draft.as_file().sync_all()?;
+    let (stem, mut number) = (path.to_string_lossy().trim_end_matches(ending).to_owned(), 1);
+    loop {
+        match draft.persist_noclobber(&*path) {
+            Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => (draft, number) = (taken.file, number + 1),
+            other => return Ok(other?),
+        }
+        *path = format!("{stem}-{number}{ending}").into();
     }
 }
 

@@ -39,6 +39,8 @@ enum Frames {
 pub(crate) struct OutputPath {
     pub path: PathBuf,
     pub format: Format,
+    /// Whether beamsight has made the name up, so that a file of that name is another run's.
+    pub is_made_up: bool,
 }
 
 impl Output {
@@ -60,7 +62,12 @@ impl Output {
     pub fn path(&self, stem: &str) -> OutputPath {
         let format = self.format();
         let path = self.output.clone().unwrap_or_else(|| format!("{stem}{}", format.endings()[0]).into());
-        OutputPath { path, format }
+        OutputPath { path, format, is_made_up: false }
+    }
+
+    /// As [`Self::path`], for a recording. Its default name replaces no file.
+    pub fn new_path(&self, stem: &str) -> OutputPath {
+        OutputPath { is_made_up: self.output.is_none(), ..self.path(stem) }
     }
 
     pub fn view(&self) -> View {

@@ -103,7 +103,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
         wrong_usage("--off-cpu needs eBPF. --wall also shows waits, and works with --sampler ptrace");
     }
     let targets = targets.resolve(registry)?;
-    let mut destination = Destination::check(output.path(&targets.file_stem()))?;
+    let mut destination = Destination::check(output.new_path(&targets.file_stem()))?;
     let streams = if matches!(destination, Destination::StandardOutput) { Streams::ButOutput } else { Streams::All };
     let mode = if wall {
         Mode::Wall(rate.frequency, WallOptions { idle, private: false })

@@ -298,12 +298,9 @@ fn explain_failed_walks(&WalkFailure { failed, total, cause }: &WalkFailure, ker
 /// Suggests `--subprocesses` if `vm` has forked workers that are not among the `chosen` pids. The pid file of a forking
 /// server names its master, which does no work, so its profile alone would be all but empty.
 fn mention_workers(vm: &AttachedVm, registry: &Registry, chosen: &[u32]) {
-    let pid = vm.target.pid;
-    let info = vm.symbolizer.vm.info();
-    let is_worker =
-        |pid| !chosen.contains(&pid) && registry.detect_process(pid).is_some_and(|it| it.info().name == info.name);
-    if info.forks_workers && vm.target.descendants().into_iter().any(is_worker) {
-        say(format!("note: other {} processes run below pid {pid}: add --subprocesses to take them too", info.name));
+    if registry.workers(&vm.target).iter().any(|pid| !chosen.contains(pid)) {
+        let (name, pid) = (vm.symbolizer.vm.info().name, vm.target.pid);
+        say(format!("note: other {name} processes run below pid {pid}: add --subprocesses to take them too"));
     }
 }
 

@@ -9,6 +9,7 @@ use beamsight_native::{NativeCode, UnwindTables};
 use beamsight_process::Memory;
 use beamsight_process::clock::now_ns;
 use beamsight_unwinder::native::TableChunk;
+use beamsight_unwinder::record::Fork;
 use beamsight_unwinder::registers::{AARCH64_GENERAL, Registers};
 use beamsight_unwinder::{Chunk, CodeCache, Fault, Fingerprints, Walk, WalkConfig, Workspace};
 
@@ -19,6 +20,8 @@ pub struct StoppedThread {
     /// See [`Walk::general_registers`].
     pub general_registers: [u64; AARCH64_GENERAL],
     pub thread_pointer: u64,
+    /// Set if its process is a fork of the VM, which is walked by the VM's config.
+    pub fork: Fork,
 }
 
 /// What eBPF keeps in its maps. It is large, so one serves many walks, which may be of different VMs.
@@ -50,6 +53,7 @@ impl WalkState {
         thread: &StoppedThread,
     ) {
         self.walk.record.header.serial = config.serial;
+        self.walk.record.header.fork = thread.fork;
         self.walk.registers = thread.registers;
         self.walk.general_registers = thread.general_registers;
         let first = self.walk.begin::<WalkMemory>(config, now_ns(), thread.id, 0);
@@ -95,7 +99,8 @@ impl Walker {
         registers: Registers,
         thread_pointer: u64,
     ) -> RawSample {
-        let thread = StoppedThread { id: 0, registers, general_registers: [0; _], thread_pointer };
+        let thread =
+            StoppedThread { id: 0, registers, general_registers: [0; _], thread_pointer, fork: Fork::default() };
         self.state.stopped_thread(&self.config, memory, &native.unwind_tables(), &thread);
         self.state.record()
     }

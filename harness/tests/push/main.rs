@@ -176,6 +176,16 @@ fn what_may_succeed_later_is_sent_again_and_the_rest_is_counted() {
 
 #[test]
 #[ignore = "needs root and downloads"]
+fn a_login_page_and_a_redirect_are_losses() {
+    let answers = ["302 Found\r\nLocation: /login", "200 OK\r\nContent-Type: text/html; charset=utf-8"];
+    let (node, store) = (node("conda-27", "calls"), Receiver::start(&answers, None));
+    let serving = pushing(beamsight(""), &node, &format!("--push pyroscope={} --push-interval 200ms", store.url));
+    assert!((0..3).all(|_| series(&store.next()).labels["__name__"] == "process_cpu"));
+    assert_eq!(metric(&serving, "push_profiles_lost_total{reason=\"refused\"}"), 2.0);
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
 fn a_store_that_hangs_holds_up_neither_sampling_nor_the_end() {
     let (node, store) = (node("conda-27", "calls"), Receiver::start(&[HANG; 9], None));
     let serving = pushing(beamsight(""), &node, &format!("--push otlp={} --push-interval 200ms", store.url));

@@ -52,8 +52,9 @@ fn record_from_attach(wrapper: &[&str], options: &[&str], script: &Command) -> (
     (Folded::parse(str::from_utf8(&output.stdout).unwrap()).unwrap(), said.join().unwrap())
 }
 
-fn assert_jobs_are_sampled(name: &str, wrapper: &[&str]) {
-    let (profile, said) = record_from_attach(wrapper, &["--group-by=os-process"], &script(&ruby(name), JOB_SERVER));
+fn assert_jobs_are_sampled(name: &str, wrapper: &[&str], sampler: &str) {
+    let options = ["--group-by=os-process", "--sampler", sampler];
+    let (profile, said) = record_from_attach(wrapper, &options, &script(&ruby(name), JOB_SERVER));
     let [job, master] = ["Object#job", "Object#master"].map(|method| profile.filter(|it| it.has(method)));
     let share = job.total() as f64 / master.total() as f64;
     assert!(master.total() >= 250 && (0.65..0.85).contains(&share), "{name}: {share}, {:#?}", profile.examples());
@@ -74,14 +75,15 @@ fn assert_jobs_are_sampled(name: &str, wrapper: &[&str]) {
 #[ignore = "needs root and downloads"]
 fn short_forks_are_sampled_from_their_start_and_named_after_their_end() {
     for name in ["ruby-27", "ruby-34"] {
-        assert_jobs_are_sampled(name, &[]);
+        assert_jobs_are_sampled(name, &[], "ebpf");
     }
+    assert_jobs_are_sampled("ruby-34", &[], "ptrace");
 }
 
 #[test]
 #[ignore = "needs root and downloads"]
 fn short_forks_have_their_pids_inside_a_pid_namespace() {
-    assert_jobs_are_sampled("ruby-33", &["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]);
+    assert_jobs_are_sampled("ruby-33", &["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"], "ebpf");
 }
 
 #[test]
@@ -109,4 +111,22 @@ fn system_calls_of_short_forks_are_traced_and_other_probes_say_that_they_came_la
         assert!(said.contains(expected), "{said}");
         assert_eq!(printed.matches("Object#job").count(), if expected == "20 events" { 20 } else { 0 }, "{printed}");
     }
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_diagnosis_of_a_master_names_its_workers() {
+    let server = "fork { $stdin.read }; puts 'ready'; sleep";
+    let node = Node::spawn(script(&ruby("ruby-34"), server)).unwrap();
+    let worker = beamsight_process::LiveProcess::open(node.pid()).unwrap().descendants()[0];
+    let (text, _) = succeeds(&mut beamsight(&format!("diagnose -d 300ms -p {}", node.pid())));
+    assert!(text.contains("Its workers") && text.contains(&format!(" {worker}.")), "{text}");
+}
+
+#[test]
+#[ignore = "needs root and downloads"]
+fn a_command_that_has_stopped_itself_still_gets_to_clean_up() {
+    let stopping = script(&ruby("ruby-34"), "trap('TERM') { exit 5 }; spin(0.3); Process.kill('STOP', $$); sleep");
+    let output = wrapped(&[&program(), "record", "-d1500ms", "-o/dev/null", "--"], &stopping).output().unwrap();
+    assert_eq!(output.status.code(), Some(5), "{}", errors(&output));
 }

@@ -8,7 +8,7 @@ use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::{Capacity, Sampler, Support, Transport, Trigger};
 use beamsight_native::Kallsyms;
 use beamsight_offsets::Arch;
-use beamsight_process::{Error, LiveProcess};
+use beamsight_process::{Error, ErrorKind, LiveProcess};
 use beamsight_profile::{Kind, printable};
 use beamsight_runtime::{RuntimeInfo, VmDetails};
 use process::ProcessFacts;
@@ -16,6 +16,8 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
+
+const PTRACE_HINT: &str = "; recordings can do without eBPF, with `--sampler ptrace`";
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("one").args(["pid", "node"])))]
@@ -113,7 +115,8 @@ pub(crate) fn run(Arguments { pid, node, json, offsets }: Arguments, registry: &
     if let Some(error) = refusal {
         return Err(error.into());
     }
-    let support = support?;
+    let offer = |error: &Error| if error.kind() == ErrorKind::NoEbpf { PTRACE_HINT } else { "" };
+    let support = support.map_err(|error| format!("{error}{}", offer(&error)))?;
     if let Some(vm) = info.vm {
         support.check(vm.pid, vm.runtime)?;
     }

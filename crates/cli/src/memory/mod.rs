@@ -64,7 +64,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome {
         wrong_usage("--json and `--output -` cannot both have standard output");
     }
     vm.core().into_iter().zip(&output).try_for_each(|(core, path)| refuse_to_replace(core, path))?;
-    let output = output.map(|path| OutputPath { format: file_format(&path, format), path });
+    let output = output.map(|path| OutputPath { format: file_format(&path, format), path, is_made_up: false });
     let output = output.map(|path| Ok::<_, String>((path.format, Destination::check(path)?))).transpose()?;
 
     let interrupts = duration.map(|_| Interrupts::catch()).transpose()?;

@@ -162,7 +162,7 @@ pub(crate) fn run(arguments: Arguments, registry: &Registry) -> Outcome<ExitCode
         wrong_usage("a Chrome trace needs durations, which calls, gc and schedules have");
     }
     let targets = targets.resolve(registry)?;
-    let destination = format.map(|_| Destination::check(output.path(&targets.file_stem()))).transpose()?;
+    let destination = format.map(|_| Destination::check(output.new_path(&targets.file_stem()))).transpose()?;
     if json && matches!(destination, Some(Destination::StandardOutput)) {
         wrong_usage("--json and -o - both need standard output");
     }

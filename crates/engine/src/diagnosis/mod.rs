@@ -95,8 +95,12 @@ pub fn watch(
 ) -> Result<Recording> {
     let mut target = LiveProcess::open(pid)?;
     let attached = registry.attach(&mut target)?;
+    let workers = Vec::from_iter(registry.workers(&target).iter().map(u32::to_string)).join(", ");
     let mut observer = Observer::new(target, attached)?;
     let mut missing = Vec::new();
+    if !workers.is_empty() {
+        missing.push(format!("Its workers, each of which is a VM of its own. Diagnose one by its pid: {workers}."));
+    }
     let mut recorder = start_recorder(observer.vm.target.pid, registry, method)
         .inspect_err(|error| {
             let offer = if error.kind() == ErrorKind::NoEbpf { PTRACE_OFFER } else { "" };

@@ -26,8 +26,9 @@ const WAITS: &[libc::c_long] = &[
 #[derive(Clone, Copy)]
 pub(super) struct Tick {
     pub beat_ns: u64,
-    /// How many beats it stands for.
-    pub periods: u64,
+    pub start_ns: u64,
+    /// The time that it stands for.
+    pub span_ns: u64,
     /// The CPU that the tracer woke up on, and so took from any thread that was there.
     pub cpu: usize,
     /// Whether it had to wait for that CPU.
@@ -36,12 +37,21 @@ pub(super) struct Tick {
 
 /// A thread that is being stopped, and how it was found.
 pub(super) struct Candidate {
+    pub pid: u32,
     pub serial: u64,
     pub sighting: Sighting,
     pub tick: Tick,
+    /// When it was asked to stop.
+    pub since_ns: u64,
 }
 
 impl Candidate {
+    /// How much of the tick's time is left for the thread to run in, if it is let go now.
+    pub fn running_ns(&self) -> u64 {
+        let held_since_ns = if self.sighting.cpu == self.tick.cpu { self.tick.start_ns } else { self.since_ns };
+        self.tick.span_ns.saturating_sub(now_ns() - held_since_ns)
+    }
+
     /// Whether the thread was on a CPU at the tick, by its `times` now that it has stopped.
     ///
     /// Sampling one that waits would be biased, since it mostly waits where it has woken another thread.

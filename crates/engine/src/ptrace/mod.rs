@@ -2,13 +2,16 @@
 //! would have made takes in user space. So its records are the same, but have no kernel frames.
 //!
 //! - `tracer` is the thread that does this. The recorder's own thread only names the records.
-//! - `threads` finds those that are runnable, and `candidate` tells which of them were on a CPU. `weights` makes their
+//! - `targets` has the processes to sample, to which `newcomers` adds forks.
+//! - `threads` finds their threads that are runnable, and `candidate` tells which of them were on a CPU. `weights` makes their
 //!   samples add up to their CPU time.
 //! - `tracee` stops one and lets it go, without its noticing. `alarm` limits the wait for that.
 
 mod alarm;
 mod candidate;
 mod control;
+mod newcomers;
+mod targets;
 mod threads;
 mod tracee;
 mod tracer;
@@ -77,8 +80,8 @@ impl Outbox {
         }
     }
 
-    fn mention(&self, notice: String) {
-        self.lock().notices.push(notice);
+    fn mention(&self, notices: impl IntoIterator<Item = String>) {
+        self.lock().notices.extend(notices);
     }
 }
 
@@ -115,11 +118,12 @@ impl PtraceSampler {
         let _ = self.tracer.as_ref().map(|(requests, _)| requests.send(request));
     }
 
-    pub(crate) fn set_config(&self, vm: &AttachedVm) -> Result<()> {
+    pub(crate) fn set_config(&self, vm: &AttachedVm, follows_forks: bool) -> Result<()> {
         let process = LiveProcess::open(vm.target.pid);
         // This is asked after opening, so that the pid cannot have passed to another process.
         if !vm.target.is_gone() {
-            self.request(Request::Set(process?, vm.walk_config(), vm.symbolizer.native.unwind_tables()));
+            let (config, tables) = (vm.walk_config(), vm.symbolizer.native.unwind_tables());
+            self.request(Request::Set(process?, targets::Vm { config, tables, follows_forks }));
         }
         Ok(())
     }

@@ -103,23 +103,31 @@ impl Threads {
         self.by_id.get(&id)?.watch.times()
     }
 
-    /// How many samples a stack of this sighting counts for, at a tick that stands for this many `periods`.
-    pub fn weigh(&mut self, sighting: &Sighting, periods: u64) -> u32 {
-        let count = self.by_id.get_mut(&sighting.id).map_or(0, |it| it.weights.weigh(sighting.times.ran, periods));
+    /// How many samples a stack of this sighting counts for, at a tick that stands for `span_ns` of running.
+    pub fn weigh(&mut self, sighting: &Sighting, span_ns: u64) -> u32 {
+        let count = self.by_id.get_mut(&sighting.id).map_or(0, |it| it.weights.weigh(sighting.times.ran, span_ns));
         self.explained_ns += u64::from(count) * self.period_ns;
         count
     }
 
+    /// Takes up a thread that has just begun.
+    pub fn add(&mut self, process: &LiveProcess, id: u32) {
+        let thread = self.by_id.remove(&id).or_else(|| self.watch(process, id, false));
+        self.by_id.extend(thread.map(|thread| (id, thread)));
+    }
+
     /// A thread that is new after the `first` scan has used all its CPU time during the recording.
+    fn watch(&self, process: &LiveProcess, id: u32, is_first: bool) -> Option<Thread> {
+        let watch = process.watch_thread(id)?;
+        let start = if is_first { watch.times()?.ran } else { Duration::ZERO };
+        let weights = Weights::new(self.period_ns, start, fastrand::f64());
+        Some(Thread { watch, weights, active_until_ns: now_ns() + SCAN_INTERVAL_NS, marked_at: start })
+    }
+
     fn scan(&mut self, process: &LiveProcess, is_first: bool) {
         let (start_ns, mut before) = (now_ns(), std::mem::take(&mut self.by_id));
         let mut thread = |id| {
-            let mut thread = before.remove(&id).or_else(|| {
-                let watch = process.watch_thread(id)?;
-                let start = if is_first { watch.times()?.ran } else { Duration::ZERO };
-                let weights = Weights::new(self.period_ns, start, fastrand::f64());
-                Some(Thread { watch, weights, active_until_ns: start_ns + SCAN_INTERVAL_NS, marked_at: start })
-            })?;
+            let mut thread = before.remove(&id).or_else(|| self.watch(process, id, is_first))?;
             thread.note(thread.watch.times()?, start_ns);
             Some((id, thread))
         };

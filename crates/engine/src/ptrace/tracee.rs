@@ -9,6 +9,7 @@
 
 use beamsight_process::Memory;
 use beamsight_runtime::StoppedThread;
+use beamsight_unwinder::record::Fork;
 use beamsight_unwinder::registers::{AARCH64_GENERAL, AARCH64_WORDS, Registers, X86_64_GENERAL, X86_64_WORDS};
 use std::io;
 
@@ -143,7 +144,7 @@ impl Stopped {
     }
 
     /// `None` if it has been killed since it stopped.
-    pub fn thread(&self) -> Option<StoppedThread> {
+    pub fn thread(&self, fork: Fork) -> Option<StoppedThread> {
         let words = self.words?;
         let (registers, count, thread_pointer) = if cfg!(target_arch = "aarch64") {
             (Registers::from_aarch64(|index| words[index]), AARCH64_GENERAL, self.registers::<1>(NT_ARM_TLS)?[0])
@@ -151,7 +152,7 @@ impl Stopped {
             (Registers::from_x86_64(|index| words[index]), X86_64_GENERAL, words[X86_64_THREAD_POINTER])
         };
         let general_registers = std::array::from_fn(|index| if index < count { words[index] } else { 0 });
-        Some(StoppedThread { id: self.tracee.id as u32, registers, general_registers, thread_pointer })
+        Some(StoppedThread { id: self.tracee.id as u32, registers, general_registers, thread_pointer, fork })
     }
 
     /// The number of the system call on whose way out it has stopped, if any.

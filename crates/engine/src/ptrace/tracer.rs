@@ -2,17 +2,15 @@
 
 use super::alarm::Alarm;
 use super::candidate::{Candidate, Tick};
+use super::targets::{Target, Targets, Vm};
 use super::threads::Threads;
 use super::tracee::{Stopped, Tracee, Waited};
 use super::{Outbox, StopControl};
 use crate::realtime::RealTime;
 use crate::sampler::Beat;
-use beamsight_native::UnwindTables;
 use beamsight_process::LiveProcess;
 use beamsight_process::clock::now_ns;
 use beamsight_runtime::WalkState;
-use beamsight_unwinder::WalkConfig;
-use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
@@ -28,33 +26,19 @@ const LATE_NS: u64 = 150_000;
 const MAX_PERIODS: u64 = 8;
 /// After this many refusals in a row, the user is told that a VM cannot be sampled.
 const REFUSALS_TO_MENTION: u32 = 50;
-/// The user is told if more than one in this many of a VM's periods on a CPU has no sample, and at least this many.
-const MISSED_DIVISOR: u64 = 5;
-const LEAST_MISSED: u64 = 100;
 
 pub(super) enum Request {
-    /// Adds a target, or replaces the config of the one that has this serial number.
-    Set(LiveProcess, Box<WalkConfig>, UnwindTables),
+    /// See [`Targets::set`].
+    Set(LiveProcess, Vm),
     Remove(u64),
     Start,
     /// The sender is dropped once no more samples will come.
     Stop(Sender<()>),
 }
 
-struct Target {
-    process: LiveProcess,
-    is_our_child: bool,
-    config: Box<WalkConfig>,
-    tables: UnwindTables,
-    threads: Threads,
-    samples: u64,
-    refusals: u32,
-}
-
 /// A thread that has been asked to stop.
 struct Pending {
     tracee: Tracee,
-    since_ns: u64,
     candidate: Candidate,
 }
 
@@ -62,8 +46,7 @@ pub(super) struct Tracer {
     beat: Beat,
     control: Arc<StopControl>,
     outbox: Arc<Outbox>,
-    /// By serial number.
-    targets: BTreeMap<u64, Target>,
+    targets: Targets,
     pending: Vec<Pending>,
     walk: WalkState,
     is_sampling: bool,
@@ -104,18 +87,10 @@ impl Tracer {
 
     fn handle(&mut self, request: Request, alarm: &Alarm) {
         match request {
-            Request::Set(process, config, tables) => match self.targets.get_mut(&config.serial) {
-                Some(target) => (target.config, target.tables) = (config, tables),
-                None => {
-                    let threads = Threads::new(&process, self.beat.period_ns);
-                    let is_our_child = process.parent() == Some(std::process::id());
-                    let target = Target { process, is_our_child, config, tables, threads, samples: 0, refusals: 0 };
-                    self.targets.insert(target.config.serial, target);
-                }
-            },
-            Request::Remove(serial) => self.targets.remove(&serial).iter().for_each(|it| it.mention_gaps(&self.outbox)),
+            Request::Set(process, vm) => self.targets.set(process, vm, self.beat.period_ns),
+            Request::Remove(serial) => self.outbox.mention(self.targets.remove(serial).iter().filter_map(Target::gaps)),
             Request::Start => {
-                for target in self.targets.values_mut() {
+                for target in self.targets.by_pid.values_mut() {
                     (target.threads, target.samples) = (Threads::new(&target.process, self.beat.period_ns), 0);
                 }
                 (self.is_sampling, self.last_beat_ns) = (true, self.beat.next_after(now_ns()) - self.beat.period_ns);
@@ -123,7 +98,7 @@ impl Tracer {
             Request::Stop(_done) => {
                 self.watch_pending(alarm, u64::MAX);
                 if std::mem::take(&mut self.is_sampling) {
-                    self.targets.values().for_each(|target| target.mention_gaps(&self.outbox));
+                    self.outbox.mention(self.targets.by_pid.values().filter_map(Target::gaps));
                 }
             }
         }
@@ -135,9 +110,13 @@ impl Tracer {
         let since_ns = beat_ns - std::mem::replace(&mut self.last_beat_ns, beat_ns);
         let periods = (since_ns / self.beat.period_ns + std::mem::take(&mut self.skipped)).min(MAX_PERIODS);
         let is_late = since_ns > self.beat.period_ns || start_ns - beat_ns > LATE_NS;
-        let (tick, mut active) = (Tick { beat_ns, periods, cpu, is_late }, Vec::new());
-        for (&serial, target) in self.targets.iter_mut().filter(|_| self.is_sampling) {
-            active.extend(target.threads.active(&target.process).into_iter().map(|id| (serial, id)));
+        let (tick, mut active) =
+            (Tick { beat_ns, start_ns, span_ns: periods * self.beat.period_ns, cpu, is_late }, Vec::new());
+        if self.is_sampling {
+            self.targets.follow_newcomers(self.beat.period_ns);
+            for (&pid, target) in &mut self.targets.by_pid {
+                active.extend(target.threads.active(&target.process).into_iter().map(|id| (pid, id)));
+            }
         }
         if active.is_empty() && self.pending.is_empty() || !self.control.begin() {
             return self.poll_pending();
@@ -145,8 +124,8 @@ impl Tracer {
         // A thread that is looked at just after another has been stopped may be waiting for that one.
         fastrand::shuffle(&mut active);
         alarm.ring_during(STOP_TIMEOUT, || {
-            for (serial, id) in active {
-                if let Some(pending) = self.interrupt(serial, id, tick) {
+            for (pid, id) in active {
+                if let Some(pending) = self.interrupt(pid, id, tick) {
                     self.follow(pending, true);
                     self.poll_pending();
                 }
@@ -160,21 +139,24 @@ impl Tracer {
     }
 
     /// Asks a thread to stop, if it is runnable.
-    fn interrupt(&mut self, serial: u64, id: u32, tick: Tick) -> Option<Pending> {
-        let target = self.targets.get_mut(&serial)?;
+    fn interrupt(&mut self, pid: u32, id: u32, tick: Tick) -> Option<Pending> {
+        let target = self.targets.by_pid.get_mut(&pid)?;
         if self.pending.iter().any(|pending| pending.candidate.sighting.id == id) {
             return None;
         }
-        let (sighting, pid) = (target.threads.sight(id)?, target.process.pid);
+        let (sighting, serial) = (target.threads.sight(id)?, target.serial);
         let outcome = Tracee::interrupt(id, pid, target.is_our_child);
         target.refusals = if outcome.is_ok() { 0 } else { target.refusals.saturating_add(1) };
         if let Err(error) = &outcome
             && target.refusals == REFUSALS_TO_MENTION
         {
             let cause = format!("a debugger may be tracing it ({error})");
-            self.outbox.mention(format!("process {pid} is not being sampled, since it cannot be stopped: {cause}"));
+            self.outbox.mention([format!("process {pid} is not being sampled, since it cannot be stopped: {cause}")]);
         }
-        Some(Pending { tracee: outcome.ok()?, since_ns: now_ns(), candidate: Candidate { serial, sighting, tick } })
+        Some(Pending {
+            tracee: outcome.ok()?,
+            candidate: Candidate { pid, serial, sighting, tick, since_ns: now_ns() },
+        })
     }
 
     fn poll_pending(&mut self) {
@@ -185,7 +167,7 @@ impl Tracer {
 
     /// Waits until `until_ns` for the threads that have been slow to stop, so that none stays stopped until the next tick.
     fn watch_pending(&mut self, alarm: &Alarm, until_ns: u64) {
-        let goes_on = |newest: &mut Pending| now_ns() < until_ns.min(newest.since_ns + CLOSE_WATCH_NS);
+        let goes_on = |newest: &mut Pending| now_ns() < until_ns.min(newest.candidate.since_ns + CLOSE_WATCH_NS);
         while let Some(newest) = self.pending.pop_if(goes_on) {
             self.poll_pending();
             alarm.ring_during(STOP_TIMEOUT, || self.follow(newest, true));
@@ -204,34 +186,22 @@ impl Tracer {
 
     /// Returns what [`Stopped::release`] does.
     fn sample(&mut self, stopped: Stopped, candidate: &Candidate) -> Option<Tracee> {
-        let Some(target) = self.targets.get_mut(&candidate.serial) else { return stopped.release() };
+        let is_same = |target: &&mut Target| target.serial == candidate.serial && target.fits_its_vm();
+        let target = self.targets.by_pid.get_mut(&candidate.pid).filter(is_same);
+        let Some((target, vm)) = target.zip(self.targets.vms.get(&candidate.serial)) else { return stopped.release() };
         let times = target.threads.times(candidate.sighting.id);
         let was_on_cpu = times.is_some_and(|times| candidate.was_on_cpu(times, &stopped, &target.process));
-        let registers = stopped.thread().filter(|_| was_on_cpu);
-        let has_walked = registers
-            .map(|it| self.walk.stopped_thread(&target.config, &target.process, &target.tables, &it))
-            .is_some();
+        let registers = stopped.thread(target.fork(candidate.sighting.id)).filter(|_| was_on_cpu);
+        let has_walked =
+            registers.map(|it| self.walk.stopped_thread(&vm.config, &target.process, &vm.tables, &it)).is_some();
         let still_traced = stopped.release();
         if has_walked && still_traced.is_none() {
             let (mut raw, count) =
-                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.tick.periods));
+                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.running_ns()));
             raw.header.thread_name = candidate.sighting.name;
             target.samples += u64::from(count);
             self.outbox.send(raw, count);
         }
         still_traced
-    }
-}
-
-impl Target {
-    fn mention_gaps(&self, outbox: &Outbox) {
-        let (pid, used) = (self.process.pid, self.threads.periods_used());
-        let missed = used.saturating_sub(self.samples);
-        if missed >= LEAST_MISSED && missed > used / MISSED_DIVISOR {
-            outbox.mention(format!(
-                "{}% of the CPU time of process {pid} is in no sample: it went to threads that ended at once, or to moments when beamsight could not look",
-                100 * missed / used
-            ));
-        }
     }
 }

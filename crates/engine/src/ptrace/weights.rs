@@ -1,7 +1,7 @@
 //! Decides how many samples it counts for when a tick finds a thread on a CPU.
 //!
-//! That is the time since the last tick. But ticks miss some of a thread's time, and find it on a CPU while it is being
-//! stopped. So the kernel's count of its CPU time corrects the weight slowly, which makes the total right.
+//! That is the time since the last tick, less the time that the sample has kept it from running. But ticks miss some of a
+//! thread's time. So the kernel's count of its CPU time corrects the weight slowly, which makes the total right.
 //!
 //! Giving each sample all the CPU time since the one before would be simpler, and is biased: the end of one burst of work
 //! would go to the first sample of the next, and more of it the later that sample is.
@@ -30,12 +30,12 @@ impl Weights {
         Self { period_ns: period_ns as f64, ran, owed: 0.0, carried: phase }
     }
 
-    /// The thread has been found on a CPU, with a CPU time of `ran`, by a tick that stands for this many `periods`. Returns
-    /// how many samples that counts for.
-    pub fn weigh(&mut self, ran: Duration, periods: u64) -> u32 {
+    /// The thread has been found on a CPU, with a CPU time of `ran`, by a tick that stands for `span_ns` of running.
+    /// Returns how many samples that counts for.
+    pub fn weigh(&mut self, ran: Duration, span_ns: u64) -> u32 {
         let used = ran.saturating_sub(std::mem::replace(&mut self.ran, ran));
         self.owed = (self.owed + used.as_nanos() as f64 / self.period_ns).min(MAX_OWED);
-        let expected = periods as f64;
+        let expected = span_ns as f64 / self.period_ns;
         self.carried += (expected + CORRECTION * (self.owed - expected)).max(0.0);
         let due = self.carried.floor();
         self.carried -= due;
@@ -59,7 +59,8 @@ mod tests {
             let Some(function) = function(time) else { continue };
             truth[function] += STEP_NS;
             if time % PERIOD_NS < STEP_NS && is_seen(time) {
-                samples[function] += u64::from(weights.weigh(Duration::from_nanos(truth[0] + truth[1]), 1)) * PERIOD_NS;
+                samples[function] +=
+                    u64::from(weights.weigh(Duration::from_nanos(truth[0] + truth[1]), PERIOD_NS)) * PERIOD_NS;
             }
         }
         [0, 1].map(|function| samples[function] as f64 / truth[function] as f64)

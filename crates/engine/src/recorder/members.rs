@@ -115,19 +115,23 @@ impl Recorder {
         {
             return self.add(FoundVm { target, vm });
         }
-        self.messages.push(if target.is_gone() {
-            format!("The VM exited ({})", os_process.details())
-        } else {
-            format!("The VM has become {} by exec ({})", target.name(), os_process.details())
-        });
+        self.messages.push(
+            if target.is_gone() && !target.has_exited() && self.discovery.is_some() && target.program().is_some() {
+                format!("The VM has run exec ({})", os_process.details())
+            } else if target.is_gone() {
+                format!("The VM exited ({})", os_process.details())
+            } else {
+                format!("The VM has become {} by exec ({})", target.name(), os_process.details())
+            },
+        );
         Ok(())
     }
 
-    /// Whether the kernel records a VM's forks from their start, by that VM's config. It cannot do so for uprobes and
+    /// Whether the sampler records a VM's forks from their start, by that VM's config. It cannot do so for uprobes and
     /// breakpoints, which have to be set in each process.
     fn follows_forks(&self) -> bool {
         let needs_no_own_probes = self.tracer.as_ref().is_none_or(|it| matches!(it.request.probe, Probe::Syscalls(_)));
-        self.discovery.is_some() && self.sampler.ebpf().is_some() && needs_no_own_probes
+        self.discovery.is_some() && needs_no_own_probes
     }
 
     /// Stops recording a VM, and adds what is left of it to the profile.
@@ -213,7 +217,7 @@ impl Recorder {
                 sampler.support.check(pid, info).map_err(refusal_of_ebpf)?;
                 sampler.set_config(&vm.target, &vm.walk_config())?;
             }
-            SampleSource::Ptrace(sampler) => sampler.set_config(vm)?,
+            SampleSource::Ptrace(sampler) => sampler.set_config(vm, follows_forks && info.forks_workers)?,
         }
         tracing::debug!(
             pid,

@@ -29,7 +29,7 @@ pub enum SampleSource {
 }
 
 impl SampleSource {
-    /// Probes, `--off-cpu` and the following of forks have only this.
+    /// Probes and `--off-cpu` have only this.
     pub fn ebpf(&self) -> Option<&Sampler> {
         if let Self::Ebpf(sampler) = self { Some(sampler) } else { None }
     }

@@ -1,7 +1,7 @@
 //! Guesses from a program's file which runtime it is. That costs far less than reading a process's memory.
 
 use super::Registry;
-use beamsight_process::BoundedFile;
+use beamsight_process::{BoundedFile, LiveProcess};
 use beamsight_runtime::Runtime;
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{LittleEndian, elf};
@@ -36,6 +36,14 @@ impl Registry {
         let (file, path) =
             opened.inspect_err(|error| tracing::trace!(pid, %error, "cannot open the program of a process")).ok()?;
         self.detect(file, &path)
+    }
+
+    /// If `vm` is of a runtime that forks workers: the pids of the VMs of that runtime below it.
+    pub fn workers(&self, vm: &LiveProcess) -> Vec<u32> {
+        let forking =
+            |pid| self.detect_process(pid).map(|it| it.info()).filter(|it| it.forks_workers).map(|it| it.name);
+        let Some(name) = forking(vm.pid) else { return Vec::new() };
+        vm.descendants().into_iter().filter(|&pid| forking(pid) == Some(name)).collect()
     }
 
     /// Whether a process with this name may be a VM. The name can be seen without permission to read the process.

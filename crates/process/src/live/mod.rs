@@ -20,7 +20,7 @@ use crate::memory::{Memory, ReadError};
 use crate::resident::{PrivatePages, Residency};
 use crate::target::{BlockedThread, Target};
 use procfs::ProcError;
-use procfs::process::Process;
+use procfs::process::{Process, Stat, StatFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::fs::File;
@@ -100,6 +100,12 @@ impl LiveProcess {
     /// The pid of its parent.
     pub fn parent(&self) -> Option<u32> {
         self.or_log(self.folder.stat(), "stat").map(|stat| stat.ppid as u32)
+    }
+
+    /// Whether it is a fork that still runs its parent's program.
+    pub fn is_fork(&self) -> bool {
+        let is_fork = |stat: Stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0 && stat.state != 'Z';
+        self.or_log(self.folder.stat(), "stat").is_some_and(is_fork)
     }
 
     /// The path of its program, as the process itself sees it.

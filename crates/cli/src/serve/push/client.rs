@@ -110,11 +110,16 @@ impl Client {
         let status = response.status();
         let why = |said: &str| explain(status, said, authorization.as_ref());
         let said = &String::from_utf8_lossy(&answer);
+        let is_page = response.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"text/html"));
         match status.as_u16() {
+            200..300 if is_page => {
+                Answer::Refused("it answers with a web page, so it is no store, or wants a login".into())
+            }
             200..300 => match otlp::rejection(&answer).filter(|_| self.store.protocol == Protocol::Otlp) {
                 Some(reason) => Answer::Refused(why(&reason)),
                 None => Answer::Taken,
             },
+            300..=399 => Answer::Refused(format!("{status}, and redirects are not followed")),
             401 | 403 => Answer::Unauthorized(why("")),
             413 => Answer::TooLarge,
             408 | 429 | 502..=504 => Answer::Later { why: why(said), retry_after },

@@ -20,7 +20,8 @@ pub(super) struct Credentials {
 impl Credentials {
     pub fn new(file: Option<PathBuf>) -> Result<Self, String> {
         let header = match (&file, std::env::var_os(PUSH_AUTH_VARIABLE).filter(|text| !text.is_empty())) {
-            (Some(path), _) => Some(read(path).map_err(|why| format!("cannot use {}: {why}", path.display()))?),
+            // The path is not repeated, since it may be the token itself, given by mistake.
+            (Some(path), _) => Some(read(path).map_err(|why| format!("cannot use the file of --push-auth: {why}"))?),
             (None, Some(text)) => {
                 Some(header(&text.to_string_lossy()).map_err(|why| format!("cannot use {PUSH_AUTH_VARIABLE}: {why}"))?)
             }
@@ -45,9 +46,10 @@ fn read(path: &Path) -> Result<HeaderValue, String> {
     Ok(header(&text)?)
 }
 
-/// `text` is `USER:PASSWORD`, a token, or a scheme and its credentials, such as `ApiKey 12ab`.
+/// `text` is `USER:PASSWORD`, a token, or a scheme and its credentials, such as `ApiKey 12ab`. It may be written as the
+/// whole header, or as a shell's variable.
 fn header(text: &str) -> Result<HeaderValue, &'static str> {
-    let text = text.trim_start_matches('\u{feff}').trim();
+    let text = unquoted(variable_value(text.trim_start_matches('\u{feff}').trim()));
     let text =
         text.get(..14).filter(|it| it.eq_ignore_ascii_case("authorization:")).map_or(text, |_| text[14..].trim());
     let has_scheme = text.split_once(' ').is_some_and(|(scheme, _)| !scheme.contains(':'));
@@ -63,6 +65,19 @@ fn header(text: &str) -> Result<HeaderValue, &'static str> {
     Ok(value)
 }
 
+/// The value of `NAME=VALUE` or `export NAME=VALUE`, or else all of `text`. A token has `=` only at its end.
+fn variable_value(text: &str) -> &str {
+    let is_name = |name: &str| name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
+    let assignment = text.strip_prefix("export ").unwrap_or(text).split_once('=');
+    assignment
+        .filter(|(name, value)| is_name(name) && !value.trim_matches('=').is_empty())
+        .map_or(text, |(_, value)| value)
+}
+
+fn unquoted(text: &str) -> &str {
+    ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(text)
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
@@ -70,6 +85,9 @@ mod tests {
         for (text, expected) in [
             ("ann:pass word\n", "Basic YW5uOnBhc3Mgd29yZA=="),
             ("\u{feff}glc_12ab==\r\n\r\n", "Bearer glc_12ab=="),
+            ("export PUSH_TOKEN=\"12ab=\"\n", "Bearer 12ab="),
+            ("'12ab'", "Bearer 12ab"),
+            ("ABCD==", "Bearer ABCD=="),
             ("Bearer a:b", "Bearer a:b"),
             ("Authorization: ApiKey 12ab", "ApiKey 12ab"),
         ] {

@@ -49,6 +49,10 @@ impl Store {
         };
         let url =
             whole.parse().ok().filter(is_http).ok_or("the URL must start with http:// or https://, and name a host")?;
+        // The client would take the scheme's own port for one that is out of range.
+        if url.port_u16().is_none() && url.authority().map(|it| it.as_str()) != url.host() {
+            return Err("the URL's port must be a number up to 65535");
+        }
         Ok(Self { protocol, url })
     }
 
@@ -76,6 +80,7 @@ mod tests {
     fn the_path_is_added_once_and_a_secret_is_refused() {
         let url = |text| Store::parse(text).map(|store| store.to_string());
         assert_eq!(url("Pyroscope=http://store:4040/").unwrap(), "http://store:4040/push.v1.PusherService/Push");
+        assert!(url("otlp=http://[::1]").is_ok());
         for text in ["otlp=https://store/otlp", "otlp=https://store/otlp/v1development/profiles"] {
             assert_eq!(url(text).unwrap(), "https://store/otlp/v1development/profiles");
         }
@@ -84,6 +89,8 @@ mod tests {
             ("parca=http://store", "give pyroscope=URL"),
             ("otlp=store:4318", "must start with http"),
             ("otlp=grpc://store:4317", "must start with http"),
+            ("otlp=http://store:99999", "port must be"),
+            ("otlp=http://[::1]:", "port must be"),
             ("otlp=https://ann:secret@store", "--push-auth"),
             ("otlp=https://store/?token=secret", "--push-auth"),
         ] {
