@@ -160,7 +160,7 @@ impl Functions {
 
     /// Forgets every [`FrameId`], and the names that no frame uses any more.
     ///
-    /// Loaded modules are kept however long they have been idle. The eBPF program reports a module as new only once in
+    /// Loaded modules are kept however long they have been idle. The eBPF program reports a module as new at most once in
     /// an epoch, so its next sample would not be hurried, and might be resolved only after a purge.
     pub fn forget_frames(&mut self) {
         for cached in self.modules.values_mut() {

@@ -1,6 +1,6 @@
 //! Tells a thread that was on a CPU at a tick from one that only waited for one, which `/proc` shows alike.
 
-use super::threads::Sighting;
+use super::threads::{Sighting, Tick};
 use super::tracee::Stopped;
 use beamsight_process::clock::now_ns;
 use beamsight_process::{Memory, SchedulerTimes};
@@ -23,18 +23,6 @@ const WAITS: &[libc::c_long] = &[
     libc::SYS_epoll_wait,
 ];
 
-#[derive(Clone, Copy)]
-pub(super) struct Tick {
-    pub beat_ns: u64,
-    pub start_ns: u64,
-    /// The time that it stands for.
-    pub span_ns: u64,
-    /// The CPU that the tracer woke up on, and so took from any thread that was there.
-    pub cpu: usize,
-    /// Whether it had to wait for that CPU.
-    pub is_late: bool,
-}
-
 /// A thread that is being stopped, and how it was found.
 pub(super) struct Candidate {
     pub pid: u32,
@@ -46,10 +34,9 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// How much of the tick's time is left for the thread to run in, if it is let go now.
-    pub fn running_ns(&self) -> u64 {
-        let held_since_ns = if self.sighting.cpu == self.tick.cpu { self.tick.start_ns } else { self.since_ns };
-        self.tick.span_ns.saturating_sub(now_ns() - held_since_ns)
+    /// For how long it has been kept from running.
+    pub fn held_ns(&self) -> u64 {
+        now_ns() - if self.sighting.cpu == self.tick.cpu { self.tick.start_ns } else { self.since_ns }
     }
 
     /// Whether the thread was on a CPU at the tick, by its `times` now that it has stopped.

@@ -21,6 +21,8 @@ const SCAN_CPU_DIVISOR: u64 = 50;
 struct Thread {
     watch: ThreadWatch,
     weights: Weights,
+    /// The first beat at which it may be stopped again.
+    due_ns: u64,
     active_until_ns: u64,
     /// Its CPU time when `active_until_ns` was set.
     marked_at: Duration,
@@ -32,6 +34,19 @@ impl Thread {
             (self.marked_at, self.active_until_ns) = (times.ran, now_ns + ACTIVE_NS);
         }
     }
+}
+
+/// One round of the tracer.
+#[derive(Clone, Copy)]
+pub(super) struct Tick {
+    pub beat_ns: u64,
+    pub start_ns: u64,
+    /// How many beats before its own have had no tick.
+    pub missed: u64,
+    /// The CPU that the tracer woke up on, and so took from any thread that was there.
+    pub cpu: usize,
+    /// Whether it had to wait for that CPU.
+    pub is_late: bool,
 }
 
 /// A thread that has been found runnable.
@@ -90,9 +105,9 @@ impl Threads {
         self.by_id.iter().filter(|(_, thread)| now_ns < thread.active_until_ns).map(|(&id, _)| id).collect()
     }
 
-    /// Looks at one thread. `None` if it is asleep.
-    pub fn sight(&mut self, id: u32) -> Option<Sighting> {
-        let thread = self.by_id.get_mut(&id)?;
+    /// Looks at one thread. `None` if it is asleep, or is not due.
+    pub fn sight(&mut self, id: u32, tick: Tick) -> Option<Sighting> {
+        let thread = self.by_id.get_mut(&id).filter(|thread| thread.due_ns <= tick.beat_ns)?;
         let (name, cpu) = thread.watch.runnable()?;
         let times = thread.watch.times()?;
         thread.note(times, now_ns());
@@ -103,10 +118,16 @@ impl Threads {
         self.by_id.get(&id)?.watch.times()
     }
 
-    /// How many samples a stack of this sighting counts for, at a tick that stands for `span_ns` of running.
-    pub fn weigh(&mut self, sighting: &Sighting, span_ns: u64) -> u32 {
-        let count = self.by_id.get_mut(&sighting.id).map_or(0, |it| it.weights.weigh(sighting.times.ran, span_ns));
-        self.explained_ns += u64::from(count) * self.period_ns;
+    /// How many samples the stack of a thread counts for, which has just been let go after `held_ns`.
+    ///
+    /// It is left alone for as long again. So it runs for at least half the time, however deep its stack or high the frequency.
+    pub fn weigh(&mut self, sighting: &Sighting, tick: Tick, held_ns: u64) -> u32 {
+        let (Some(thread), period_ns) = (self.by_id.get_mut(&sighting.id), self.period_ns) else { return 0 };
+        let missed_ns = (tick.missed * period_ns).min(tick.beat_ns.saturating_sub(thread.due_ns));
+        let until_due_ns = (2 * held_ns).max(1).next_multiple_of(period_ns);
+        thread.due_ns = tick.beat_ns + until_due_ns;
+        let count = thread.weights.weigh(sighting.times.ran, missed_ns + until_due_ns - held_ns);
+        self.explained_ns += u64::from(count) * period_ns;
         count
     }
 
@@ -121,7 +142,7 @@ impl Threads {
         let watch = process.watch_thread(id)?;
         let start = if is_first { watch.times()?.ran } else { Duration::ZERO };
         let weights = Weights::new(self.period_ns, start, fastrand::f64());
-        Some(Thread { watch, weights, active_until_ns: now_ns() + SCAN_INTERVAL_NS, marked_at: start })
+        Some(Thread { watch, weights, due_ns: 0, active_until_ns: now_ns() + SCAN_INTERVAL_NS, marked_at: start })
     }
 
     fn scan(&mut self, process: &LiveProcess, is_first: bool) {

@@ -1,9 +1,9 @@
 //! The thread that stops the targets' threads, one at a time, and walks their stacks.
 
 use super::alarm::Alarm;
-use super::candidate::{Candidate, Tick};
+use super::candidate::Candidate;
 use super::targets::{Target, Targets, Vm};
-use super::threads::Threads;
+use super::threads::{Threads, Tick};
 use super::tracee::{Stopped, Tracee, Waited};
 use super::{Outbox, StopControl};
 use crate::realtime::RealTime;
@@ -111,7 +111,7 @@ impl Tracer {
         let periods = (since_ns / self.beat.period_ns + std::mem::take(&mut self.skipped)).min(MAX_PERIODS);
         let is_late = since_ns > self.beat.period_ns || start_ns - beat_ns > LATE_NS;
         let (tick, mut active) =
-            (Tick { beat_ns, start_ns, span_ns: periods * self.beat.period_ns, cpu, is_late }, Vec::new());
+            (Tick { beat_ns, start_ns, missed: periods.saturating_sub(1), cpu, is_late }, Vec::new());
         if self.is_sampling {
             self.targets.follow_newcomers(self.beat.period_ns);
             for (&pid, target) in &mut self.targets.by_pid {
@@ -144,7 +144,7 @@ impl Tracer {
         if self.pending.iter().any(|pending| pending.candidate.sighting.id == id) {
             return None;
         }
-        let (sighting, serial) = (target.threads.sight(id)?, target.serial);
+        let (sighting, serial) = (target.threads.sight(id, tick)?, target.serial);
         let outcome = Tracee::interrupt(id, pid, target.is_our_child);
         target.refusals = if outcome.is_ok() { 0 } else { target.refusals.saturating_add(1) };
         if let Err(error) = &outcome
@@ -197,7 +197,7 @@ impl Tracer {
         let still_traced = stopped.release();
         if has_walked && still_traced.is_none() {
             let (mut raw, count) =
-                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.running_ns()));
+                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.tick, candidate.held_ns()));
             raw.header.thread_name = candidate.sighting.name;
             target.samples += u64::from(count);
             self.outbox.send(raw, count);
