@@ -120,7 +120,7 @@ impl Threads {
 
     /// How many samples the stack of a thread counts for, which has just been let go after `held_ns`.
     ///
-    /// It is left alone for as long again. So it runs for at least half the time, however deep its stack or high the frequency.
+    /// It is left alone for as long again. So it runs for about half the time, however deep its stack or high the frequency.
     pub fn weigh(&mut self, sighting: &Sighting, tick: Tick, held_ns: u64) -> u32 {
         let (Some(thread), period_ns) = (self.by_id.get_mut(&sighting.id), self.period_ns) else { return 0 };
         let missed_ns = (tick.missed * period_ns).min(tick.beat_ns.saturating_sub(thread.due_ns));
