@@ -12,7 +12,7 @@ pub(crate) fn choose(node: Option<&str>, registry: &Registry) -> Outcome<u32> {
     let fitting = node.map_or_else(|| Vec::from_iter(&vms), |typed| named(&vms, typed));
     let error = match (&fitting[..], node.map(printable)) {
         ([only], _) => return Ok(only.pid),
-        _ if vms.is_empty() => return Err(none_found(registry).into()),
+        _ if vms.is_empty() => return Err(ps::none_found(registry).into()),
         (_, None) => format!("{} VMs are running: choose one with --node or --pid", vms.len()),
         ([], Some(typed)) if vms.iter().any(|vm| vm.refusal.is_some()) => {
             format!("no VM that can be read has the node name `{typed}`")
@@ -31,9 +31,4 @@ fn named<'a>(vms: &'a [ListedVm], typed: &str) -> Vec<&'a ListedVm> {
     let typed = typed.trim().trim_start_matches(':').trim_matches(['\'', '"']);
     let fits = |node: &str| node == typed || node.split('@').next() == Some(typed);
     vms.iter().filter(|vm| vm.node.as_deref().is_some_and(fits)).collect()
-}
-
-pub(crate) fn none_found(registry: &Registry) -> String {
-    let kinds = Vec::from_iter(registry.infos().map(|info| info.name)).join(" or ");
-    format!("no {kinds} is in sight. In a container, beamsight must share the PID namespace of the VM or of the host")
 }

@@ -62,7 +62,7 @@ pub(crate) fn run(Arguments { json, offsets }: Arguments, registry: &Registry) -
     crate::session::raise_open_file_limit();
     let vms = running_vms(&registry.with_table_file(offsets.as_deref())?);
     if vms.is_empty() && !json {
-        say(crate::choice::none_found(registry));
+        say(none_found(registry));
         return Ok(());
     }
     let text = if json { serde_json::json!({ "vms": measure(&vms) }).to_string() } else { table(&vms).join("\n") };
@@ -98,4 +98,9 @@ pub(crate) fn table(vms: &[ListedVm]) -> Vec<String> {
         lines.iter_mut().zip(texts).for_each(|(line, text)| *line += &format!("{text:width$}  "));
     }
     lines.iter().map(|line| line.trim_end().into()).collect()
+}
+
+pub(crate) fn none_found(registry: &Registry) -> String {
+    let kinds = Vec::from_iter(registry.infos().map(|info| info.name)).join(" or ");
+    format!("no {kinds} is in sight. In a container, beamsight must share the PID namespace of the VM or of the host")
 }
