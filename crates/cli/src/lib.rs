@@ -19,6 +19,7 @@ mod logging;
 mod memory;
 mod offsets;
 mod one_vm;
+mod open_files;
 mod output_file;
 mod output_options;
 mod overhead;

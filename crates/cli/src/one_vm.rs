@@ -50,7 +50,7 @@ impl OneVm {
             false => Err(io::Error::other("a core must be a regular file")),
         };
         let file = as_user(open).map_err(|error| cannot_read(path, io_cause(&error)))?;
-        crate::session::raise_open_file_limit();
+        crate::open_files::raise_open_file_limit();
         let core = Core::open(file, root).map_err(|error| cannot_read(path, error.to_string()))?;
         Ok((Source::Core(core.into()), registry))
     }

@@ -59,7 +59,7 @@ impl Row {
 }
 
 pub(crate) fn run(Arguments { json, offsets }: Arguments, registry: &Registry) -> Outcome {
-    crate::session::raise_open_file_limit();
+    crate::open_files::raise_open_file_limit();
     let vms = running_vms(&registry.with_table_file(offsets.as_deref())?);
     if vms.is_empty() && !json {
         say(none_found(registry));

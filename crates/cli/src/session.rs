@@ -9,6 +9,7 @@ use crate::destination::Destination;
 use crate::interrupts::Interrupts;
 use crate::job_control;
 use crate::launch::{LaunchedCommand, Streams};
+use crate::open_files::raise_open_file_limit;
 use crate::output_file::Content;
 use crate::sampler_choice::SamplerChoice;
 use crate::targets::Targets;
@@ -20,7 +21,6 @@ use beamsight_engine::sampler::ProbeControl;
 use beamsight_process::{ErrorKind, LiveProcess};
 use beamsight_profile::{Measure, Profile, WalkFailure};
 use beamsight_unwinder::Stop;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -302,10 +302,4 @@ fn mention_workers(vm: &AttachedVm, registry: &Registry, chosen: &[u32]) {
         let (name, pid) = (vm.symbolizer.vm.info().name, vm.target.pid);
         say(format!("note: other {name} processes run below pid {pid}: add --subprocesses to take them too"));
     }
-}
-
-/// Raises the soft limit on open files to the hard limit. Each VM takes three descriptors, and each probe takes one.
-pub(crate) fn raise_open_file_limit() {
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
