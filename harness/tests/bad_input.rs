@@ -211,7 +211,7 @@ fn an_unwritable_output_is_found_before_recording() {
     let node = node("conda-27", "calls");
     // With no duration, a recording that started would never end.
     for (path, cause) in [
-        ("/no/such/folder/out.svg", "not found"),
+        ("/no/such/folder/out.svg", "no such file or folder"),
         ("/tmp", "is a directory"),
         ("/tmp/no-such-folder/", "is a directory"),
         ("/proc/out.svg", ""),

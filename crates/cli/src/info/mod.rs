@@ -3,12 +3,13 @@
 mod process;
 
 use crate::console::{Outcome, say};
+use beamsight_engine::ptrace::PTRACE_OFFER;
 use beamsight_engine::recorder::DEFAULT_FREQUENCY;
 use beamsight_engine::registry::Registry;
 use beamsight_engine::sampler::{Capacity, Sampler, Support, Transport, Trigger};
 use beamsight_native::Kallsyms;
 use beamsight_offsets::Arch;
-use beamsight_process::{Error, ErrorKind, LiveProcess};
+use beamsight_process::{Error, LiveProcess};
 use beamsight_profile::{Kind, printable};
 use beamsight_runtime::{RuntimeInfo, VmDetails};
 use process::ProcessFacts;
@@ -16,8 +17,6 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
-
-const PTRACE_HINT: &str = "; recordings can do without eBPF, with `--sampler ptrace`";
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("one").args(["pid", "node"])))]
@@ -115,12 +114,8 @@ pub(crate) fn run(Arguments { pid, node, json, offsets }: Arguments, registry: &
     if let Some(error) = refusal {
         return Err(error.into());
     }
-    let offer = |error: &Error| if error.kind() == ErrorKind::NoEbpf { PTRACE_HINT } else { "" };
-    let support = support.map_err(|error| format!("{error}{}", offer(&error)))?;
-    if let Some(vm) = info.vm {
-        support.check(vm.pid, vm.runtime)?;
-    }
-    Ok(())
+    let checked = support.and_then(|support| info.vm.map_or(Ok(()), |vm| support.check(vm.pid, vm.runtime)));
+    Ok(checked.map_err(|error| format!("{error}{PTRACE_OFFER}"))?)
 }
 
 fn examine(target: &mut LiveProcess, registry: &Registry) -> Result<VmFacts, Error> {

@@ -12,6 +12,7 @@ pub use policy::ScanPolicy;
 
 use crate::registry::{Registry, Retries};
 use beamsight_native::{Libraries, NativeCode};
+use beamsight_process::clock::own_cpu_ns;
 use beamsight_process::{Error, ErrorKind, LiveProcess, Result, Target};
 use beamsight_runtime::{Runtime, Vm};
 use scanner::{Candidate, Scanner};
@@ -96,8 +97,11 @@ impl Discovery {
     pub fn poll(&mut self, libraries: &mut Libraries) -> Vec<Result<FoundVm>> {
         let start = Instant::now();
         if start >= self.next_scan {
+            // By the wall clock, one wait for a CPU would put off the next scan for the whole life of a brief VM.
+            let cpu_before_ns = own_cpu_ns();
             self.scan();
-            self.next_scan = start + self.policy.scan_interval(self.last_activity.elapsed(), start.elapsed());
+            let cost = Duration::from_nanos(own_cpu_ns() - cpu_before_ns);
+            self.next_scan = start + self.policy.scan_interval(self.last_activity.elapsed(), cost);
         }
         let mut results = Vec::from_iter(self.refusals.drain(..).map(Err));
         if self.has_starting_vms() && start >= self.next_attempts {

@@ -36,7 +36,7 @@ use tracer::{Request, Tracer};
 
 /// Follows an error of the kind [`NoEbpf`](beamsight_process::ErrorKind::NoEbpf).
 pub const PTRACE_OFFER: &str =
-    "; or pass `--sampler ptrace`, which needs no eBPF, and pauses a running thread for each sample";
+    "; or sample with `--sampler ptrace`, which needs no eBPF, and pauses a running thread for each sample";
 
 /// Records that wait for the recorder may take this much. It is woken once they take a part of that.
 const MAX_WAITING_BYTES: usize = 16 << 20;

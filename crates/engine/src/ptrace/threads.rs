@@ -4,7 +4,7 @@
 //! when the whole process has used more CPU time than those explain.
 
 use super::weights::Weights;
-use beamsight_process::clock::now_ns;
+use beamsight_process::clock::{now_ns, own_cpu_ns};
 use beamsight_process::{LiveProcess, SchedulerTimes, ThreadWatch};
 use foldhash::HashMap;
 use std::time::Duration;
@@ -146,7 +146,7 @@ impl Threads {
     }
 
     fn scan(&mut self, process: &LiveProcess, is_first: bool) {
-        let (start_ns, mut before) = (now_ns(), std::mem::take(&mut self.by_id));
+        let (start_ns, cpu_before_ns, mut before) = (now_ns(), own_cpu_ns(), std::mem::take(&mut self.by_id));
         let mut thread = |id| {
             let mut thread = before.remove(&id).or_else(|| self.watch(process, id, is_first))?;
             thread.note(thread.watch.times()?, start_ns);
@@ -154,6 +154,6 @@ impl Threads {
         };
         self.by_id = process.threads().into_iter().filter_map(&mut thread).collect();
         self.scanned_ns = start_ns;
-        self.may_scan_ns = start_ns + (SCAN_CPU_DIVISOR * (now_ns() - start_ns)).min(SCAN_INTERVAL_NS);
+        self.may_scan_ns = start_ns + (SCAN_CPU_DIVISOR * (own_cpu_ns() - cpu_before_ns)).min(SCAN_INTERVAL_NS);
     }
 }

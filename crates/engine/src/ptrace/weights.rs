@@ -50,12 +50,12 @@ mod tests {
 
     const PERIOD_NS: u64 = 10_007;
 
-    /// Runs a thread for 20,000 periods. `function` says for each nanosecond which of two functions it is in, or that it is off
+    /// Runs a thread for 100,000 periods. `function` says for each nanosecond which of two functions it is in, or that it is off
     /// its CPU, and `is_seen` whether a tick then gets a sample. Returns each function's samples over its true time.
     fn accuracy(function: impl Fn(u64) -> Option<usize>, is_seen: impl Fn(u64) -> bool) -> [f64; 2] {
         const STEP_NS: u64 = 100;
         let (mut weights, mut truth, mut samples) = (Weights::new(PERIOD_NS, Duration::ZERO, 0.5), [0; 2], [0; 2]);
-        for time in (0..20_000 * PERIOD_NS).step_by(STEP_NS as usize) {
+        for time in (0..100_000 * PERIOD_NS).step_by(STEP_NS as usize) {
             let Some(function) = function(time) else { continue };
             truth[function] += STEP_NS;
             if time % PERIOD_NS < STEP_NS && is_seen(time) {
@@ -77,8 +77,8 @@ mod tests {
 
     #[test]
     fn time_that_ticks_miss_is_made_up_for() {
-        let is_seen = |time: u64| time < 100_000_000 || (time / PERIOD_NS).is_multiple_of(3);
-        let found = accuracy(|time| Some(usize::from(time < 100_000_000)), is_seen);
+        let is_seen = |time: u64| time < 500_000_000 || (time / PERIOD_NS).is_multiple_of(3);
+        let found = accuracy(|time| Some(usize::from(time < 500_000_000)), is_seen);
         assert!(found.iter().all(|ratio| (0.99..1.01).contains(ratio)), "{found:?}");
     }
 }
