@@ -38,7 +38,7 @@ impl Recorder {
             }
             Method::Ptrace(control) => {
                 initial.attach(scope, &registry)?;
-                initial.read_native_code(&mode);
+                initial.read_native_code();
                 (SampleSource::Ptrace(PtraceSampler::new(mode.period_ns(), control)?), KernelSymbols::default())
             }
         };
@@ -151,7 +151,7 @@ impl InitialVms {
         // A probe's records have no kernel frames.
         let has_kernel_frames = attached.is_ok() && mode.trace_request().is_none();
         let listing = (has_kernel_frames && !KernelNames::are_offered()).then(|| std::thread::spawn(Kallsyms::load));
-        self.read_native_code(mode);
+        self.read_native_code();
         let early = early_load.map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
         attached?;
 
@@ -215,14 +215,11 @@ impl InitialVms {
         self.vms.push(prepare(found, serial, &mut self.messages));
     }
 
-    /// Reads each VM's mappings, and makes the unwind tables of the files in them. Samples of CPU time can wait while a
-    /// file's DWARF is read, so for those it is read only if one needs it.
-    fn read_native_code(&mut self, mode: &Mode) {
+    /// Reads each VM's mappings, makes the unwind tables of the files in them, and reads their DWARF.
+    fn read_native_code(&mut self) {
         for vm in &mut self.vms {
             vm.read_mappings(&mut self.libraries);
-            if !matches!(mode, Mode::Cpu(_) | Mode::LeanCpu(_)) {
-                vm.symbolizer.native.read_debug_info_ahead();
-            }
+            vm.symbolizer.native.read_debug_info_ahead();
         }
     }
 
