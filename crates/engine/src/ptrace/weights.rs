@@ -10,8 +10,11 @@ use std::time::Duration;
 
 /// The part of the CPU time that is in no sample, or is in too many, which each sample makes up for.
 const CORRECTION: f64 = 1.0 / 16.0;
+/// A difference of up to this many periods is chance, and is left. Making up for it would be biased where work comes at a
+/// steady pace, since it then rises and falls in step with the part of that work which ticks find.
+const TOLERANCE: f64 = 8.0;
 /// No more than this many periods are made up for. Time beyond that passed while nothing was sampled.
-const MAX_OWED: f64 = 64.0;
+const MAX_OWED: f64 = 72.0;
 
 /// The account of one thread. Its figures are in periods of the sampler.
 pub(super) struct Weights {
@@ -36,7 +39,9 @@ impl Weights {
         let used = ran.saturating_sub(std::mem::replace(&mut self.ran, ran));
         self.owed = (self.owed + used.as_nanos() as f64 / self.period_ns).min(MAX_OWED);
         let expected = span_ns as f64 / self.period_ns;
-        self.carried += (expected + CORRECTION * (self.owed - expected)).max(0.0);
+        let difference = self.owed - expected;
+        let excess = difference - difference.clamp(-TOLERANCE, TOLERANCE);
+        self.carried += (expected + CORRECTION * excess).max(0.0);
         let due = self.carried.floor();
         self.carried -= due;
         self.owed -= due;
@@ -71,7 +76,7 @@ mod tests {
         for burst in [2_000, 10_000, 30_000] {
             let half = |time| (time % 73_300 < burst).then_some(usize::from(time % 73_300 < burst / 2));
             let found = accuracy(half, |_| true);
-            assert!(found.iter().all(|ratio| (0.95..1.05).contains(ratio)), "{burst}: {found:?}");
+            assert!(found.iter().all(|ratio| (0.98..1.02).contains(ratio)), "{burst}: {found:?}");
         }
     }
 
