@@ -34,9 +34,16 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// For how long it has been kept from running.
-    pub fn held_ns(&self) -> u64 {
-        now_ns() - if self.sighting.cpu == self.tick.cpu { self.tick.start_ns } else { self.since_ns }
+    /// For how long the tracer has kept it from running, by its `times` now that it has stopped. That leaves out any wait for
+    /// others' turns on its CPU.
+    pub fn held_ns(&self, times: SchedulerTimes) -> u64 {
+        let displaced_ns = if self.sighting.cpu == self.tick.cpu { self.since_ns - self.tick.start_ns } else { 0 };
+        let for_others_ns = self.waited_ns(times).saturating_sub(displaced_ns);
+        (displaced_ns + now_ns() - self.since_ns).saturating_sub(for_others_ns)
+    }
+
+    fn waited_ns(&self, times: SchedulerTimes) -> u64 {
+        times.waited.saturating_sub(self.sighting.times.waited).as_nanos() as u64
     }
 
     /// Whether the thread was on a CPU at the tick, by its `times` now that it has stopped.
@@ -46,11 +53,10 @@ impl Candidate {
     /// one began after the beat. A tracer that is late may have got its CPU only since the thread gave that up in a system call.
     pub fn was_on_cpu(&self, times: SchedulerTimes, stopped: &Stopped, memory: &dyn Memory) -> bool {
         let Self { sighting, tick, .. } = self;
-        let waited_ns = times.waited.saturating_sub(sighting.times.waited).as_nanos() as u64;
         let was_displaced = || {
             let is_excused = |call| !tick.is_late && !WAITS.contains(&call);
             sighting.cpu == tick.cpu
-                && waited_ns <= now_ns() - tick.beat_ns
+                && self.waited_ns(times) <= now_ns() - tick.beat_ns
                 && stopped.call(memory).is_none_or(is_excused)
         };
         times.turns == sighting.times.turns || was_displaced()

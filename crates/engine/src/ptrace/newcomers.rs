@@ -23,6 +23,8 @@ impl Newcomers {
     pub fn take(&mut self) -> Vec<Newcomer> {
         let Ok(LoadAverage { latest_pid, .. }) = LoadAverage::current() else { return Vec::new() };
         let before = std::mem::replace(&mut self.last_id, latest_pid);
+        // Ids start again from the bottom once they reach `kernel.pid_max`.
+        let before = if before > latest_pid { 0 } else { before };
         let examine = |id| {
             let status = Process::new(id as i32).ok()?.status().ok()?;
             Some(Newcomer { id, process: status.tgid as u32, parent: status.ppid as u32 })

@@ -21,6 +21,8 @@ const SCAN_CPU_DIVISOR: u64 = 50;
 struct Thread {
     watch: ThreadWatch,
     weights: Weights,
+    /// Its times at its last sample, and when that was.
+    last_sample: Option<(SchedulerTimes, u64)>,
     /// The first beat at which it may be stopped again.
     due_ns: u64,
     active_until_ns: u64,
@@ -29,6 +31,15 @@ struct Thread {
 }
 
 impl Thread {
+    /// Its CPU time since its last sample, if it has been competing for a CPU ever since. A stop then costs it its turn, so
+    /// ticks find it on a CPU more often than its time there would explain.
+    fn contended_ns(&self, times: SchedulerTimes) -> Option<u64> {
+        let (last, at_ns) = self.last_sample?;
+        let (ran, waited) = (times.ran.saturating_sub(last.ran), times.waited.saturating_sub(last.waited));
+        let has_slept = 4 * (ran + waited) < 3 * Duration::from_nanos(now_ns() - at_ns);
+        (!has_slept && 4 * waited > ran).then_some(ran.as_nanos() as u64)
+    }
+
     fn note(&mut self, times: SchedulerTimes, now_ns: u64) {
         if times.ran >= self.marked_at + ACTIVITY {
             (self.marked_at, self.active_until_ns) = (times.ran, now_ns + ACTIVE_NS);
@@ -121,12 +132,14 @@ impl Threads {
     /// How many samples the stack of a thread counts for, which has just been let go after `held_ns`.
     ///
     /// It is left alone for as long again. So it runs for about half the time, however deep its stack or high the frequency.
-    pub fn weigh(&mut self, sighting: &Sighting, tick: Tick, held_ns: u64) -> u32 {
-        let (Some(thread), period_ns) = (self.by_id.get_mut(&sighting.id), self.period_ns) else { return 0 };
+    pub fn weigh(&mut self, id: u32, times: SchedulerTimes, tick: Tick, held_ns: u64) -> u32 {
+        let (Some(thread), period_ns) = (self.by_id.get_mut(&id), self.period_ns) else { return 0 };
         let missed_ns = (tick.missed * period_ns).min(tick.beat_ns.saturating_sub(thread.due_ns));
         let until_due_ns = (2 * held_ns).max(1).next_multiple_of(period_ns);
         thread.due_ns = tick.beat_ns + until_due_ns;
-        let count = thread.weights.weigh(sighting.times.ran, missed_ns + until_due_ns - held_ns);
+        let span_ns = thread.contended_ns(times).unwrap_or(missed_ns + until_due_ns - held_ns);
+        thread.last_sample = Some((times, now_ns()));
+        let count = thread.weights.weigh(times.ran, span_ns);
         self.explained_ns += u64::from(count) * period_ns;
         count
     }
@@ -142,7 +155,14 @@ impl Threads {
         let watch = process.watch_thread(id)?;
         let start = if is_first { watch.times()?.ran } else { Duration::ZERO };
         let weights = Weights::new(self.period_ns, start, fastrand::f64());
-        Some(Thread { watch, weights, due_ns: 0, active_until_ns: now_ns() + SCAN_INTERVAL_NS, marked_at: start })
+        Some(Thread {
+            watch,
+            weights,
+            last_sample: None,
+            due_ns: 0,
+            active_until_ns: now_ns() + SCAN_INTERVAL_NS,
+            marked_at: start,
+        })
     }
 
     fn scan(&mut self, process: &LiveProcess, is_first: bool) {

@@ -196,8 +196,8 @@ impl Tracer {
             registers.map(|it| self.walk.stopped_thread(&vm.config, &target.process, &vm.tables, &it)).is_some();
         let still_traced = stopped.release();
         if has_walked && still_traced.is_none() {
-            let (mut raw, count) =
-                (self.walk.record(), target.threads.weigh(&candidate.sighting, candidate.tick, candidate.held_ns()));
+            let (mut raw, times) = (self.walk.record(), times.unwrap_or_default());
+            let count = target.threads.weigh(candidate.sighting.id, times, candidate.tick, candidate.held_ns(times));
             raw.header.thread_name = candidate.sighting.name;
             target.samples += u64::from(count);
             self.outbox.send(raw, count);
