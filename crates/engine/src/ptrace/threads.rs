@@ -33,10 +33,10 @@ struct Thread {
 impl Thread {
     /// Its CPU time since its last sample, if it has been competing for a CPU ever since. A stop then costs it its turn, so
     /// ticks find it on a CPU more often than its time there would explain.
-    fn contended_ns(&self, times: SchedulerTimes) -> Option<u64> {
+    fn contended_ns(&self, times: SchedulerTimes, held_ns: u64) -> Option<u64> {
         let (last, at_ns) = self.last_sample?;
         let (ran, waited) = (times.ran.saturating_sub(last.ran), times.waited.saturating_sub(last.waited));
-        let has_slept = 4 * (ran + waited) < 3 * Duration::from_nanos(now_ns() - at_ns);
+        let has_slept = 4 * (ran + waited) < 3 * Duration::from_nanos((now_ns() - at_ns).saturating_sub(held_ns));
         (!has_slept && 4 * waited > ran).then_some(ran.as_nanos() as u64)
     }
 
@@ -137,7 +137,7 @@ impl Threads {
         let missed_ns = (tick.missed * period_ns).min(tick.beat_ns.saturating_sub(thread.due_ns));
         let until_due_ns = (2 * held_ns).max(1).next_multiple_of(period_ns);
         thread.due_ns = tick.beat_ns + until_due_ns;
-        let span_ns = thread.contended_ns(times).unwrap_or(missed_ns + until_due_ns - held_ns);
+        let span_ns = thread.contended_ns(times, held_ns).unwrap_or(missed_ns + until_due_ns - held_ns);
         thread.last_sample = Some((times, now_ns()));
         let count = thread.weights.weigh(times.ran, span_ns);
         self.explained_ns += u64::from(count) * period_ns;
