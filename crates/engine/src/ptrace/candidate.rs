@@ -48,17 +48,19 @@ impl Candidate {
 
     /// Whether the thread was on a CPU at the tick, by its `times` now that it has stopped.
     ///
-    /// Sampling one that waits would be biased, since it mostly waits where it has woken another thread.
-    /// It needs a new turn on a CPU in order to stop. So does the one that the tracer itself has displaced, but the wait of that
-    /// one began after the beat. A tracer that is late may have got its CPU only since the thread gave that up in a system call.
+    /// A thread in a run queue must give no sample, since it has mostly been preempted where it woke another thread. It has to
+    /// be scheduled in before it can stop, which adds to its count of turns.
+    ///
+    /// So does a thread that the tracer itself has preempted. That one is on the tracer's CPU, and its wait began after the beat.
+    /// If it is in a system call, it may instead have given up the CPU by itself: when the call is a wait, or the tracer was late.
     pub fn was_on_cpu(&self, times: SchedulerTimes, stopped: &Stopped, memory: &dyn Memory) -> bool {
         let Self { sighting, tick, .. } = self;
-        let was_displaced = || {
-            let is_excused = |call| !tick.is_late && !WAITS.contains(&call);
+        let was_preempted_by_tracer = || {
+            let may_have_yielded = |call| tick.is_late || WAITS.contains(&call);
             sighting.cpu == tick.cpu
                 && self.waited_ns(times) <= now_ns() - tick.beat_ns
-                && stopped.call(memory).is_none_or(is_excused)
+                && !stopped.call(memory).is_some_and(may_have_yielded)
         };
-        times.turns == sighting.times.turns || was_displaced()
+        times.turns == sighting.times.turns || was_preempted_by_tracer()
     }
 }

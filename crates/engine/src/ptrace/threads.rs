@@ -36,11 +36,13 @@ impl Thread {
     fn contended_ns(&self, times: SchedulerTimes, held_ns: u64) -> Option<u64> {
         let (last, at_ns) = self.last_sample?;
         let (ran, waited) = (times.ran.saturating_sub(last.ran), times.waited.saturating_sub(last.waited));
+        // It competes if it was runnable for three quarters of the time, and waited for over a fifth of that.
         let has_slept = 4 * (ran + waited) < 3 * Duration::from_nanos((now_ns() - at_ns).saturating_sub(held_ns));
         (!has_slept && 4 * waited > ran).then_some(ran.as_nanos() as u64)
     }
 
-    fn note(&mut self, times: SchedulerTimes, now_ns: u64) {
+    /// Keeps it among the threads that each tick looks at, if it has used another [`ACTIVITY`] of CPU time.
+    fn note_activity(&mut self, times: SchedulerTimes, now_ns: u64) {
         if times.ran >= self.marked_at + ACTIVITY {
             (self.marked_at, self.active_until_ns) = (times.ran, now_ns + ACTIVE_NS);
         }
@@ -121,7 +123,7 @@ impl Threads {
         let thread = self.by_id.get_mut(&id).filter(|thread| thread.due_ns <= tick.beat_ns)?;
         let (name, cpu) = thread.watch.runnable()?;
         let times = thread.watch.times()?;
-        thread.note(times, now_ns());
+        thread.note_activity(times, now_ns());
         Some(Sighting { id, name, cpu, times })
     }
 
@@ -131,7 +133,7 @@ impl Threads {
 
     /// How many samples the stack of a thread counts for, which has just been let go after `held_ns`.
     ///
-    /// It is left alone for as long again. So it runs for about half the time, however deep its stack or high the frequency.
+    /// It is not stopped again for at least as long. So even with a deep stack or a high frequency, it keeps about half its time.
     pub fn weigh(&mut self, id: u32, times: SchedulerTimes, tick: Tick, held_ns: u64) -> u32 {
         let (Some(thread), period_ns) = (self.by_id.get_mut(&id), self.period_ns) else { return 0 };
         let missed_ns = (tick.missed * period_ns).min(tick.beat_ns.saturating_sub(thread.due_ns));
@@ -169,7 +171,7 @@ impl Threads {
         let (start_ns, cpu_before_ns, mut before) = (now_ns(), own_cpu_ns(), std::mem::take(&mut self.by_id));
         let mut thread = |id| {
             let mut thread = before.remove(&id).or_else(|| self.watch(process, id, is_first))?;
-            thread.note(thread.watch.times()?, start_ns);
+            thread.note_activity(thread.watch.times()?, start_ns);
             Some((id, thread))
         };
         self.by_id = process.threads().into_iter().filter_map(&mut thread).collect();

@@ -208,16 +208,16 @@ impl Recorder {
 
     /// Gives the kernel a VM's config, and any unwind tables that it lacks. The sampler must have room for them.
     fn send_config(&mut self, index: usize, admission: Admission) -> Result<()> {
-        let follows_forks = self.follows_forks();
         let vm = &self.vms[index];
         let (pid, info) = (vm.target.pid, vm.symbolizer.vm.info());
+        let follows_forks = self.follows_forks() && info.forks_workers;
         match &mut self.sampler {
             SampleSource::Ebpf(sampler) => {
                 sampler.upload(self.libraries.chunks_from(sampler.uploaded))?;
                 sampler.support.check(pid, info).map_err(refusal_of_ebpf)?;
                 sampler.set_config(&vm.target, &vm.walk_config())?;
             }
-            SampleSource::Ptrace(sampler) => sampler.set_config(vm, follows_forks && info.forks_workers)?,
+            SampleSource::Ptrace(sampler) => sampler.set_config(vm, follows_forks)?,
         }
         tracing::debug!(
             pid,
@@ -227,7 +227,7 @@ impl Recorder {
         );
         self.admit_to_wall(index, admission)?;
         if admission == Admission::New {
-            if let Some(discovery) = self.discovery.as_mut().filter(|_| follows_forks && info.forks_workers) {
+            if let Some(discovery) = self.discovery.as_mut().filter(|_| follows_forks) {
                 discovery.note_forks_followed(pid);
             }
             self.inherit_blocks(index);
